@@ -1,0 +1,1 @@
+"""Save, load, shrink, quantize and export PyTorch models without losing anything."""

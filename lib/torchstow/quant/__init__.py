@@ -1,0 +1,1 @@
+"""Quantization: the config, choosing scales, bit packing, the ops and the tensor."""
