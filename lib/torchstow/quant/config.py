@@ -1,0 +1,90 @@
+"""How a weight is to be quantized."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+
+__all__ = ["IntxConfig"]
+
+#: The dtypes that a quantized model can run in.
+COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SCALE_DTYPES = (torch.bfloat16, torch.float32)
+
+
+@dataclass(frozen=True)
+class IntxConfig:
+    """Packed 1- to 8-bit weights, multiplied by activations that are quantized to int8 per token.
+
+    A weight is ``scale * (code - zero)``, with signed codes. Without zero points ``zero`` is 0, except
+    at 1 bit, where it is -0.5 so that the two codes mean plus and minus half a scale.
+
+    Args:
+        bits: The width of a code, 1 to 8.
+        group_size: How many consecutive inputs share a scale: a multiple of 8 (multiples of 32 run
+            fastest), or ``None`` for one scale per output channel. It need not divide the layer's width.
+        zero_point: Also store an int8 zero point per group, which fits lopsided groups better.
+        scale_dtype: ``torch.bfloat16`` or ``torch.float32``. Codes are chosen after the scale has been
+            rounded, so the narrow one costs next to no accuracy.
+        positive_scales: Never use a negative scale, for runtimes that refuse them. A free sign lets a
+            group's largest weight take the extra negative code, so this costs some accuracy.
+
+    >>> IntxConfig(bits=4, group_size=32)
+    IntxConfig(bits=4, group_size=32)
+    >>> print(IntxConfig(bits=8, group_size=None, zero_point=True))
+    8-bit, per channel, zero points
+    """
+
+    bits: int = 4
+    group_size: int | None = 32
+    zero_point: bool = False
+    _: KW_ONLY
+    scale_dtype: torch.dtype = torch.bfloat16
+    positive_scales: bool = False
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or not 1 <= self.bits <= 8:
+            raise ValueError(f"bits must be an integer from 1 to 8, not {self.bits!r}")
+        size = self.group_size
+        if size is not None and (type(size) is not int or not 0 < size < 2**31 or size % 8):
+            raise ValueError(
+                f"group_size must be a positive multiple of 8, such as 32, or None for one scale per "
+                f"output channel, not {size!r}"
+            )
+        if self.scale_dtype not in SCALE_DTYPES:
+            raise ValueError(f"scale_dtype must be torch.bfloat16 or torch.float32, not {self.scale_dtype!r}")
+        for name in ("zero_point", "positive_scales"):
+            if type(getattr(self, name)) is not bool:
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+
+    @classmethod
+    def for_executorch(cls, bits: int = 4, group_size: int | None = 32) -> "IntxConfig":
+        """A config that ExecuTorch's XNNPACK backend computes exactly.
+
+        Args:
+            bits: 4, or 8 with ``group_size=None``.
+            group_size: A multiple of 32, or ``None`` for one scale per output channel.
+
+        >>> IntxConfig.for_executorch()
+        IntxConfig(bits=4, group_size=32, positive_scales=True)
+        """
+        config = cls(bits, group_size, positive_scales=True)
+        if bits not in (4, 8) or (group_size is not None and (bits != 4 or group_size % 32)):
+            raise ValueError(
+                f"XNNPACK has no kernel for {config}: it takes 4 bits in groups of a multiple of 32, "
+                f"or 4 or 8 bits with group_size=None"
+            )
+        return config
+
+    def __repr__(self) -> str:
+        default = IntxConfig()
+        shown = (k for k in vars(self) if k in ("bits", "group_size") or vars(self)[k] != vars(default)[k])
+        return f"IntxConfig({', '.join(f'{name}={getattr(self, name)}' for name in shown)})"
+
+    def __str__(self) -> str:
+        grouping = "per channel" if self.group_size is None else f"group {self.group_size}"
+        return f"{self.bits}-bit, {grouping}" + (", zero points" if self.zero_point else "")
+
+
+#: One config for every layer, or one per name pattern (``None`` leaves those layers in float).
+Recipe = IntxConfig | Mapping[str, IntxConfig | None]

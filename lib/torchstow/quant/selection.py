@@ -1,0 +1,154 @@
+"""Which weights are quantized, with which config and along which axis: for a module, or for a file."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from torchstow.errors import listing
+from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe
+from torchstow.quant.tensor import IntxTensor
+
+#: Called with a layer and its name; false leaves the layer in float.
+Filter = Callable[[nn.Module, str], bool]
+
+# What GPT-2 calls its Conv1D layers. GPT-Neo and StarCoder give the same names to Linear layers.
+_CONV1D_NAMES = ("c_attn", "q_attn", "c_fc", "c_proj")
+
+
+class Choice(NamedTuple):
+    """How to quantize one weight. ``transposed`` weights are stored as [inputs, outputs]."""
+
+    config: IntxConfig
+    transposed: bool
+
+
+@dataclass
+class Candidate:
+    """One parameter, under every name it has, and what becomes of it."""
+
+    weight: Tensor
+    owners: dict[str, nn.Module] = field(default_factory=dict)
+    choice: Choice | None = None
+    reason: str = ""
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.owners))
+
+
+def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) -> list[Candidate]:
+    """Decide on every parameter of two or more dimensions. Tied ones are decided together."""
+    candidates: dict[int, Candidate] = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, weight in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
+            if not nn.parameter.is_lazy(weight) and weight.ndim >= 2:
+                candidates.setdefault(id(weight), Candidate(weight)).owners[name] = module
+    patterns = _Patterns(recipe, (name for each in candidates.values() for name in each.owners))
+    for candidate in candidates.values():
+        config = patterns.config_for(candidate.owners)
+        candidate.reason = _obstacle(candidate, filter_fn) or ("" if config else "no config selects it")
+        if config and not candidate.reason:
+            candidate.choice = Choice(config, any(map(_is_conv1d, candidate.owners.values())))
+    return list(candidates.values())
+
+
+def plan_model(model: nn.Module, recipe: Recipe) -> dict[str, Choice]:
+    """The choice for each state dict key that is to be quantized."""
+    return {name: each.choice for each in survey(model, recipe) if each.choice for name in each.owners}
+
+
+def plan_file(tensors: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Choice]:
+    """The same from names and shapes alone: every float matrix called ``weight``."""
+    ties: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        if name.rpartition(".")[2] == "weight" and tensor.ndim == 2 and not _weight_obstacle(tensor):
+            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.data_ptr() else id(tensor)
+            ties.setdefault(place, []).append(name)
+    patterns = _Patterns(recipe, (name for name, tensor in tensors.items() if tensor.ndim >= 2))
+    transposed = _conv1d_weights(tensors)
+    return {
+        name: Choice(config, not transposed.isdisjoint(names))
+        for names in ties.values()
+        if (config := patterns.config_for(names))
+        for name in names
+    }
+
+
+def _conv1d_weights(tensors: Mapping[str, Tensor]) -> set[str]:
+    """A bias has one entry per output, which tells the axis; square layers follow their siblings."""
+    family: dict[str, set[str]] = {}
+    transposed_in = set()
+    for name, weight in tensors.items():
+        *parents, layer, leaf = ["", *name.split(".")]
+        if leaf == "weight" and weight.ndim == 2:
+            parent = ".".join(parents)
+            bias = tensors.get(name.removesuffix("weight") + "bias")
+            if bias is not None and bias.shape == weight.shape[1:]:
+                if weight.shape[0] != weight.shape[1]:
+                    transposed_in.add(parent)
+                if weight.shape[0] != weight.shape[1] or layer in _CONV1D_NAMES:
+                    family.setdefault(parent, set()).add(name)
+    return {name for parent in transposed_in for name in family[parent]}
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    """Whether it is GPT-2's linear layer, ``x @ weight + bias``. Known by name, so as not to import it."""
+    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+
+
+def _weight_obstacle(weight: Tensor) -> str:
+    if isinstance(weight, IntxTensor):
+        return "already quantized"
+    if weight.dtype not in COMPUTE_DTYPES:
+        return f"{weight.dtype} is not float32, bfloat16 or float16"
+    if type(weight) not in (Tensor, nn.Parameter) or str(weight.layout) != "torch.strided":
+        return "not a plain dense tensor"
+    return ""
+
+
+def _obstacle(candidate: Candidate, filter_fn: Filter | None) -> str:
+    """Why the parameter stays as it is, or nothing."""
+    for name, module in candidate.owners.items():
+        layer, _, leaf = name.rpartition(".")
+        tie = f"tied to {name}: " if name != candidate.name else ""
+        known = isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module)
+        if not known or leaf != "weight" or candidate.weight.ndim != 2:
+            return f"{tie}no kernel for {type(module).__name__}.{leaf}"
+        if getattr(module, "max_norm", None) is not None:
+            return f"{tie}max_norm rewrites the weight"
+        if filter_fn is not None and not filter_fn(module, layer):
+            return f"{tie}excluded by filter_fn"
+    return _weight_obstacle(candidate.weight)
+
+
+class _Patterns:
+    """A recipe's patterns. One that matches nothing is a typo, and is refused."""
+
+    def __init__(self, recipe: Recipe, names: Iterable[str]) -> None:
+        self.configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
+        if not isinstance(self.configs, Mapping) or not all(
+            isinstance(pattern, str) and isinstance(config, IntxConfig | None)
+            for pattern, config in self.configs.items()
+        ):
+            raise TypeError(
+                f"Expected an IntxConfig, or a dict from name pattern to IntxConfig or None, not {recipe!r}"
+            )
+        names = list(names)
+        for pattern in self.configs:
+            if pattern != "*" and not any(_matches(name, pattern) for name in names):
+                raise ValueError(f"The pattern {pattern!r} matches no weight. There are {listing(names)}.")
+
+    def config_for(self, names: Iterable[str]) -> IntxConfig | None:
+        """The config of the longest pattern (wildcards not counted) that matches any of the names."""
+        matching = [pattern for pattern in self.configs if any(_matches(name, pattern) for name in names)]
+        if not matching:
+            return None
+        return self.configs[max(matching, key=lambda pattern: len(pattern.replace("*", "")))]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """Whether the glob matches a run of whole dotted parts: ``mlp`` and ``layers.0`` do, ``ml`` does not."""
+    return fnmatchcase(f".{name}.", f"*.{pattern}.*")

@@ -1,0 +1,346 @@
+"""``IntxTensor``: a packed weight that stands wherever its float matrix stood."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchstow._private import subclass
+from torchstow.errors import PrecisionError
+from torchstow.quant import ops, packing, reference, rounding
+from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
+
+__all__ = ["IntxTensor"]
+
+aten = torch.ops.aten
+
+# Weights are worked on in slices of about this many values, which stay in cache and bound memory.
+_SLICE = 1 << 18
+
+
+def row_slices(rows: int, columns: int, values: int = _SLICE) -> Iterator[slice]:
+    """Cut a matrix into runs of whole row blocks, each of about ``values`` values."""
+    step = max(1, values // max(1, columns) // packing.BLOCK_ROWS) * packing.BLOCK_ROWS
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def finite_float32(values: Tensor, name: str) -> Tensor:
+    """``values`` as contiguous float32, refused by name if any is NaN or infinite."""
+    values = values.detach().float().contiguous()
+    if values.numel() and not all(bound.isfinite() for bound in torch.aminmax(values)):
+        raise PrecisionError(
+            f"{name!r} holds NaN or infinite values, which cannot be quantized. Use a checkpoint from "
+            f"before they appeared, or leave this weight in float."
+        )
+    return values
+
+
+class IntxTensor(Tensor):
+    """A quantized matrix that reports the shape and dtype of the float one it replaces.
+
+    Linear layers, ``addmm`` and embedding lookups run on the packed bytes. Any other operation that only
+    reads it sees a temporary :meth:`dequantize` copy, and writing into it is an error. Make one with
+    :func:`quantize_` or :meth:`from_float`.
+
+    Attributes:
+        codes: The bit-packed codes, as uint8.
+        scales: One scale per group, in the same blocked order.
+        zeros: One int8 zero point per group, or ``None``.
+        config: The :class:`IntxConfig` it was made with.
+        transposed: Whether its shape is [inputs, outputs], as in GPT-2, rather than [outputs, inputs].
+
+    >>> weight = IntxTensor.from_float(torch.ones(64, 128), IntxConfig(bits=4))
+    >>> weight
+    IntxTensor(shape=(64, 128), 4-bit, group 32, dtype=torch.float32, 4,608 bytes)
+    >>> weight.dequantize().unique()
+    tensor([1.])
+    """
+
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    config: IntxConfig
+    transposed: bool
+    # bits, group size, rows, columns: the ops' trailing arguments, kept ready because calls are hot.
+    _geometry: tuple[int, int, int, int]
+
+    def __new__(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None,
+        config: IntxConfig,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        transposed: bool = False,
+    ) -> "IntxTensor":
+        rows, columns = shape[::-1] if transposed else shape
+        strides = (1, max(columns, 1)) if transposed else (max(columns, 1), 1)
+        self = subclass.make_wrapper(cls, shape, strides, dtype, codes.device)
+        self.codes, self.scales, self.zeros = codes, scales, zeros
+        self.config, self.transposed = config, transposed
+        self._geometry = (config.bits, config.group_size or 0, rows, columns)
+        return self
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def from_float(
+        cls, weight: Tensor, config: IntxConfig, transposed: bool = False, *, name: str = "weight"
+    ) -> "IntxTensor":
+        """Quantize an [outputs, inputs] matrix, or with ``transposed`` an [inputs, outputs] one.
+
+        ``name`` is what errors call it. A meta tensor gives a meta result.
+        """
+        if weight.ndim != 2 or weight.dtype not in COMPUTE_DTYPES:
+            raise ValueError(
+                f"only float32, bfloat16 and float16 matrices can be quantized, but {name!r} is "
+                f"{weight.dtype} with shape {tuple(weight.shape)}"
+            )
+        if isinstance(weight, IntxTensor):
+            raise ValueError(f"{name!r} is already quantized; start again from the float checkpoint")
+        result = cls.blank(weight, config, transposed)
+        if weight.numel() and not weight.is_meta:
+            matrix = weight.detach().T if transposed else weight.detach()
+            for rows in row_slices(*matrix.shape):
+                result.fill_rows(rows, *rounding.round_rows(finite_float32(matrix[rows], name), config))
+        return result
+
+    @classmethod
+    def blank(cls, like: Tensor, config: IntxConfig, transposed: bool = False) -> "IntxTensor":
+        """All-zero weights with the shape, dtype and device of ``like``, for :meth:`fill_rows`."""
+        height, width = like.shape
+        rows, columns = (width, height) if transposed else (height, width)
+        codes, scales = packing.packed_shapes(rows, columns, config.bits, config.group_size or 0)
+        return cls(
+            torch.zeros(codes, dtype=torch.uint8, device=like.device),
+            torch.zeros(scales, dtype=config.scale_dtype, device=like.device),
+            torch.zeros(scales, dtype=torch.int8, device=like.device) if config.zero_point else None,
+            config,
+            (height, width),
+            like.dtype,
+            transposed,
+        )
+
+    def fill_rows(self, rows: slice, codes: Tensor, grid: rounding.Grid) -> None:
+        """Pack int8 codes and their grid into output rows that start at a block boundary."""
+        zeros = grid.zeros.to(torch.int8) if self.config.zero_point else None
+        packed = packing.pack(codes, grid.scales.to(self.config.scale_dtype), zeros, *self._geometry[:2])
+        first = rows.start // packing.BLOCK_ROWS
+        for whole, part in zip((self.codes, self.scales, self.zeros), packed, strict=True):
+            if whole is not None and part is not None:
+                whole[first : first + len(part)] = part
+
+    def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The int8 codes as [outputs, inputs], and the scales and zero points as [outputs, groups]."""
+        return packing.unpack(self.codes, self.scales, self.zeros, *self._geometry)
+
+    def dequantize(self) -> Tensor:
+        """The float matrix that the codes stand for, in this tensor's shape and dtype."""
+        matrix = reference.dequantize(self.codes, self.scales, self.zeros, *self._geometry).to(self.dtype)
+        return matrix.T if self.transposed else matrix
+
+    def dequantize_rows(self, rows: slice) -> Tensor:
+        """A run of output rows in float32, without unpacking the rest."""
+        indices = torch.arange(rows.start, rows.stop, device=self.codes.device)
+        return ops.embedding(indices, self.codes, self.scales, self.zeros, *self._geometry)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes really held: codes, scales and zero points."""
+        return sum(part.nbytes for part in self._parts().values())
+
+    def _parts(self) -> dict[str, Tensor]:
+        parts = {"codes": self.codes, "scales": self.scales}
+        return parts if self.zeros is None else {**parts, "zeros": self.zeros}
+
+    def _remade(
+        self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, flip: bool = False
+    ) -> "IntxTensor":
+        zeros = None if self.zeros is None else change(self.zeros)
+        transposed = self.transposed != flip
+        rows, columns = self._geometry[2:]
+        shape = (columns, rows) if transposed else (rows, columns)
+        return IntxTensor(
+            change(self.codes),
+            change(self.scales),
+            zeros,
+            self.config,
+            shape,
+            dtype or self.dtype,
+            transposed,
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        device = "" if self.device.type == "cpu" else f", device='{self.device}'"
+        return (
+            f"IntxTensor(shape={tuple(self.shape)}, {self.config}, dtype={self.dtype}{device}, "
+            f"{self.nbytes:,} bytes)"
+        )
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        from torchstow.quant import stored
+
+        # The versioned plain form, so that a pickle does not depend on this class's attributes.
+        return stored.decode, ({**stored.encode(self), "parameter": isinstance(self, torch.nn.Parameter)},)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        from copy import deepcopy
+
+        twin = self._remade(lambda part: deepcopy(part, memo))
+        return torch.nn.Parameter(twin, False) if isinstance(self, torch.nn.Parameter) else twin
+
+    # The two methods by which torch.compile and torch.export see through the wrapper.
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        return list(self._parts()), (self.config, self._geometry[2:], self.dtype, self.transposed)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
+    ) -> "IntxTensor":
+        config, shape, dtype, transposed = context
+        shape = shape[::-1] if transposed else shape
+        return IntxTensor(
+            parts["codes"], parts["scales"], parts.get("zeros"), config, shape, dtype, transposed
+        )
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with subclass.plain_calls():
+            handler = _FUNCTIONS.get(func)
+            result = None if handler is None else handler(*args, **kwargs)
+            return func(*args, **kwargs) if result is None else result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        # A view must be the same kind of tensor as its base, whatever mode the caller is in.
+        with subclass.inference_like(args[0] if func.is_view else None):
+            handler = _OPERATORS.get(func)
+            result = None if handler is None else handler(*args, **kwargs)
+            if result is None:
+                # Inference mode hands over composite operators, such as `to`, whole.
+                result = func.decompose(*args, **kwargs)
+            return _on_floats(func, args, kwargs) if result is NotImplemented else result
+
+
+# A handler returns None where it does not apply. The call then goes one level down: from a function to
+# the operators it is made of, and from an operator to the same operator on dequantized weights.
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
+    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or isinstance(x, IntxTensor):
+        return None
+    if bias is not None and bias.shape != weight._geometry[2:3]:
+        return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias
+    return ops.linear(x, weight.codes, weight.scales, weight.zeros, bias, *weight._geometry)
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return _product(input, weight, bias, transposed=False)
+
+
+def _matmul(input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
+    return None if options else _product(input, other, None, transposed=True)
+
+
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
+    return None if options else _product(mat1, mat2, input, transposed=True)
+
+
+def _lookup(weight: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
+    if not isinstance(weight, IntxTensor) or weight.transposed:
+        return None
+    return ops.embedding(indices, weight.codes, weight.scales, weight.zeros, *weight._geometry).to(
+        weight.dtype
+    )
+
+
+def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
+    return _lookup(weight, input) if options.get("max_norm") is None else None
+
+
+def _set_item(target: Tensor, index: Any, value: Any) -> None:
+    if isinstance(target, IntxTensor):
+        raise _read_only("item assignment")
+
+
+def _to_copy(
+    self: IntxTensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
+) -> Tensor | None:
+    if dtype not in (None, *COMPUTE_DTYPES):
+        return None
+    return self._remade(lambda part: part.to(device=device, copy=True), dtype)
+
+
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
+    if not isinstance(target, IntxTensor):
+        return None
+    if not isinstance(source, IntxTensor):
+        source = IntxTensor.from_float(source.expand(target.shape), target.config, target.transposed)
+    if (source.config, source.shape, source.transposed) != (target.config, target.shape, target.transposed):
+        raise RuntimeError(
+            f"cannot copy {source!r} into {target!r}: their packing differs. "
+            f"Load with assign=True, which replaces the weight."
+        )
+    for name, part in target._parts().items():
+        part.copy_(getattr(source, name))
+    return target
+
+
+def _transpose(self: IntxTensor, first: int = 0, second: int = 1) -> Tensor:
+    return self._remade(torch.detach, flip=first % 2 != second % 2)
+
+
+def _read_only(operation: str) -> RuntimeError:
+    return RuntimeError(
+        f"{operation} would write into a quantized weight, which is read-only. "
+        f"Change the float weight (or .dequantize()), then quantize again."
+    )
+
+
+def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(isinstance(target, IntxTensor) for target in subclass.written_by(func, args, kwargs)):
+        raise _read_only(str(func))
+
+    def as_float(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [as_float(item) for item in value]
+        return value.dequantize() if isinstance(value, IntxTensor) else value
+
+    return func(*as_float(args), **{name: as_float(value) for name, value in kwargs.items()})
+
+
+_FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
+    F.linear: _linear,
+    F.embedding: _embedding,
+    torch.addmm: _addmm,
+    torch.matmul: _matmul,
+    Tensor.matmul: _matmul,
+    Tensor.__setitem__: _set_item,
+}
+
+_OPERATORS: dict[Any, Callable[..., Tensor | None]] = {
+    aten.linear.default: _linear,
+    aten.matmul.default: _matmul,
+    aten.mm.default: _matmul,
+    aten.addmm.default: _addmm,
+    aten.embedding.default: _lookup,
+    aten.detach.default: lambda self: self._remade(torch.detach),
+    aten.alias.default: lambda self: self._remade(torch.detach),
+    aten.clone.default: lambda self, **options: self._remade(torch.clone),
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: lambda self, order: _transpose(self, 0, order[0]),
+    subclass.TO_COPY: _to_copy,
+    aten.copy_.default: _copy,
+}
