@@ -1,0 +1,31 @@
+"""What the tutorials share: a demo model, a memory probe, one plot style, and widgets.
+
+Needs the ``lab`` extra: ``pip install "torchstow[lab]"``.
+"""
+
+from torchstow.lab.folders import scratch
+from torchstow.lab.memory import Reading, Usage, probe
+from torchstow.lab.model import Transformer, tiny_transformer, tokens
+from torchstow.lab.needs import Unavailable, require
+from torchstow.lab.plots import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, bars, figure, human
+
+__all__ = [
+    "BLUE",
+    "GREEN",
+    "GREY",
+    "ORANGE",
+    "PURPLE",
+    "RED",
+    "Reading",
+    "Transformer",
+    "Unavailable",
+    "Usage",
+    "bars",
+    "figure",
+    "human",
+    "probe",
+    "require",
+    "scratch",
+    "tiny_transformer",
+    "tokens",
+]
