@@ -1,33 +1,67 @@
 """``torch.ops.torchstow.linear`` and ``embedding``: fake kernels, other devices and gradients."""
 
+import functools
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchstow.quant import packing, reference
+from torchstow.errors import TorchstowWarning
+from torchstow.quant import native, packing, reference
 
 __all__ = ["kernel_path"]
 
-SCHEMAS = (
-    "linear(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, "
+SIGNATURES = {
+    "linear": "(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, "
     "int bits, int group_size, int rows, int columns) -> Tensor",
-    "embedding(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
+    "embedding": "(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
     "int bits, int group_size, int rows, int columns) -> Tensor",
-)
+}
+
+
+@functools.cache
+def _warn_once() -> None:
+    warnings.warn(
+        f"Torchstow's native kernels did not load ({native.load()}), so quantized layers run in plain "
+        "PyTorch, which is many times slower. Reinstall torchstow where GCC or Clang is available.",
+        TorchstowWarning,
+        stacklevel=2,
+    )
+
+
+def _with_warning(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def fallback(*args: Any) -> Tensor:
+        _warn_once()
+        return function(*args)
+
+    return fallback
+
 
 _library = torch.library.Library("torchstow", "FRAGMENT")
-for _schema in SCHEMAS:
-    _library.define(_schema)
-_library.impl("linear", reference.linear, "CompositeExplicitAutograd")
-_library.impl("embedding", reference.embedding, "CompositeExplicitAutograd")
+for _name, _reference in {"linear": reference.linear, "embedding": reference.embedding}.items():
+    if not native.available_paths():  # otherwise the kernels have defined the op, and serve the CPU
+        _library.define(_name + SIGNATURES[_name], tags=(torch.Tag.pt2_compliant_tag,))
+        _library.impl(_name, _with_warning(_reference), "CPU")
+    _library.impl(_name, _reference, "CompositeExplicitAutograd")
+
 _linear = torch.ops.torchstow.linear.default
 embedding = torch.ops.torchstow.embedding.default
 
 
 def kernel_path() -> str:
-    """Name the code that runs quantized layers on this CPU."""
-    return "reference"
+    """Name the code that runs quantized layers on this CPU.
+
+    The answer is ``"avx512_vnni"``, ``"avx2"``, ``"neon_dot"`` or ``"scalar"``: the fastest that the CPU
+    has, unless the environment variable ``TORCHSTOW_KERNEL_PATH`` named another at import. It is
+    ``"reference"`` if the native kernels did not load. That is plain PyTorch, which also serves every
+    other device.
+
+    >>> kernel_path() in {"avx512_vnni", "avx2", "neon_dot", "scalar"}
+    True
+    """
+    return native.current_path()
 
 
 def linear(
@@ -89,8 +123,9 @@ def _fake_linear(
     rows: int,
     columns: int,
 ) -> Tensor:
-    reference.check_linear(x, bias, rows, columns)
+    _check_devices(x, codes, scales, zeros, bias)
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
+    reference.check_linear(x, bias, rows, columns)
     return x.new_empty((*x.shape[:-1], rows))
 
 
@@ -105,6 +140,14 @@ def _fake_embedding(
     rows: int,
     columns: int,
 ) -> Tensor:
+    _check_devices(indices, codes, scales, zeros)
     reference.check_embedding(indices)
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     return codes.new_empty((*indices.shape, columns), dtype=torch.float32)
+
+
+def _check_devices(*tensors: Tensor | None) -> None:
+    # One meta tensor sends a call to the fake kernel, which would answer real input with unset memory.
+    devices = {str(tensor.device) for tensor in tensors if tensor is not None}
+    if len(devices) > 1:
+        raise ValueError(f"all tensors must be on one device, but are on {' and '.join(sorted(devices))}")

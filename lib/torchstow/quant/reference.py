@@ -45,8 +45,8 @@ def linear(
     columns: int,
 ) -> Tensor:
     """``F.linear`` of the rounded activations and the dequantized weight, in float32, cast to x's dtype."""
-    check_linear(x, bias, rows, columns)
     weight = dequantize(codes, scales, zeros, bits, group_size, rows, columns)
+    check_linear(x, bias, rows, columns)
     with torch.autocast(x.device.type, enabled=False):
         y = F.linear(quantize_activations(x), weight, None if bias is None else bias.float())
     return y.to(x.dtype).contiguous()
@@ -89,9 +89,8 @@ def check_linear(x: Tensor, bias: Tensor | None, rows: int, columns: int) -> Non
     if x.dim() == 0 or x.shape[-1] != columns:
         raise ValueError(f"the input's last dimension must be {columns}, but its shape is {tuple(x.shape)}")
     if bias is not None and (bias.shape != (rows,) or not bias.is_floating_point()):
-        raise ValueError(
-            f"bias must be floating point of shape ({rows},), but is {bias.dtype} of shape {tuple(bias.shape)}"
-        )
+        found = f"{bias.dtype} of shape {tuple(bias.shape)}"
+        raise ValueError(f"bias must be floating point of shape ({rows},), not {found}")
 
 
 def check_embedding(indices: Tensor) -> None:

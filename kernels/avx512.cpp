@@ -1,0 +1,53 @@
+// AVX-512 VNNI: one instruction multiplies four columns of a whole block into 32-bit sums.
+// Tests build this file against SIMDe, to check it on CPUs that lack the instructions.
+#if defined(STOW_EMULATE_AVX512)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/dpbusd.h>
+#else
+#include <immintrin.h>
+#endif
+
+#include "layout.h"
+
+namespace stow {
+namespace {
+
+struct Isa {
+  static constexpr int kLanes = 16, kTileTokens = 8;
+  static constexpr bool kNarrow = false, kMixedSigns = true;
+  typedef uint32_t Words __attribute__((vector_size(64)));
+  typedef int32_t Ints __attribute__((vector_size(64)));
+  typedef float Floats __attribute__((vector_size(64)));
+  typedef uint8_t Bytes __attribute__((vector_size(64)));
+  typedef uint16_t LaneHalves __attribute__((vector_size(32)));
+  typedef int8_t LaneBytes __attribute__((vector_size(16)));
+  using Sum = Ints;
+
+  static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
+    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
+  }
+  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) { return dot_unsigned(sum, codes, weights); }
+  static STOW_INLINE Ints widen(Sum sum) { return sum; }
+
+  // Floats near 1.5 * 2^23 are whole numbers, so adding it rounds, and leaves the integer in the low bits.
+  static STOW_INLINE Ints round(Floats x) {
+    asm("" : "+m"(x));  // a fused multiply-add would skip the rounding of x itself
+    return Ints(Words(x + 0x1.8p23f) - 0x4b400000u);
+  }
+  static STOW_INLINE LaneBytes low_bytes(Ints x) { return __builtin_convertvector(x, LaneBytes); }
+  static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
+    return Floats(__builtin_convertvector(load<LaneHalves>(from), Words) << 16);
+  }
+  static STOW_INLINE Floats load_int8(const int8_t* from) {
+    return __builtin_convertvector(__builtin_convertvector(load<LaneBytes>(from), Ints), Floats);
+  }
+  template <class Vector>
+  static STOW_INLINE void pin(Vector&) {}
+};
+
+}  // namespace
+}  // namespace stow
+
+#include "simd/path.h"
+
+const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply};

@@ -1,0 +1,160 @@
+// Binds the kernels to PyTorch as torch.ops.torchstow.*, through its stable C interface.
+#include <algorithm>
+#include <memory>
+#include <stdexcept>
+
+#include "kernels.h"
+#include "shim.h"
+
+#define STOW_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+using stow::Type;
+
+constexpr uint64_t kBuiltForTorch = uint64_t{2} << 56 | uint64_t{13} << 48;
+
+void ok(AOTITorchError error) {
+  if (error) throw std::runtime_error(torch_exception_get_what_without_backtrace());
+}
+
+struct Release {
+  void operator()(AtenTensorHandle tensor) const { aoti_torch_delete_tensor_object(tensor); }
+};
+using Tensor = std::unique_ptr<AtenTensorOpaque, Release>;
+
+// A boxed function owns its arguments. An optional one arrives in a box of its own, or as null.
+Tensor take(StableIValue value) { return Tensor(reinterpret_cast<AtenTensorHandle>(value)); }
+
+Tensor take_optional(StableIValue value) {
+  StableIValue* box = reinterpret_cast<StableIValue*>(value);
+  if (!box) return nullptr;
+  Tensor tensor = take(*box);
+  torch_delete_stable_ivalue(box);
+  return tensor;
+}
+
+Tensor empty(const std::vector<int64_t>& shape, int32_t dtype) {
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t i = shape.size(); i-- > 1;) {
+    strides[i - 1] = int64_t(uint64_t(strides[i]) * uint64_t(std::max<int64_t>(shape[i], 1)));
+  }
+  AtenTensorHandle tensor;
+  ok(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0,
+                              &tensor));
+  return Tensor(tensor);
+}
+
+void* data_of(const Tensor& tensor) {
+  void* data;
+  ok(torch_get_mutable_data_ptr(tensor.get(), &data));
+  return data;
+}
+
+Type type_of(int32_t dtype) {
+  static const std::pair<int32_t, Type> types[] = {
+      {aoti_torch_dtype_float32(), Type::kFloat32}, {aoti_torch_dtype_bfloat16(), Type::kBfloat16},
+      {aoti_torch_dtype_uint8(), Type::kUint8},     {aoti_torch_dtype_int8(), Type::kInt8},
+      {aoti_torch_dtype_int64(), Type::kInt64},     {aoti_torch_dtype_int32(), Type::kInt32},
+      {aoti_torch_dtype_float16(), Type::kFloat16}, {aoti_torch_dtype_float64(), Type::kFloat64}};
+  for (const auto& [known, type] : types) {
+    if (known == dtype) return type;
+  }
+  return Type::kOther;
+}
+
+// A borrowed tensor, or null, as the kernels see it. Only a tensor that is not contiguous is copied.
+struct Argument : stow::Array {
+  int32_t dtype = 0;
+  Tensor copy;
+
+  explicit Argument(AtenTensorHandle tensor) {
+    if (!tensor) return;
+    int32_t device;
+    int64_t* sizes;
+    bool contiguous;
+    ok(aoti_torch_get_device_type(tensor, &device));
+    if (device != aoti_torch_device_type_cpu()) throw std::invalid_argument("all tensors must be on one device");
+    ok(aoti_torch_get_dim(tensor, &dims));
+    ok(aoti_torch_get_sizes(tensor, &sizes));
+    ok(aoti_torch_get_dtype(tensor, &dtype));
+    ok(aoti_torch_is_contiguous(tensor, &contiguous));
+    shape = sizes;
+    type = type_of(dtype);
+    if (!contiguous) {
+      copy = empty({shape, shape + dims}, dtype);
+      ok(aoti_torch_copy_(copy.get(), tensor, 0));
+    }
+    ok(torch_get_const_data_ptr(contiguous ? tensor : copy.get(), &data));
+  }
+};
+
+stow::Pool torch_pool() {
+  uint32_t threads;
+  ok(torch_get_num_threads(&threads));
+  return {threads, [](int64_t count, stow::Pool::Body body, void* context) {
+            ok(torch_parallel_for(0, count, 1, body, context));
+          }};
+}
+
+void boxed_linear(StableIValue* stack, uint64_t, uint64_t) {
+  const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3]),
+                          take_optional(stack[4])};
+  const Argument x(owned[0].get()), codes(owned[1].get()), scales(owned[2].get()), zeros(owned[3].get()),
+      bias(owned[4].get());
+  const stow::Packed weight{codes, scales, zeros, int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7]), int64_t(stack[8])};
+  stow::check_linear(x, weight, bias);
+
+  std::vector<int64_t> shape(x.shape, x.shape + x.dims);
+  shape.back() = weight.rows;
+  Tensor out = empty(shape, x.dtype);
+  stow::linear(x, weight, bias, data_of(out), torch_pool());
+  stack[0] = reinterpret_cast<StableIValue>(out.release());
+}
+
+void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
+  const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3])};
+  const Argument indices(owned[0].get()), codes(owned[1].get()), scales(owned[2].get()), zeros(owned[3].get());
+  const stow::Packed weight{codes, scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7])};
+  stow::check_embedding(indices, weight);
+
+  std::vector<int64_t> shape(indices.shape, indices.shape + indices.dims);
+  shape.push_back(weight.columns);
+  Tensor out = empty(shape, aoti_torch_dtype_float32());
+  stow::embedding(indices, weight, static_cast<float*>(data_of(out)), torch_pool());
+  stack[0] = reinterpret_cast<StableIValue>(out.release());
+}
+
+bool register_ops() {
+  const int32_t tag = torch_tag_pt2_compliant_tag();
+  TorchLibraryHandle schemas, cpu;  // never released: the ops last as long as the process
+  return !(aoti_torch_library_init_fragment("torchstow", "binding.cpp", __LINE__, &schemas) ||
+           torch_library_def_with_tags(schemas,
+                                       "linear(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, "
+                                       "int bits, int group_size, int rows, int columns) -> Tensor",
+                                       &tag, 1) ||
+           torch_library_def_with_tags(schemas,
+                                       "embedding(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
+                                       "int bits, int group_size, int rows, int columns) -> Tensor",
+                                       &tag, 1) ||
+           aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) ||
+           torch_library_impl(cpu, "linear", boxed_linear, kBuiltForTorch) ||
+           torch_library_impl(cpu, "embedding", boxed_embedding, kBuiltForTorch));
+}
+
+}  // namespace
+
+// Defines the ops, once however often it is called. Returns whether that worked.
+STOW_EXPORT bool torchstow_register() {
+  static const bool registered = register_ops();
+  return registered;
+}
+
+// The name of the index-th path that this CPU can run, fastest first, or null after the last.
+STOW_EXPORT const char* torchstow_available_path(int index) {
+  const auto names = stow::path_names();
+  return size_t(index) < names.size() ? names[index] : nullptr;
+}
+
+STOW_EXPORT const char* torchstow_current_path() { return stow::path_name(); }
+STOW_EXPORT bool torchstow_use_path(const char* name) { return stow::use_path(name); }

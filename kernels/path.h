@@ -1,0 +1,52 @@
+// What a path (one instruction set's kernels) provides, and the work that it is handed.
+#pragma once
+
+#include <cfloat>
+
+#include "layout.h"
+
+namespace stow {
+
+// One token's int8 grid: activation = scale * (code - zero).
+struct Grid {
+  float scale;  // NaN if the token holds a NaN or an infinity, which makes all its outputs NaN
+  int32_t zero;
+};
+
+// One call of linear. `quantize` fills the token arrays, and `multiply` reads them.
+struct Job {
+  Weight weight;
+  const void* x;
+  void* out;
+  Type type;         // of x and out
+  const void* bias;  // or null
+  Type bias_type;
+  int64_t tokens;
+  Grid* grids;     // [tokens]
+  uint8_t* codes;  // [tokens + 1][code_stride]; the extra row is 1 in every real column, and 0 after
+  float* sums;     // [tokens][sum_stride]: the sum of code - zero over each span of columns
+  int64_t code_stride, sum_stride;
+};
+
+constexpr int kMostTokens = 256;  // in one call of multiply
+
+struct Path {
+  const char* name;
+  // `scratch` has room for a token in float32, padded to whole chunks.
+  void (*quantize)(const Job& job, int64_t token, float* scratch);
+  void (*multiply)(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
+                   int64_t end_token);
+};
+
+extern const Path kScalar, kAvx2, kAvx512Vnni, kNeonDot;
+const Path& current_path();
+
+// torchao's choice of grid, step for step. `low` and `high` are the token's range, widened to hold 0.
+static inline Grid choose_grid(float low, float high, bool has_nan) {
+  float scale = (high - low) / 255.0f;
+  if (has_nan || scale > FLT_MAX) return {__builtin_nanf(""), 0};
+  if (scale < FLT_MIN) scale = FLT_MIN;
+  return {scale, int32_t(smaller(-128 - int32_t(__builtin_rintf(low / scale)), 127))};
+}
+
+}  // namespace stow

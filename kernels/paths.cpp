@@ -1,0 +1,67 @@
+// Which paths this CPU can run. This file is built for the architecture's baseline.
+#include <atomic>
+
+#include "path.h"
+
+#if defined(STOW_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(STOW_ARM)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
+#endif
+
+namespace stow {
+namespace {
+
+std::vector<const Path*> detect() {
+  std::vector<const Path*> paths;
+#if defined(STOW_X86)
+  // These also check that the operating system saves the wider registers.
+  __builtin_cpu_init();
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(STOW_EMULATE_AVX512)
+  const bool vnni = true;
+#else
+  const bool vnni = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+#endif
+  if (avx2 && vnni) paths.push_back(&kAvx512Vnni);
+  if (avx2) paths.push_back(&kAvx2);
+#elif defined(STOW_ARM) && defined(__APPLE__)
+  int dot = 0;
+  size_t size = sizeof dot;
+  if (!sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, nullptr, 0) && dot) paths.push_back(&kNeonDot);
+#elif defined(STOW_ARM)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(&kNeonDot);
+#endif
+  paths.push_back(&kScalar);
+  return paths;
+}
+
+std::atomic<const Path*>& chosen() {
+  static std::atomic<const Path*> path{detect().front()};
+  return path;
+}
+
+}  // namespace
+
+const Path& current_path() { return *chosen().load(); }
+const char* path_name() { return current_path().name; }
+
+std::vector<const char*> path_names() {
+  std::vector<const char*> names;
+  for (const Path* path : detect()) names.push_back(path->name);
+  return names;
+}
+
+bool use_path(const std::string& name) {
+  for (const Path* path : detect()) {
+    if (name == path->name) {
+      chosen() = path;
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace stow

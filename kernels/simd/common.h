@@ -1,0 +1,99 @@
+// The vector kernels are written once, against a struct `Isa` that each instruction set defines in its
+// own file before including simd/path.h. A lane is one row of the weight, so no sum crosses lanes.
+//
+//   kLanes             rows in a vector: 4, 8 or 16
+//   kTileTokens        tokens that the blocked kernel keeps in registers
+//   kNarrow            whether dot products are summed in 16 bits, and so must be widened often
+//   kMixedSigns        whether a dot product takes one signed and one unsigned operand
+//   Words, Ints, Floats, Bytes, Sum    vectors of uint32, int32, float, uint8, and of partial sums
+//   dot_unsigned(sum, weights, codes)  adds four products to each lane; the weights are unsigned bytes
+//   dot_signed(sum, weights, codes)    the same for signed weights
+//   widen(sum)         the partial sums as Ints
+//   round(floats)      to the nearest integer, ties to even
+//   low_bytes(ints)    the low byte of each lane, for storing
+//   load_bfloat16(p), load_int8(p)     kLanes values, as Floats
+//   pin(vector)        keeps the compiler from reordering a sum into more registers than there are
+#pragma once
+
+#include "../floats.h"
+#include "../path.h"
+
+namespace stow {
+namespace {
+
+using Words = Isa::Words;
+using Ints = Isa::Ints;
+using Floats = Isa::Floats;
+using Bytes = Isa::Bytes;
+using Sum = Isa::Sum;
+
+constexpr int kLanes = Isa::kLanes;
+constexpr int kParts = kBlockRows / kLanes;  // vectors in a block of rows
+
+// One token is multiplied straight from the packed bytes, which are unsigned. More share unpacked
+// panels, which are signed. The dot product then dictates whether activations are stored plus 128.
+STOW_INLINE bool streams(const Job& job) { return job.tokens == 1; }
+STOW_INLINE int32_t code_offset(const Job& job) { return streams(job) == Isa::kMixedSigns ? 0 : 128; }
+
+STOW_INLINE Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
+STOW_INLINE Words broadcast_quad(const uint8_t* codes) { return Words{} + load<uint32_t>(codes); }
+
+// `at` counts values from the start of the scales or zeros.
+STOW_INLINE Floats load_scales(const Weight& w, int64_t at) {
+  return w.wide_scales ? load<Floats>(w.scales + 4 * at) : Isa::load_bfloat16(w.scales + 2 * at);
+}
+
+// Follows a block's groups along its columns, without dividing.
+struct GroupCursor {
+  int64_t at, columns_left;
+
+  STOW_INLINE GroupCursor(const Weight& w, int64_t block, int64_t column)
+      : at((block * w.groups + (column ? column / w.group_size : 0)) * kBlockRows),
+        columns_left(w.group_size - (column ? column % w.group_size : 0)) {}
+
+  STOW_INLINE void advance(const Weight& w, int columns) {
+    columns_left -= columns;
+    if (columns_left == 0) {
+      at += kBlockRows;
+      columns_left = w.group_size;
+    }
+  }
+};
+
+// Prefetching never faults, so the address may lie past the end of the weight.
+STOW_INLINE void prefetch(const void* from, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead));
+}
+
+struct Block {
+  Floats part[kParts];
+};
+
+STOW_INLINE Block load_bias(const Job& job, int64_t block) {
+  float bias[kBlockRows] = {};
+  if (job.bias) {
+    const int64_t row = block * kBlockRows, count = job.weight.rows - row;
+    if (count >= kBlockRows) {
+      read_floats(job.bias, job.bias_type, row, kBlockRows, bias);
+    } else {
+      read_floats(job.bias, job.bias_type, row, count, bias);
+    }
+  }
+  return load<Block>(bias);
+}
+
+// Writes one token's outputs for a block. A whole block has a constant size, and so is vectorized.
+STOW_INLINE void store_outputs(const Job& job, int64_t block, int64_t token, const Block& totals,
+                               const Block& bias) {
+  float y[kBlockRows];
+  for (int p = 0; p < kParts; ++p) store(y + p * kLanes, totals.part[p] * job.grids[token].scale + bias.part[p]);
+  const int64_t row = block * kBlockRows, count = job.weight.rows - row;
+  if (count >= kBlockRows) {
+    write_floats(job.out, job.type, token * job.weight.rows + row, kBlockRows, y);
+  } else {
+    write_floats(job.out, job.type, token * job.weight.rows + row, count, y);
+  }
+}
+
+}  // namespace
+}  // namespace stow

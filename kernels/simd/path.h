@@ -1,0 +1,20 @@
+// Defines `quantize` and `multiply` for the including file's `Isa`; common.h says what that must hold.
+#pragma once
+
+#include "blocked.h"
+#include "quantize.h"
+#include "stream.h"
+
+namespace stow {
+namespace {
+
+void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t end_token) {
+  if (streams(job)) {
+    stream(job, first_block, end_block);
+  } else {
+    blocked(job, first_block, end_block, first_token, end_token);
+  }
+}
+
+}  // namespace
+}  // namespace stow

@@ -1,0 +1,68 @@
+// Rounding a token to int8.
+#pragma once
+
+#include "common.h"
+
+namespace stow {
+namespace {
+
+template <class Vector>
+STOW_INLINE Vector select(Ints mask, Vector yes, Vector no) {
+  return Vector((Ints(yes) & mask) | (Ints(no) & ~mask));
+}
+
+// Floats of one sign are ordered as their bits are, with NaN beyond infinity. So the largest signed and
+// the largest unsigned bit pattern are the token's two extremes, or a NaN if it has one.
+Grid find_grid(const float* x, int64_t count) {
+  int32_t most_positive = 0;
+  uint32_t most_negative = bits_of(-0.0f);
+  for (int64_t k = 0; k < count; ++k) {
+    const uint32_t bits = bits_of(x[k]);
+    most_positive = int32_t(bits) > most_positive ? int32_t(bits) : most_positive;
+    most_negative = bits > most_negative ? bits : most_negative;
+  }
+  const float low = float_of(most_negative), high = float_of(uint32_t(most_positive));
+  return choose_grid(low, high, low != low || high != high);
+}
+
+template <int Span>
+void sum_spans(const uint8_t* codes, int64_t spans, uint8_t flip, int32_t zero, float* __restrict sums) {
+  for (int64_t s = 0; s < spans; ++s) {
+    // Eight bytes at a time: add neighbours into 16-bit fields, then add the fields by multiplying.
+    uint64_t fields = 0;
+    for (int k = 0; k < Span; k += 8) {
+      const uint64_t bytes = load<uint64_t>(codes + s * Span + k) ^ (flip * 0x0101010101010101u);
+      fields += (bytes & 0x00ff00ff00ff00ffu) + (bytes >> 8 & 0x00ff00ff00ff00ffu);
+    }
+    sums[s] = float(int32_t(fields * 0x0001000100010001u >> 48) - Span * (zero + 128));
+  }
+}
+
+void quantize(const Job& job, int64_t token, float* x) {
+  const Weight& w = job.weight;
+  const int64_t padded = w.chunks * kChunkColumns;
+  read_floats(job.x, job.type, token * w.columns, w.columns, x);
+  for (int64_t k = w.columns; k < padded; ++k) x[k] = 0;
+  const Grid grid = job.grids[token] = find_grid(x, padded);
+
+  uint8_t* codes = job.codes + token * job.code_stride;
+  const float inverse = 1.0f / grid.scale;
+  const Ints least = Ints{} + (-128 - grid.zero), most = Ints{} + (127 - grid.zero);
+  const int32_t offset = code_offset(job);
+  for (int64_t k = 0; k < padded; k += kLanes) {
+    Ints steps = Isa::round(load<Floats>(x + k) * inverse);
+    steps = select(steps < least, least, select(steps > most, most, steps));
+    store(codes + k, Isa::low_bytes(steps + (grid.zero + offset)));
+  }
+
+  if (streams(job) || w.zeros || w.bits == 1) {
+    choose<8, 16, 32>(w.span, [&](auto span) {
+      sum_spans<span>(codes, job.sum_stride, uint8_t(128 - offset), grid.zero, job.sums + token * job.sum_stride);
+    });
+  }
+  // Streaming subtracts the zero in integers, where padding cancels exactly. Panels subtract it in floats.
+  if (!streams(job)) std::memset(codes + w.columns, 0, padded - w.columns);
+}
+
+}  // namespace
+}  // namespace stow

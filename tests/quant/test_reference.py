@@ -1,0 +1,51 @@
+import itertools
+
+import pytest
+import torch
+
+from packed_weights import random_parts, random_weight
+from torchstow.quant import packing, reference
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 8])
+@pytest.mark.parametrize("group_size", [0, 8, 2**40])
+@pytest.mark.parametrize("with_zeros", [False, True])
+def test_dequantize_follows_the_formula(bits, group_size, with_zeros):
+    q, scales, zeros = random_parts(3, 20, bits, group_size, zeros=with_zeros)
+    weight = reference.dequantize(*packing.pack(q, scales, zeros, bits, group_size), bits, group_size, 3, 20)
+    for n, k in itertools.product(range(3), range(20)):
+        g = k // group_size if group_size else 0
+        zero = int(zeros[n, g]) if with_zeros else -0.5 if bits == 1 else 0
+        assert weight[n, k] == float(scales[n, g]) * (int(q[n, k]) - zero)
+
+
+@pytest.mark.torch_bound
+def test_activations_are_rounded_as_torchao_rounds_them():
+    from torchao.quantization.quantize_.workflows.intx import intx_unpacked_to_int8_tensor as torchao
+
+    x = torch.randn(64, 100) * torch.logspace(-42, 30, 64)[:, None]
+    x = torch.cat([x, x.abs(), -x.abs(), torch.zeros(1, 100), torch.arange(100)[None] * 0.5])
+    assert torch.equal(
+        reference.quantize_activations(x), torchao._apply_int8_act_asym_per_token_quant_dequant(x)
+    )
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 19)])
+def test_embedding_picks_rows(shape):
+    tensors, sizes = random_weight(37, 70, 3, 16, zeros=True)
+    indices = torch.randint(0, 37, shape)
+    expected = reference.dequantize(*tensors, *sizes)[indices]
+    assert torch.equal(reference.embedding(indices, *tensors, *sizes), expected)
+
+
+def test_autocast_does_not_lower_the_precision():
+    tensors, sizes = random_weight(8, 64)
+    x = torch.randn(3, 64)
+    with torch.autocast("cpu", torch.bfloat16):
+        y = reference.linear(x, *tensors, None, *sizes)
+    assert torch.equal(y, reference.linear(x, *tensors, None, *sizes))
