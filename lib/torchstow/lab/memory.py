@@ -72,7 +72,8 @@ def probe(
     if _server is None or _server.poll() is not None:
         command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()"]
         _server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    assert _server.stdin and _server.stdout
+    assert _server.stdin
+    assert _server.stdout
     try:
         pickle.dump((job, os.getcwd(), sys.path, dict(os.environ)), _server.stdin)
         _server.stdin.flush()

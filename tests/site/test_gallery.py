@@ -1,0 +1,149 @@
+"""Which tutorials run, what their pages say, and what their notebooks hold."""
+
+import huggingface_hub
+import nbformat
+import pytest
+
+from stowsite import gallery
+
+pytestmark = pytest.mark.slow
+
+CONF = """
+extensions = ["sphinx_gallery.gen_gallery"]
+extensions += [f"stowsite.{part}" for part in ("claims", "repository", "gallery", "notebooks")]
+sphinx_gallery_conf = {
+    "examples_dirs": "../tutorials",
+    "gallery_dirs": "tutorials",
+    "image_scrapers": ("stowsite.gallery.scrape_figures",),
+    "write_computation_times": False,
+}
+html_theme = "pydata_sphinx_theme"
+"""
+PAGE = "tutorials/plot_a.html"
+
+
+@pytest.fixture
+def tutorial(build, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.delenv("TUTORIALS", raising=False)
+
+    def tutorial(code, conf=""):
+        script = (
+            f'"""\nA title\n=======\n\nSummary.\n"""\n\n# %%\n# Prose.\n\nfrom torchstow import lab\n{code}\n'
+        )
+        files = {
+            "source/index.rst": "Site\n====\n\n.. install::\n\n.. toctree::\n\n   tutorials/index\n",
+            "tutorials/GALLERY_HEADER.rst": "Tutorials\n=========\n",
+            "tutorials/plot_a.py": script,
+        }
+        return build(files, CONF + conf)
+
+    return tutorial
+
+
+@pytest.fixture
+def offline(monkeypatch):
+    def refuse(*args, **kwargs):
+        raise ConnectionError("no network")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", refuse)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("assert 1 > 2, 'the prose is wrong'", "the prose is wrong"),
+        ("import matplotlib.pyplot as plt\nplt.plot([1])", "no alt text"),
+        ("# %%\n# .. code-block:: Python\n#\n#    never_run()\n\npass", "nothing runs"),
+        ("name = 'numpy'\nlab.require(name)", "literal strings"),
+    ],
+)
+def test_a_fault_fails_the_build(tutorial, code, message):
+    result = tutorial(code)
+    assert not result.ok
+    assert message in result.log
+
+
+def test_alt_text_reaches_the_page(tutorial):
+    result = tutorial("lab.figure('A line that rises.')[1].plot([0, 1])")
+    assert result.ok, result.log
+    assert 'alt="A line that rises."' in result.page(PAGE)
+    assert "Not run" not in result.page(PAGE)
+    assert "mybinder" not in result.page(PAGE)
+    assert "git+" not in result.page("index.html")
+
+
+def test_offline_the_page_says_that_it_was_not_run(tutorial, offline):
+    result = tutorial("lab.require(hub='some/model')\nassert False")
+    assert result.ok, result.log
+    assert "This page was not run" in result.page(PAGE)
+    assert "some/model is not cached" in result.page(PAGE)
+
+
+def test_in_ci_a_page_that_needs_the_hub_must_run(tutorial, offline, monkeypatch):
+    monkeypatch.setenv("CI", "true")
+    result = tutorial("lab.require(hub='some/model')")
+    assert not result.ok
+    assert "must run in CI" in result.log
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_in_ci_an_extra_may_be_missing_only_on_another_torch(tutorial, monkeypatch, pinned):
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr(gallery, "packages_are_due", lambda: pinned)
+    result = tutorial("lab.require('no_such_package')")
+    assert result.ok is not pinned
+    assert "no_such_package is not installed" in (result.log if pinned else result.page(PAGE))
+
+
+def test_an_unchanged_tutorial_runs_again(tutorial, tmp_path):
+    log = tmp_path / "runs"
+    for _ in range(2):
+        assert tutorial(f"with open({str(log)!r}, 'a') as file:\n    file.write('x')").ok
+    assert log.read_text() == "xx"
+
+
+def test_the_repository_setting_drives_binder_and_installation(tutorial, tmp_path):
+    result = tutorial("lab.require('numpy')", conf='repository = "owner/name"')
+    assert result.ok, result.log
+    assert "mybinder.org/v2/gh/owner/name/HEAD?urlpath=lab/tree/source/tutorials/plot_a.ipynb" in result.page(
+        PAGE
+    )
+    assert "git+https://github.com/owner/name" in result.page("index.html")
+    cells = nbformat.read(tmp_path / "source/tutorials/plot_a.ipynb", 4).cells
+    assert '%pip install "torchstow[lab] @ git+https://github.com/owner/name" numpy' in cells[1].source
+
+
+PROSE = """
+# %%
+# A section
+# ---------
+# See :func:`~torchstow.save`, :doc:`/index` and `a link <https://example.org>`_: ``code``, *this*, $5.
+#
+# - one
+# - two
+#
+# .. note:: Mind ``that``.
+#
+# = =
+# a b
+# = =
+# 1 2
+# = =
+
+print("output")
+"""
+
+
+def test_notebook_prose_is_markdown(tutorial, tmp_path):
+    assert tutorial(PROSE).ok
+    (download,) = (tmp_path / "html").glob("_downloads/*/plot_a.ipynb")
+    *_, prose, code = nbformat.read(download, 4).cells
+    assert prose.source.split("\n\n") == [
+        "## A section",
+        r"See `save()`, *Site* and [a link](https://example.org): `code`, *this*, \$5.",
+        "-  one\n-  two",
+        "> Mind `that`.",
+        "| a | b |\n| --- | --- |\n| 1 | 2 |",
+    ]
+    assert (code.cell_type, code.source) == ("code", 'print("output")')

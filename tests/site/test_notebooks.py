@@ -1,0 +1,49 @@
+"""The notebooks that the built site offers, each in a real Jupyter kernel."""
+
+import ast
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from stowsite import gallery
+
+pytestmark = [pytest.mark.site, pytest.mark.slow]
+SCRIPTS = sorted((Path(__file__).parents[2] / "tutorials").glob("*.py"))
+each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
+
+
+def notebook_of(script, site):
+    (path,) = site.glob(f"_downloads/*/{script.stem}.ipynb")
+    return nbformat.read(path, 4)
+
+
+@each_script
+def test_notebook_is_the_whole_script_in_clean_markdown(script, site):
+    notebook = notebook_of(script, site)
+    nbformat.validate(notebook)
+    install, *code = (cell.source for cell in notebook.cells if cell.cell_type == "code")
+    prose = "\n\n".join(cell.source for cell in notebook.cells if cell.cell_type == "markdown")
+    assert "pip install" in install
+    statements = ast.parse(script.read_text()).body[1:]  # after the docstring
+    assert list(map(ast.unparse, ast.parse("\n".join(code)).body)) == list(map(ast.unparse, statements))
+    assert not re.findall(r":\w+:`|^\s*\.\. |`_\b|(?<!`)``(?!`)|^[=~-]{4,}$", prose, re.MULTILINE)
+    assert "**tl;dr" in notebook.cells[0].source
+    assert re.search(r"^## Exercise.*^#+ Solution", prose, re.MULTILINE | re.DOTALL)
+    assert "assert" in code[-1]
+
+
+@each_script
+def test_notebook_runs(script, site, tmp_path, monkeypatch):
+    if reason := gallery.why_not(script):  # raises for whatever CI must have
+        pytest.skip(f"not run: {reason}")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = notebook_of(script, site)
+    NotebookClient(
+        notebook, timeout=900, startup_timeout=300, resources={"metadata": {"path": tmp_path}}
+    ).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs), "no plot was shown"
+    assert not list(tmp_path.iterdir()), "files were left beside the notebook"

@@ -1,0 +1,199 @@
+"""
+Loading with mmap
+=================
+
+Open a checkpoint of any size at once, and pay only for the tensors that you touch.
+
+**tl;dr** Pass ``mmap=True`` to ``torch.load``. The tensors then point into the file, and the operating
+system reads each page when it is first used. :func:`torchstow.load` maps by default, and also gets right
+the files that ``torch.load`` maps wrongly.
+"""
+
+# %%
+# Two kinds of memory
+# -------------------
+# *mmap* asks the operating system to make a file appear as memory, without reading it yet. That gives a
+# process two kinds of memory. *Anonymous* memory is what it allocates: it is private, and without swap it
+# stays until it is freed. *File-backed* memory is a cache of a file: processes share it, and the system
+# drops it when it needs the room. Running out of memory is about the first kind.
+#
+# ``lab.probe`` runs a function in a fresh process and reports both. Here is an ordinary load.
+
+import struct
+import zipfile
+
+import matplotlib.pyplot as plt
+import torch
+
+import torchstow as stow
+from torchstow import lab
+
+folder = lab.scratch()
+path = folder / "model.pt"
+torch.save(lab.tiny_transformer(width=512, depth=8).state_dict(), path)
+size = path.stat().st_size
+
+
+def describe(usage):
+    anonymous, file_backed = lab.human(usage.anonymous), lab.human(usage.file_backed)
+    return f"{anonymous} anonymous, {file_backed} file-backed, {usage.seconds * 1000:.0f} ms"
+
+
+copied = lab.probe(lambda: torch.load(path))
+print(f"a file of {lab.human(size)}: {describe(copied)}")
+
+assert copied.anonymous > 0.95 * size
+
+# %%
+# With ``mmap=True``, the same call reads only the description of the tensors.
+
+mapped = lab.probe(lambda: torch.load(path, mmap=True))
+print(describe(mapped))
+
+assert mapped.anonymous + mapped.file_backed < 0.1 * size
+
+# %%
+# Why the file can be mapped
+# --------------------------
+# A checkpoint is a zip archive. One record, ``data.pkl``, describes the tensors. Each ``data/`` record is
+# the raw memory of one storage, uncompressed, and padded to start at a multiple of 64 bytes. So the bytes
+# in the file are already a well-aligned array.
+
+
+def data_start(record):
+    """A record's data follows a header of 30 bytes, its name and its padding."""
+    with open(path, "rb") as file:
+        file.seek(record.header_offset + 26)
+        return record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+
+
+with zipfile.ZipFile(path) as archive:
+    records = archive.infolist()
+print(f"{'record':<26}{'starts at':>10}{'bytes':>11}")
+for record in records[:8]:
+    print(f"{record.filename:<26}{data_start(record):>10,}{record.file_size:>11,}")
+
+assert all(record.compress_type == zipfile.ZIP_STORED for record in records)
+assert all(data_start(record) % 64 == 0 for record in records)
+
+# %%
+# One tensor at a time
+# --------------------
+# Mapping pays when you work through a checkpoint tensor by tensor. This loop makes a bfloat16 copy of
+# each one. Each ``yield`` takes a reading.
+
+
+def halve(mmap):
+    state, halves = torch.load(path, mmap=mmap), {}
+    yield 0
+    for name, tensor in state.items():
+        halves[name] = tensor.bfloat16()
+        yield len(halves)
+    return state, halves
+
+
+runs = {"torch.load(path)": lab.probe(halve, False), "torch.load(path, mmap=True)": lab.probe(halve, True)}
+
+fig, axes = lab.figure(
+    "Memory while converting tensors one by one. Without mmap, anonymous memory starts at 100 MB and "
+    "ends at 150. With mmap it grows from zero to 50 MB, and the other 100 MB is file-backed.",
+    ncols=2,
+    sharey=True,
+)
+for ax, (title, run) in zip(axes, runs.items(), strict=True):
+    ax.stackplot(
+        list(run.steps),
+        [step.anonymous / 1e6 for step in run.steps.values()],
+        [step.file_backed / 1e6 for step in run.steps.values()],
+        labels=["anonymous", "file-backed"],
+        colors=[lab.ORANGE, lab.BLUE],
+    )
+    ax.set(title=title, xlabel="tensors converted")
+    ax.margins(x=0)
+axes[0].set_ylabel("memory (MB)")
+axes[1].legend(loc="upper left", reverse=True)
+plt.show()
+
+# %%
+# The totals end alike, which is why ``top`` makes mapping look useless. But with mmap only the results are
+# anonymous. The rest is cache, so the input may be larger than the machine's memory.
+
+plain, lazy = runs.values()
+
+assert plain.anonymous > 1.4 * size
+assert lazy.anonymous < 0.6 * size and lazy.file_backed > 0.5 * size
+
+# %%
+# What still copies
+# -----------------
+# Reading is free of copies. Writing is not: the mapping is private, so each page that you write to becomes
+# anonymous, and the file stays as it was. A change of dtype makes a new tensor, as above.
+#
+# .. unverified:: Moving a mapped tensor to a GPU copies it, as any change of device does. Mapping then
+#    saves the host's copy, not the GPU's.
+
+
+def edit():
+    state = torch.load(path, mmap=True)
+    for tensor in state.values():
+        tensor.zero_()
+    return state
+
+
+edited = lab.probe(edit)
+print(describe(edited))
+
+assert edited.anonymous > 0.95 * size
+assert torch.load(path, mmap=True)["embed.weight"].any()
+
+# %%
+# Where it goes wrong
+# -------------------
+# ``torch.load`` takes for granted that the records are uncompressed. Unzip a checkpoint and zip it again,
+# as some upload tools do, and it maps compressed bytes as if they were weights, without an error.
+# :func:`torchstow.load` maps what can be mapped, and reads the rest.
+
+original = {"first": torch.arange(4.0).repeat(50), "second": torch.randn(1000)}
+torch.save(original, folder / "small.pt")
+with (
+    zipfile.ZipFile(folder / "small.pt") as source,
+    zipfile.ZipFile(folder / "rezipped.pt", "w", zipfile.ZIP_DEFLATED) as target,
+):
+    for name in source.namelist():
+        target.writestr(name, source.read(name))
+
+stock = torch.load(folder / "rezipped.pt", mmap=True)["first"]
+ours = stow.load(folder / "rezipped.pt")["first"]
+usage = lab.probe(lambda: stow.load(path))
+print("torch.load:", stock[:4])
+print("stow.load: ", ours[:4])
+print("stow.load of the model:", describe(usage))
+
+assert not torch.equal(stock, original["first"])
+assert torch.equal(ours, original["first"])
+assert usage.anonymous + usage.file_backed < 0.1 * size
+
+# %%
+# The other trap is saving over a file that is mapped, which :doc:`plot_10_crashes` takes up.
+#
+# Exercise
+# --------
+# Find the largest value in the embedding, ``"embed.weight"``, and show that most of the file was never
+# brought into the process.
+#
+# Solution
+# ~~~~~~~~
+# Keep the state dict alive for the measurement. The embedding is 1 MB; the system may map some of the
+# pages around it too.
+
+
+def largest():
+    state = stow.load(path)
+    return state, state["embed.weight"].max().item()
+
+
+usage = lab.probe(largest, report=lambda kept: kept[1])
+print(f"{usage.result:.3f}: {describe(usage)}")
+
+assert usage.result == torch.load(path)["embed.weight"].max().item()
+assert usage.anonymous + usage.file_backed < 0.15 * size
