@@ -1,0 +1,53 @@
+"""``save``."""
+
+import os
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torchstow.formats.opening import collector_paused
+from torchstow.formats.source import PathLike
+from torchstow.formats.tensors import Describer
+from torchstow.formats.writing import write
+from torchstow.quant import stored
+from torchstow.quant.tensor import IntxTensor
+from torchstow.views.trees import map_tree
+
+
+def _state(node: Any) -> Any:
+    return node.state_dict() if isinstance(node, nn.Module | Optimizer | LRScheduler) else node
+
+
+def _encode(node: Any) -> Any:
+    return stored.encode(node) if isinstance(node, IntxTensor) else node
+
+
+def describe(obj: Any) -> Any:
+    """Live objects as an index's tree. No tensor is copied."""
+    with collector_paused():
+        return Describer().map(map_tree(map_tree(obj, _state), _encode))
+
+
+def save(obj: Any, path: PathLike, *, max_shard_size: int | str | None = None) -> None:
+    """Write a checkpoint that is compact, has checksums, and replaces the old one whole or not at all.
+
+    Only the values that the tensors show are written, and tensors that shared memory still do when
+    they are loaded. The same input gives the same bytes.
+
+    Args:
+        obj: Any tree of tensors and plain values. A module, optimizer or scheduler in it, or in its
+            place, stands for its state dict.
+        path: A name that ends in ``.safetensors`` gets that format, any other PyTorch's zip format.
+            A folder (one that exists, or a path that ends in ``/``) gets ``model.safetensors``.
+        max_shard_size: Split the tensors over files of at most this size, such as ``"5GB"`` or
+            ``"500 MiB"``, with an index beside them as on the Hugging Face Hub. A larger tensor gets a
+            shard of its own. A new ``path`` without a checkpoint's suffix is then taken as a folder.
+
+    Raises:
+        UnsupportedError: The format can't hold a value. It is named, and nothing has been touched.
+    """
+    if isinstance(obj, str | os.PathLike) and not isinstance(path, str | os.PathLike):
+        raise TypeError("The object comes first and the path second: save(obj, path).")
+    write(describe(obj), path, max_shard_size=max_shard_size)

@@ -1,0 +1,52 @@
+"""Writing blocks to a file, with their checksums."""
+
+import os
+import zlib
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple
+
+from torchstow.formats.blocks import Block, FileBlock, as_buffer
+
+Progress = Callable[[int], Any]  # told each further count of bytes done
+
+_PIECE = 512 << 10  # still in the CPU's cache when it is written, after its checksum
+_WRITEBACK = 8 << 20
+
+
+class Sink:
+    def __init__(self, file: BinaryIO, progress: Progress | None = None) -> None:
+        self.file, self._progress = file, progress
+        self._pending = 0
+
+    def write_block(self, block: Block) -> int:
+        """Write at the current position, and return the CRC-32."""
+        if isinstance(block, FileBlock) and block.swap == 1:
+            chunks: Any = block.chunks()  # copied through, however large
+        else:
+            chunks = [as_buffer(block.read(0, block.nbytes))] if block.nbytes else []
+        crc = 0
+        for chunk in map(memoryview, chunks):
+            for at in range(0, len(chunk), _PIECE):
+                piece = chunk[at : at + _PIECE]
+                crc = zlib.crc32(piece, crc)
+                self.file.write(piece)
+                self._wrote(len(piece))
+        return crc
+
+    def _wrote(self, count: int) -> None:
+        if self._progress:
+            self._progress(count)
+        self._pending += count
+        if self._pending >= _WRITEBACK and hasattr(os, "posix_fadvise"):
+            # On pages that are still dirty this only starts the disk, so the final fsync has little left.
+            start = max(0, self.file.tell() - self._pending)
+            os.posix_fadvise(self.file.fileno(), start, self._pending, os.POSIX_FADV_DONTNEED)
+            self._pending = 0
+
+
+class Prepared(NamedTuple):
+    """A file that is known to be writable, and that nothing has been read or written for yet."""
+
+    nbytes: int  # of tensor data
+    write: Callable[[Sink], None]
+    listed: list[str]  # of a flat dict, the keys that other programs will find

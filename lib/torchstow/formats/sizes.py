@@ -1,0 +1,33 @@
+"""Sizes as people write them."""
+
+import re
+from fractions import Fraction
+
+_SIZE = re.compile(r"(\d{1,30}(?:\.\d*)?|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?", re.IGNORECASE)
+
+
+def parse_size(size: int | float | str) -> int:
+    """A number of bytes. kB, MB, GB and TB count in thousands; KiB, MiB, GiB and TiB in 1024s.
+
+    >>> parse_size("5GB"), parse_size("1.5 MiB"), parse_size(2e9)
+    (5000000000, 1572864, 2000000000)
+    """
+    match = _SIZE.fullmatch(re.sub(r"(?<=\d)_(?=\d)", "", str(size).strip()))
+    if match:
+        number, exponent, prefix, binary = match.groups()
+        unit = (1024 if binary else 1000) ** ("kmgt".index(prefix.lower()) + 1) if prefix else 1
+        if (nbytes := int(Fraction(number + (exponent or "")) * unit)) > 0:
+            return nbytes
+    raise ValueError(
+        f"{size!r} is not a size. Give a positive number of bytes, or a number with a unit and no commas, "
+        "such as '5GB' or '1.5 GiB'."
+    )
+
+
+def human(nbytes: int) -> str:
+    """
+    >>> human(999), human(1536), human(5 << 30)
+    ('999 B', '1.5 KiB', '5.0 GiB')
+    """
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"

@@ -1,0 +1,81 @@
+"""What a file is, by its first bytes; and for those that are no checkpoint, what to do instead."""
+
+import re
+
+from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.formats.legacy import MAGIC
+from torchstow.formats.source import REFETCH, Source, truncated
+
+_LEGACY_MAGIC = (b"\x8a\x0a" + MAGIC.to_bytes(10, "little"), str(MAGIC).encode())
+_UNPACK = "Unpack it, and open the checkpoint inside."
+_WEIGHTS = "Look for a .safetensors or .pt file of the same model."
+
+_OTHERS: list[tuple[bytes, str]] = [
+    (
+        rb"version https://git-lfs",
+        "a Git LFS pointer, not the weights that it points to. Run `git lfs pull`, or download the file itself.",
+    ),
+    (rb"(\.\./)*/?(\.git/)?annex/objects/", "a git-annex pointer. Run `git annex get` on it."),
+    (
+        rb"(?i)(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|meta|script|\?xml|!--)",
+        "a web page (HTML or XML), probably a login or error page that came in place of the download. "
+        "Download it again from the direct link; on the Hub that has /resolve/, not /blob/.",
+    ),
+    (rb"\x1f\x8b", f"compressed with gzip. {_UNPACK}"),
+    (rb"BZh\d", f"compressed with bzip2. {_UNPACK}"),
+    (rb"\xfd7zXZ", f"compressed with xz. {_UNPACK}"),
+    (rb"\x28\xb5\x2f\xfd", f"compressed with zstd. {_UNPACK}"),
+    (rb"7z\xbc\xaf|Rar!", f"a 7z or RAR archive. {_UNPACK}"),
+    (rb"GGUF|lmgg|tjgg", f"a GGUF or GGML model for llama.cpp, not a PyTorch checkpoint. {_WEIGHTS}"),
+    (rb"\x89HDF", f"an HDF5 file, such as Keras writes, not a PyTorch checkpoint. {_WEIGHTS}"),
+    (rb"\x93NUMPY", "a NumPy array, not a PyTorch checkpoint. Open it with numpy.load."),
+    (rb"....ET\d\d", f"an ExecuTorch program, not a PyTorch checkpoint. {_WEIGHTS}"),
+    (rb"....(TFL3|PTMF)", f"a flatbuffer for a mobile runtime, not a PyTorch checkpoint. {_WEIGHTS}"),
+    (rb"\x08[\x01-\x14][\x12\x3a]", f"probably an ONNX model, not a PyTorch checkpoint. {_WEIGHTS}"),
+    (
+        rb"(sys_info|pickle|tensors|storages|\./\./@PaxHeader)\0.{230,250}ustar.*(sys_info|little_endian)",
+        "in the tar format that PyTorch used until early 2017, which Torchstow doesn't read. "
+        "Look for a newer copy: torchvision has republished its weights.",
+    ),
+    (rb".{257}ustar", f"a tar archive. {_UNPACK}"),
+    (
+        rb"\x80[\x02-\x05]",
+        "a plain pickle, not a PyTorch checkpoint, and opening it the usual way would run its code. "
+        "Ask its author for a file from torch.save, or for safetensors.",
+    ),
+    (
+        rb"([\x81-\x8f]|\xde..)[\xa1-\xbf\xd9]",
+        f"msgpack, such as Flax (JAX) writes, not a PyTorch checkpoint. {_WEIGHTS}",
+    ),
+    (rb"\x04\0\0\0.\0\0\0\x03\0\0\0V 1", f"a Lua Torch7 file, not a PyTorch checkpoint. {_WEIGHTS}"),
+]
+
+
+def sniff(source: Source) -> str:
+    """Return "zip", "legacy", "safetensors" or "json", or say what else the file is."""
+    head = source.read(0, min(source.size, 2048))
+    if not head:
+        raise DamagedFileError(f"The file is empty: a save or a download stopped at its start. {REFETCH}")
+    # A header's length can begin with any bytes, so safetensors goes first: no other has zeros and "{" here.
+    if head[4:8] == bytes(4) and re.match(rb"\s*\{\s*(\"|\}|$)", head[8:]):
+        return "safetensors"
+    if head.startswith((b"PK\3\4", b"PK\5\6")):
+        return "zip"
+    if any(magic in head[:32] for magic in _LEGACY_MAGIC):
+        return "legacy"
+    if re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*(\"|\}|'|/|$)", head):
+        return "json"
+    if len(head) < 16 and not head.decode("latin-1").strip().isprintable():
+        raise truncated(f"it has only {len(head)} bytes")
+    for pattern, verdict in _OTHERS:
+        if re.match(pattern, head, re.DOTALL):
+            raise UnsupportedError(f"The file is {verdict}")
+    if not head.strip(b"\0"):
+        raise DamagedFileError(f"The file begins with zeros, as an incomplete download does. {REFETCH}")
+    text = head[:80].decode(errors="replace")
+    if "".join(text[:-3].split()).isprintable() and "\ufffd" not in text[:-3]:
+        raise UnsupportedError(f"The file is text, not a PyTorch checkpoint: it begins {text!r}. {REFETCH}")
+    raise UnsupportedError(
+        f"The file is not a PyTorch or safetensors checkpoint, or its start is damaged: it begins "
+        f"{head[:12]!r}. {REFETCH}"
+    )
