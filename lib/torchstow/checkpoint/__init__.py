@@ -1,8 +1,23 @@
 """Saving, loading, inspecting, verifying, converting and comparing checkpoints."""
 
+from torchstow.checkpoint.comparing import Difference, diff
+from torchstow.checkpoint.converting import convert
+from torchstow.checkpoint.inspecting import inspect
 from torchstow.checkpoint.reading import Verification, load, verify
+from torchstow.checkpoint.report import Report, TensorInfo
 from torchstow.checkpoint.saving import save
 from torchstow.formats.source import drop_pages as drop_pages
 from torchstow.formats.source import is_mapped as is_mapped
 
-__all__ = ["Verification", "load", "save", "verify"]
+__all__ = [
+    "Difference",
+    "Report",
+    "TensorInfo",
+    "Verification",
+    "convert",
+    "diff",
+    "inspect",
+    "load",
+    "save",
+    "verify",
+]

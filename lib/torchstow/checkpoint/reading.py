@@ -10,7 +10,7 @@ import torch
 
 from torchstow.errors import TorchstowWarning
 from torchstow.formats.blocks import ChecksumError, FileBlock
-from torchstow.formats.index import Composite, Foreign, Index
+from torchstow.formats.index import Composite, Foreign, Index, is_tensor
 from torchstow.formats.opening import File, collector_paused, naming, open_index, reading
 from torchstow.formats.sizes import human
 from torchstow.formats.tensors import materialize
@@ -35,6 +35,11 @@ def open_checkpoint(file: File) -> Iterator[Index]:
             index.tree = map_tree(index.tree, lambda node: node, _unwrap)
             index.foreign.remove(_DECODE)
         yield index
+
+
+def is_weight(node: Any) -> bool:
+    """Whether a node of an index's tree loads as one tensor."""
+    return is_tensor(node) or stored.is_encoded(node)
 
 
 def decode(node: Any) -> Any:

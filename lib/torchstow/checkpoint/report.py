@@ -1,0 +1,175 @@
+"""What ``inspect`` returns, as text, HTML and JSON."""
+
+import dataclasses
+import html
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torchstow.formats.sizes import human
+
+_ROWS = 40
+_HEADINGS = ("tensor", "dtype", "shape", "size", "notes")
+
+
+def inert(text: str, most: int | None = None) -> str:
+    r"""Text from a file, with whatever a terminal would act on spelled out.
+
+    >>> print(inert("a\x1b[2Jb\u202e"))
+    a\x1b[2Jb\u202e
+    """
+    if most is not None and len(text) > most:
+        text = f"{text[: most // 2]}...{text[-(most // 2) :]}"
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One tensor of a :class:`Report`.
+
+    Attributes:
+        name: Its keys, joined by dots.
+        dtype: For a quantized weight, the dtype that it computes in.
+        shape: Its sizes.
+        nbytes: The storage that it needs, with all that overlaps it.
+        device: Where it was when it was saved.
+        kind: ``"dense"``, ``"intx"``, ``"sparse"``, ``"quantized"``, ``"meta"`` and so on.
+        quantization: How an ``"intx"`` weight is quantized.
+        shares: The first tensor that it shares memory with.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    device: str
+    kind: str
+    quantization: str | None
+    shares: str | None
+
+    def _cells(self) -> tuple[str, ...]:
+        notes = [
+            self.quantization or (self.kind if self.kind != "dense" else ""),
+            f"shares {self.shares}" if self.shares is not None else "",
+            self.device if self.device not in ("cpu", self.kind) else "",
+        ]
+        cells = (
+            self.name,
+            self.dtype,
+            str(list(self.shape)),
+            human(self.nbytes),
+            "; ".join(filter(None, notes)),
+        )
+        return tuple(inert(cell, 120) for cell in cells)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What is in a checkpoint. It prints as a table, and shows as HTML in Jupyter.
+
+    Attributes:
+        path: The file, or the index of the shards.
+        format: ``"zip"``, ``"legacy"``, ``"torchscript"``, ``"safetensors"``, ``"sharded zip"``...
+        files: How many files it consists of.
+        file_bytes: Their size.
+        tensors: A :class:`TensorInfo` for each tensor, in the tree's order.
+        elements: How many values the tensors have, counting tied tensors once.
+        dtypes: The bytes stored of each dtype, or of each kind of quantization.
+        memory_bytes: The memory that its tensors take once all are read.
+        copied_bytes: The part of that which can't be mapped, so that even :func:`load` allocates it.
+        wasted_bytes: Stored bytes that no tensor needs. :func:`convert` leaves them out.
+        checksums: Whether :func:`verify` can check all tensor data.
+        devices: The devices that the tensors were saved from.
+        foreign: Classes and functions that the file names. None was imported or run.
+        values: The first plain values near the top of the tree, as short text.
+        metadata: Other programs' safetensors metadata.
+        notes: Anything else worth knowing.
+    """
+
+    path: str
+    format: str
+    files: int
+    file_bytes: int
+    tensors: list[TensorInfo]
+    elements: int
+    dtypes: dict[str, int]
+    memory_bytes: int
+    copied_bytes: int
+    wasted_bytes: int
+    checksums: bool
+    devices: list[str]
+    foreign: list[str]
+    values: dict[str, str]
+    metadata: dict[str, str]
+    notes: list[str]
+
+    def to_dict(self) -> dict[str, Any]:
+        """The attributes as plain values."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return fields | {"tensors": [vars(info) | {"shape": list(info.shape)} for info in self.tensors]}
+
+    def to_json(self) -> str:
+        """The same as ASCII JSON."""
+        return json.dumps(self.to_dict(), indent=2)
+
+    def to_text(self, rows: int | None = None) -> str:
+        """A summary, and a table of at most ``rows`` tensors."""
+        lines = [inert(self.path), *(f"  {label:<10} {text}" for label, text in self._summary())]
+        if table := [info._cells() for info in self.tensors[:rows]]:
+            table.insert(0, _HEADINGS)
+            name, dtype, shape, size, _ = (max(map(len, column)) for column in zip(*table, strict=True))
+            lines.append("")
+            lines += [
+                f"  {a:<{name}}  {b:<{dtype}}  {c:<{shape}}  {d:>{size}}  {e}".rstrip()
+                for a, b, c, d, e in table
+            ]
+        if rows is not None and len(self.tensors) > rows:
+            lines.append(f"  and {len(self.tensors) - rows:,} more")
+        return "\n".join(lines)
+
+    def _summary(self) -> list[tuple[str, str]]:
+        shared = sum(info.shares is not None for info in self.tensors)
+        copied = (
+            f"{human(self.copied_bytes)} of it can't be mapped" if self.copied_bytes else "all can be mapped"
+        )
+        lines = [
+            (
+                "format",
+                f"{self.format}, {human(self.file_bytes)}" + f" in {self.files} files" * (self.files > 1),
+            ),
+            (
+                "tensors",
+                f"{len(self.tensors):,}, with {self.elements:,} values"
+                + f"; {shared:,} shared" * (shared > 0),
+            ),
+            ("dtypes", ", ".join(f"{name} ({human(size)})" for name, size in self.dtypes.items())),
+            ("memory", f"{human(self.memory_bytes)}; {copied}"),
+            ("wasted", human(self.wasted_bytes)),
+            ("checksums", "yes" if self.checksums else "no"),
+            ("devices", ", ".join(self.devices)),
+            ("not run", ", ".join(self.foreign)),
+            ("values", ", ".join(f"{name}={text}" for name, text in self.values.items())),
+            ("metadata", ", ".join(f"{name}={inert(text, 60)}" for name, text in self.metadata.items())),
+            *(("note", note) for note in self.notes),
+        ]
+        return [(label, inert(text, 2000)) for label, text in lines if text]
+
+    def __repr__(self) -> str:
+        return self.to_text(_ROWS)
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str = "td") -> str:
+            # The classes keep MathJax from reading a name's dollar signs as markup.
+            opening = f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align:left">'
+            return "<tr>" + "".join(f"{opening}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        shown = self.tensors[: 25 * _ROWS]
+        body = "".join(row(info._cells()) for info in shown)
+        if len(self.tensors) > len(shown):
+            body += row((f"and {len(self.tensors) - len(shown):,} more",))
+        return (
+            f'<div class="torchstow-report" style="overflow-x:auto"><table class="table">'
+            f"{row(('file', inert(self.path)), 'th')}{''.join(map(row, self._summary()))}</table>"
+            f"<details{' open' * (len(shown) <= _ROWS)}><summary>Tensors</summary>"
+            f'<table class="table"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table></details></div>'
+        )
