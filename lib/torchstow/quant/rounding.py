@@ -51,42 +51,51 @@ def nearest_codes(values: Tensor, grid: Grid, bits: int) -> Tensor:
 
 
 def choose_grid(groups: Tensor, config: IntxConfig, importance: Tensor | None = None) -> Grid:
-    """For each of [rows, groups, width], the candidate grid with the least weighted squared error."""
+    """For each of [rows, groups, width], the candidate grid with the least weighted squared error.
+
+    Without ``importance``, large weights count most. Plain least squares clips them to serve the many
+    small ones, which gives a smaller error in the weights and a larger one in the model's outputs.
+    """
     peak = groups.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
+    unit = groups / peak  # so that no square overflows or vanishes
     if importance is None:
-        importance = (groups / peak).square_().add_(0.1)
-    best, least = None, None
-    for grid in _candidates(groups, config):
-        error = nearest_codes(groups, grid, config.bits).sub_(grid.zeros).mul_(grid.scales).sub_(groups)
-        cost = error.div_(peak).square_().mul_(importance).sum(-1, keepdim=True)
-        if best is None or least is None:
-            best, least = grid, cost
-        else:
-            better = cost < least
-            best = Grid(*(torch.where(better, new, old) for new, old in zip(grid, best, strict=True)))
-            least = torch.where(better, cost, least)
-    assert best is not None
-    return best
+        importance = unit.square() if config.bits > 2 else torch.ones_like(unit[:1])
+    weighted = importance * unit
+    best = Grid(torch.zeros_like(peak), torch.full_like(peak, implied_zero(config.bits)))
+    most = torch.zeros_like(peak)
+    for grid in _candidates(unit, config):
+        steps = nearest_codes(unit, grid, config.bits).sub_(grid.zeros)
+        # Given the codes, the best scale is a weighted least-squares fit, and `gain` is the error it removes.
+        overlap = (steps * weighted).sum(-1, keepdim=True)
+        scales = overlap / steps.square_().mul_(importance).sum(-1, keepdim=True).clamp_(min=_TINY)
+        gain = (scales * overlap).clamp_(min=0)
+        better = gain > most * (1 + 1e-6)
+        best = Grid(torch.where(better, scales, best.scales), torch.where(better, grid.zeros, best.zeros))
+        most = torch.where(better, gain, most)
+    limit = torch.finfo(config.scale_dtype).max
+    return Grid((best.scales * peak).clamp_(-limit, limit).to(config.scale_dtype).float(), best.zeros)
 
 
-def _candidates(groups: Tensor, config: IntxConfig) -> Iterator[Grid]:
+def _candidates(unit: Tensor, config: IntxConfig) -> Iterator[Grid]:
+    """Grids that put a group's extremes at, or a little off, the ends of the codes' range."""
     low, high = code_range(config.bits)
-    least = groups.amin(-1, keepdim=True).clamp_(max=0)
-    most = groups.amax(-1, keepdim=True).clamp_(min=0)
+    least = unit.amin(-1, keepdim=True).clamp_(max=0)
+    most = unit.amax(-1, keepdim=True).clamp_(min=0)
     zeros = torch.full_like(most, implied_zero(config.bits))
-
-    def stored(scales: Tensor) -> Tensor:
-        return scales.to(config.scale_dtype).float()
-
     if config.zero_point:
-        for shrink in (1.0, 0.95, 0.9):
-            scales = stored((most / (high - low) - least / (high - low)) * shrink)
-            yield Grid(scales, (low - least * shrink / scales.clamp(min=_TINY)).round_().clamp_(low, high))
+        for spare in (0.0, -0.5, 0.4, 0.8):
+            scales = (most - least).clamp_(min=_TINY) / (high - low + spare)
+            middle = (low + high - (most + least) / scales) / 2
+            yield Grid(scales, middle.round_().clamp_(low, high))
     elif config.bits == 1:
-        yield Grid(stored(2 * groups.abs().mean(-1, keepdim=True)), zeros)
+        yield Grid(torch.ones_like(most), zeros)
+    elif config.positive_scales:
+        for spare in (0.0, -0.5, 0.4, 0.8):
+            yield Grid(torch.maximum(most / (high + spare), least / (low - spare)), zeros)
     else:
-        for shrink in (1.0, 0.95, 0.9):
-            yield Grid(stored(torch.where(most > -least, most, least) / low * shrink), zeros)
+        extreme = torch.where(most > -least, most, least)
+        for code in (low, low + 0.5, low + 1, low - 0.4, high):
+            yield Grid(extreme / code, zeros)
 
 
 def round_rows(matrix: Tensor, config: IntxConfig) -> tuple[Tensor, Grid]:
