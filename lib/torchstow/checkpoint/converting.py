@@ -153,7 +153,7 @@ def _quantized(tree: Any, recipe: Recipe, model: nn.Module | None, dtype: torch.
             made[tie] = _Quantizer(name, weight, choice, dtype).node()
         replaced[id(weight)] = made[tie]
     if not replaced:
-        message = "Nothing was quantized: the checkpoint has no float matrix named 'weight' that the config selects."
+        message = "Nothing was quantized: the config selects no float matrix named 'weight'."
         warnings.warn(message, TorchstowWarning, stacklevel=3)
     return map_tree(tree, lambda node: replaced.get(id(node), node))
 

@@ -171,5 +171,6 @@ class Report:
             f'<div class="torchstow-report" style="overflow-x:auto"><table class="table">'
             f"{row(('file', inert(self.path)), 'th')}{''.join(map(row, self._summary()))}</table>"
             f"<details{' open' * (len(shown) <= _ROWS)}><summary>Tensors</summary>"
-            f'<table class="table"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table></details></div>'
+            f'<table class="table"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table>'
+            "</details></div>"
         )

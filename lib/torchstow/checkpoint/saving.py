@@ -13,21 +13,20 @@ from torchstow.formats.tensors import Describer
 from torchstow.formats.writing import write
 from torchstow.quant import stored
 from torchstow.quant.tensor import IntxTensor
-from torchstow.views.trees import map_tree
 
 
-def _state(node: Any) -> Any:
-    return node.state_dict() if isinstance(node, nn.Module | Optimizer | LRScheduler) else node
-
-
-def _encode(node: Any) -> Any:
-    return stored.encode(node) if isinstance(node, IntxTensor) else node
+def _expand(node: Any) -> Any:
+    if isinstance(node, nn.Module | Optimizer | LRScheduler):
+        return node.state_dict()
+    if isinstance(node, IntxTensor):
+        return stored.encode(node) | ({"parameter": True} if isinstance(node, nn.Parameter) else {})
+    return node
 
 
 def describe(obj: Any) -> Any:
     """Live objects as an index's tree. No tensor is copied."""
     with collector_paused():
-        return Describer().map(map_tree(map_tree(obj, _state), _encode))
+        return Describer(_expand).once(obj)
 
 
 def save(obj: Any, path: PathLike, *, max_shard_size: int | str | None = None) -> None:

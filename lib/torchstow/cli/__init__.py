@@ -168,10 +168,20 @@ def _diff(args: Namespace) -> Exit:
     return Exit.DIFFERENT if found else Exit.OK
 
 
+def _run(args: Namespace) -> Exit:
+    try:
+        return {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff}[args.command](
+            args
+        )
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch has no type for this on a CPU
+            raise
+        raise MemoryError("One tensor is larger than this machine's memory. Use a larger machine.") from error
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit code."""
     args = parser().parse_args(argv)
-    run = {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff}[args.command]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names that this terminal's encoding lacks
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
@@ -179,7 +189,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", TorchstowWarning)
             warnings.showwarning = lambda message, *where: _say(f"warning: {message}")  # type: ignore[assignment]
-            code = run(args)
+            code = _run(args)
         sys.stdout.flush()
     except KeyboardInterrupt:
         _say("interrupted")

@@ -60,7 +60,7 @@ def _layer_bits(text: str) -> tuple[str, int | None]:
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(
         prog="torchstow",
-        description="Look into, check, convert and compare PyTorch checkpoints. Nothing in a file is ever run.",
+        description="Inspect, verify, convert and compare PyTorch checkpoints, running nothing in them.",
         epilog=_EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

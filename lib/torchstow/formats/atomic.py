@@ -25,6 +25,7 @@ if sys.platform != "win32":
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 TEMPORARY_SUFFIX = ".stow-tmp"
+BUFFER = 128 << 10
 
 
 def _lock(fd: int, *, wait: bool) -> bool:
@@ -157,7 +158,7 @@ def replace_path(path: PathLike) -> Iterator[Path]:
 @contextmanager
 def replace_file(path: PathLike) -> Iterator[BinaryIO]:
     """Like :func:`replace_path`, with the file open."""
-    with replace_path(path) as new, open(new, "r+b") as file:
+    with replace_path(path) as new, open(new, "r+b", buffering=BUFFER) as file:
         yield file
 
 

@@ -1,7 +1,8 @@
 """The bytes of one storage, wherever they are: in a file, in memory, or not computed yet."""
 
+import ctypes
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torchstow.formats.source import REFETCH, Source
 from torchstow.views import storage_bytes
 
 CHUNK = 4 << 20
+_SMALL = 64 << 10
 
 
 class ChecksumError(DamagedFileError):
@@ -37,6 +39,10 @@ class Block:
     def read(self, start: int, stop: int) -> torch.Tensor:
         """A range of bytes, as uint8 on the CPU, checked against the checksum if there is one."""
         raise NotImplementedError
+
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        """All the bytes, for writing."""
+        return [as_buffer(self.read(0, self.nbytes))] if self.nbytes else []
 
     def map(self, dtype: torch.dtype) -> torch.Tensor | None:
         """The whole block as a flat tensor over the mapped file, or None if it must be read."""
@@ -98,6 +104,9 @@ class FileBlock(Block):
             data[: len(data) // self.swap * self.swap].numpy().view(f"u{self.swap}").byteswap(inplace=True)
         return data
 
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        return self.chunks() if self.swap == 1 else super().pieces()  # copied through, however large
+
     def check(self, progress: Callable[[int], Any] = lambda count: None) -> None:
         """Compare the bytes with the checksum, in constant memory."""
         if not self.checked and (self.crc is not None or self.deflated is not None):
@@ -146,6 +155,12 @@ class MemoryBlock(Block):
 
     def place(self) -> tuple[Hashable, int]:
         return self.storage.device, self.storage.data_ptr()
+
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        storage = self.storage
+        if 0 < self.nbytes == storage.nbytes() <= _SMALL and storage.device.type == "cpu":
+            return [ctypes.string_at(storage.data_ptr(), self.nbytes)]  # quicker than wrapping it twice
+        return super().pieces()
 
     def read(self, start: int, stop: int) -> torch.Tensor:
         data = storage_bytes(self.storage)

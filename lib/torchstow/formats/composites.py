@@ -82,6 +82,7 @@ def _meta(node: Composite, stride: tuple[int, ...]) -> torch.Tensor:
 
 
 def _sparse(node: Composite, layout: torch.layout, *parts: Any) -> torch.Tensor:
+    parts = tuple(part.detach() if isinstance(part, torch.Tensor) else part for part in parts)
     options = {"check_invariants": not parts[0].is_meta, "device": parts[0].device}
     indices = parts[: 1 if layout is torch.sparse_coo else 2]
     if any(part.nbytes > part.untyped_storage().nbytes() + (1 << 24) for part in indices):

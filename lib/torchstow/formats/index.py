@@ -129,7 +129,7 @@ def geometry(shape: Any, stride: Any = None) -> tuple[tuple[int, ...], tuple[int
         stride = row_major(shape)
     if len(stride) != len(shape) or not all(is_count(step) and step < 1 << 59 for step in stride):
         raise damaged("a tensor has impossible strides")
-    return tuple(shape), tuple(stride), View(0, shape, stride, 1).span
+    return tuple(shape), tuple(stride), View(0, tuple(shape), tuple(stride), 1).span
 
 
 @dataclass

@@ -13,7 +13,7 @@ from torchstow._private import serialization as private
 from torchstow.errors import CheckpointError, UnsupportedError
 from torchstow.formats.blocks import Block
 from torchstow.formats.dtypes import STORAGE_CLASSES
-from torchstow.formats.index import PLAIN, Composite, Foreign, Stored, is_tensor
+from torchstow.formats.index import PLAIN, Composite, Foreign, Stored, Traits, is_tensor, with_traits
 from torchstow.formats.packing import pack
 from torchstow.formats.tensors import STORAGES, Describer
 from torchstow.views import is_dense
@@ -121,7 +121,7 @@ class _Pickler(pickle.Pickler):
 
     def _late(self, node: Any) -> Any:
         """A tensor inside another object, or among a tensor's attributes."""
-        return self._hidden.get(id(node)) or pack(Describer().map(node))
+        return self._hidden.get(id(node)) or pack(Describer().once(node))
 
     def persistent_id(self, node: Any) -> Any:
         kind = type(node)
@@ -184,6 +184,10 @@ class _Pickler(pickle.Pickler):
     def _composite(self, node: Composite, grad: bool) -> Reduction:
         if node.kind == "meta":
             return private.REBUILD_META, (node.dtype, node.shape, *node.parts, grad)
+        if grad and node.kind in ("nested", "sparse"):  # their values carry the flag
+            values = next(part for part in node.parts if type(part) is Stored and part.dtype == node.dtype)
+            parts = [with_traits(part, Traits(True)) if part is values else part for part in node.parts]
+            node = Composite(node.kind, node.dtype, node.shape, tuple(parts))
         if node.kind == "nested":
             return private.REBUILD_NESTED, node.parts
         if node.kind == "sparse":
@@ -202,7 +206,7 @@ class _Pickler(pickle.Pickler):
 def dump(tree: Any) -> tuple[bytes, list[Block]]:
     """The pickle, and the compacted blocks that it calls "0", "1" and so on."""
     hidden = _hidden(tree)
-    tree, described = pack((tree, Describer().map(list(hidden.values()))))
+    tree, described = pack((tree, Describer().once(list(hidden.values()))))
     dtypes: dict[Block, torch.dtype] = {}
     nodes = collect((tree, described), Stored)
     mixed = {node.block for node in nodes if dtypes.setdefault(node.block, node.dtype) != node.dtype}

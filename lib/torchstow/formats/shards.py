@@ -75,6 +75,8 @@ def _checksum(keys: Any, tree: Any) -> int:
 
 def read(source: Source, open_file: Callable[[Path], Index]) -> Index:
     document = _parse(source)
+    if not document["weight_map"]:
+        raise damaged("the shard index lists no tensors")
     if not os.path.isfile(source.name):
         raise UnsupportedError("It is a shard index, which needs the files beside it. Give its path instead.")
     weight_map, folder = document["weight_map"], Path(source.name).parent
@@ -196,7 +198,7 @@ class ShardedSave:
             atomic.check_replaceable(target)
         with atomic.staging(path, folder=True) as stage:
             for name, prepared in zip(final, self.files, strict=True):
-                with open(stage / name, "wb") as file:
+                with open(stage / name, "wb", buffering=atomic.BUFFER) as file:
                     atomic.inherit(stage / name, index_of(path) if index_of(path).exists() else path)
                     prepared.write(Sink(file, progress))
                 atomic.sync(stage / name)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from torchstow.formats.blocks import Block, FileBlock, as_buffer
+from torchstow.formats.blocks import Block
 
 Progress = Callable[[int], Any]  # told each further count of bytes done
 
@@ -20,12 +20,8 @@ class Sink:
 
     def write_block(self, block: Block) -> int:
         """Write at the current position, and return the CRC-32."""
-        if isinstance(block, FileBlock) and block.swap == 1:
-            chunks: Any = block.chunks()  # copied through, however large
-        else:
-            chunks = [as_buffer(block.read(0, block.nbytes))] if block.nbytes else []
         crc = 0
-        for chunk in map(memoryview, chunks):
+        for chunk in map(memoryview, block.pieces()):
             for at in range(0, len(chunk), _PIECE):
                 piece = chunk[at : at + _PIECE]
                 crc = zlib.crc32(piece, crc)

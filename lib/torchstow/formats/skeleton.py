@@ -61,20 +61,27 @@ def split(tree: Any, where: KeyPath = ()) -> tuple[Any, dict[str, Any]]:
     """The description, and the tensors by name. ``where`` is only for messages."""
     for _ in walk(tree, is_tensor):  # refuses a tree that is too deep or repeats itself too much
         pass
-    tensors: dict[str, Any] = {}
-    above: set[int] = set()
+    splitter = _Splitter(where)
+    return splitter.encode(tree, ()), splitter.tensors
 
-    def encode(node: Any, path: KeyPath) -> Any:
+
+class _Splitter:
+    def __init__(self, where: KeyPath) -> None:
+        self.tensors: dict[str, Any] = {}
+        self._where = where
+        self._above: set[int] = set()
+
+    def encode(self, node: Any, path: KeyPath) -> Any:
         kind = type(node)
         if is_tensor(node):
-            name = wanted = dotted(path) if path else "tensor"
-            while name in tensors or name == _RESERVED:  # {"a.b": x, "a": {"b": y}}
-                name = f"{wanted}~{len(tensors)}" if name == wanted else name + "~"
-            tensors[name] = node
+            name = dotted(path) if path else "tensor"
+            while name in self.tensors or name == _RESERVED:  # {"a.b": x, "a": {"b": y}}
+                name += f"~{len(self.tensors)}"
+            self.tensors[name] = node
             return {"tensor": name}
         if isinstance(node, float):  # NumPy's float64 is one
             return float(node) if math.isfinite(node) else {"float": str(float(node))}
-        if node is None or kind in (str, int, bool) or isinstance(node, torch.torch_version.TorchVersion):
+        if node is None or kind in (str, int, bool, torch.torch_version.TorchVersion):
             return node
         if kind in (bytes, bytearray):
             return {kind.__name__: base64.b64encode(node).decode()}
@@ -83,33 +90,32 @@ def split(tree: Any, where: KeyPath = ()) -> tuple[Any, dict[str, Any]]:
         if kind in (torch.dtype, torch.device):
             return {kind.__name__: str(node)}
         if kind is Foreign:
-            raise refuse_foreign((*where, *path), node)
-        if id(node) in above:
-            raise cannot_hold((*where, *path), "a container that holds itself", USE_ZIP)
-        above.add(id(node))
-        encoded = container(node, path)
-        above.remove(id(node))
+            raise refuse_foreign((*self._where, *path), node)
+        if id(node) in self._above:
+            raise cannot_hold((*self._where, *path), "a container that holds itself", USE_ZIP)
+        self._above.add(id(node))
+        encoded = self._container(node, path)
+        self._above.remove(id(node))
         return encoded
 
-    def container(node: Any, path: KeyPath) -> Any:
+    def _container(self, node: Any, path: KeyPath) -> Any:
         kind = type(node)
         if kind is list or kind in _TAGS:
             ordered = sorted(node, key=repr) if kind in (set, frozenset) else node
-            items = [encode(item, (*path, i)) for i, item in enumerate(ordered)]
+            items = [self.encode(item, (*path, i)) for i, item in enumerate(ordered)]
             return items if kind is list else {_TAGS[kind]: items}
         if not isinstance(node, dict):
             what = f"a {kind.__module__}.{kind.__qualname__}, which this format can't hold"
-            raise cannot_hold((*where, *path), what, USE_ZIP)
+            raise cannot_hold((*self._where, *path), what, USE_ZIP)
         pairs = []
         for key, value in node.items():
-            pair = [encode(key, path), encode(value, (*path, key))]
+            pair = [self.encode(key, path), self.encode(value, (*path, key))]
             pairs.append(key if type(key) is str and pair[1] == {"tensor": key} else pair)
         if not isinstance(node, OrderedDict):
             return {"counter" if isinstance(node, Counter) else "dict": pairs}
-        attributes = vars(node) if kind is OrderedDict else {}
-        return {"ordered": pairs, **({"attributes": encode(dict(attributes), path)} if attributes else {})}
-
-    return encode(tree, ()), tensors
+        if kind is OrderedDict and vars(node):
+            return {"ordered": pairs, "attributes": self.encode(vars(node), path)}
+        return {"ordered": pairs}
 
 
 def join(description: Any, tensors: dict[str, Any]) -> Any:
@@ -122,31 +128,33 @@ def join(description: Any, tensors: dict[str, Any]) -> Any:
         unused.discard(name)
         return tensors[name]
 
-    def decode(node: Any, depth: int) -> Any:
-        if type(node) is not list and type(node) is not dict:
-            return node
-        if depth > MAX_DEPTH:
-            raise too_deep()
-        if type(node) is list:
-            return [decode(item, depth + 1) for item in node]
-        ((tag, value),) = (item for item in node.items() if item[0] != "attributes")
-        if tag == "tensor":
-            return take(value)
-        if tag in _SCALARS:
-            return _SCALARS[tag](value)
-        if tag in _SEQUENCES:
-            return _SEQUENCES[tag]([decode(item, depth + 1) for item in value])
-        mapping = _MAPPINGS[tag]()
-        for item in value:
-            if type(item) is str:
-                mapping[item] = take(item)
-            else:
-                mapping[decode(item[0], depth + 1)] = decode(item[1], depth + 1)
-        if "attributes" in node:
-            vars(mapping).update(settable(decode(node["attributes"], depth + 1), OrderedDict))
-        return mapping
-
-    tree = decode(description, 0)
+    tree = _decode(description, take, 0)
     if unused:
         raise damaged(f"its metadata has no place for the tensors {listing(sorted(unused))}")
     return tree
+
+
+def _decode(node: Any, take: Callable[[str], Any], depth: int) -> Any:
+    if type(node) is not list and type(node) is not dict:
+        return node
+    if depth > MAX_DEPTH:
+        raise too_deep()
+    depth += 1
+    if type(node) is list:
+        return [_decode(item, take, depth) for item in node]
+    ((tag, value),) = (item for item in node.items() if item[0] != "attributes")
+    if tag == "tensor":
+        return take(value)
+    if tag in _SCALARS:
+        return _SCALARS[tag](value)
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag]([_decode(item, take, depth) for item in value])
+    mapping = _MAPPINGS[tag]()
+    for item in value:
+        if type(item) is str:
+            mapping[item] = take(item)
+        else:
+            mapping[_decode(item[0], take, depth)] = _decode(item[1], take, depth)
+    if "attributes" in node:
+        vars(mapping).update(settable(_decode(node["attributes"], take, depth), OrderedDict))
+    return mapping

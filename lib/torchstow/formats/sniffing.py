@@ -13,7 +13,8 @@ _WEIGHTS = "Look for a .safetensors or .pt file of the same model."
 _OTHERS: list[tuple[bytes, str]] = [
     (
         rb"version https://git-lfs",
-        "a Git LFS pointer, not the weights that it points to. Run `git lfs pull`, or download the file itself.",
+        "a Git LFS pointer, not the weights that it points to. "
+        "Run `git lfs pull`, or download the file itself.",
     ),
     (rb"(\.\./)*/?(\.git/)?annex/objects/", "a git-annex pointer. Run `git annex get` on it."),
     (
@@ -33,7 +34,7 @@ _OTHERS: list[tuple[bytes, str]] = [
     (rb"....(TFL3|PTMF)", f"a flatbuffer for a mobile runtime, not a PyTorch checkpoint. {_WEIGHTS}"),
     (rb"\x08[\x01-\x14][\x12\x3a]", f"probably an ONNX model, not a PyTorch checkpoint. {_WEIGHTS}"),
     (
-        rb"(sys_info|pickle|tensors|storages|\./\./@PaxHeader)\0.{230,250}ustar.*(sys_info|little_endian)",
+        rb"(sys_info\0.{248}ustar|\./\./@PaxHeader\0.{1009}sys_info\0)",
         "in the tar format that PyTorch used until early 2017, which Torchstow doesn't read. "
         "Look for a newer copy: torchvision has republished its weights.",
     ),
@@ -54,6 +55,8 @@ _OTHERS: list[tuple[bytes, str]] = [
 def sniff(source: Source) -> str:
     """Return "zip", "legacy", "safetensors" or "json", or say what else the file is."""
     head = source.read(0, min(source.size, 2048))
+    if not head and source.start:
+        raise UnsupportedError("The open file is at its end, so it reads as empty. Call seek(0) first.")
     if not head:
         raise DamagedFileError(f"The file is empty: a save or a download stopped at its start. {REFETCH}")
     # A header's length can begin with any bytes, so safetensors goes first: no other has zeros and "{" here.
@@ -65,7 +68,7 @@ def sniff(source: Source) -> str:
         return "legacy"
     if re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*(\"|\}|'|/|$)", head):
         return "json"
-    if len(head) < 16 and not head.decode("latin-1").strip().isprintable():
+    if len(head) < 4 or (len(head) < 16 and not head.decode("latin-1").strip().isprintable()):
         raise truncated(f"it has only {len(head)} bytes")
     for pattern, verdict in _OTHERS:
         if re.match(pattern, head, re.DOTALL):

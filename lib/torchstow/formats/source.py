@@ -2,20 +2,14 @@
 
 import errno
 import io
-import mmap
 import os
-import sys
-import weakref
 from typing import IO, Any
 
-import torch
-
 from torchstow.errors import CheckpointError, DamagedFileError
+from torchstow.formats.mapping import map_file
 
 PathLike = str | os.PathLike[str]
 
-# Without it Linux refuses a writable private mapping that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 REFETCH = "Download or copy it again, or go back to an earlier checkpoint."
 
 
@@ -31,20 +25,11 @@ def damaged(detail: str) -> DamagedFileError:
     return DamagedFileError(f"The file is damaged: {detail}. {REFETCH}")
 
 
-class _Mapping(mmap.mmap):
-    """Lives for as long as a tensor points into it."""
-
-    address: int
-
-
-_mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
-
-
 class Source:
     """A path, or an open binary file from its current position on. The caller's file stays open."""
 
     def __init__(self, file: PathLike | IO[bytes]) -> None:
-        self._mapping: _Mapping | None = None
+        self._mapping: memoryview | None = None
         self._owned = isinstance(file, str | os.PathLike)
         stream: Any = file
         if isinstance(file, str | os.PathLike):
@@ -107,44 +92,10 @@ class Source:
                 raise truncated("it shrank while it was being read")
             buffer, offset = buffer[count:], offset + count
 
-    def mapping(self) -> mmap.mmap | None:
+    def mapping(self) -> memoryview | None:
         """The whole file, copy-on-write, or None where it can't be mapped."""
         if self._mapping is None and self._fd is not None:
-            try:
-                mapping = _Mapping(self._fd, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
-            except OSError as error:
-                if error.errno not in (errno.ENODEV, errno.EINVAL, errno.EOPNOTSUPP):
-                    raise
-                self._fd = None  # some network and FUSE file systems
-                return None
-            mapping.address = torch.frombuffer(mapping, dtype=torch.uint8, count=1).data_ptr()
-            self._mapping = _mappings[mapping.address] = mapping
+            self._mapping = map_file(self._fd, self.start + self.size)
+            if self._mapping is None:
+                self._fd = None
         return self._mapping
-
-
-def _mapping_of(tensor: torch.Tensor) -> _Mapping | None:
-    if tensor.device.type != "cpu" or tensor.layout is not torch.strided:
-        return None
-    address = tensor.data_ptr()
-    return next((m for m in list(_mappings.values()) if 0 <= address - m.address < len(m)), None)
-
-
-def is_mapped(tensor: torch.Tensor) -> bool:
-    """Whether a tensor points into a file that ``load`` mapped."""
-    return _mapping_of(tensor) is not None
-
-
-def drop_pages(tensor: torch.Tensor) -> None:
-    """Give back the resident pages of a mapped tensor's storage; do nothing for other tensors.
-
-    The tensor stays readable. In-place edits to its storage are lost, so this is only for tensors that
-    the caller has just loaded. Pages shared with a neighbour are left alone.
-    """
-    mapping = _mapping_of(tensor)
-    if mapping is not None:
-        storage = tensor.untyped_storage()
-        start = storage.data_ptr() - mapping.address
-        stop = (start + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
-        start += -start % mmap.PAGESIZE
-        if start < stop:
-            mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)

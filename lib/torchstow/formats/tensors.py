@@ -11,6 +11,7 @@ from torchstow.formats.blocks import Block, MemoryBlock
 from torchstow.formats.composites import put_together, take_apart
 from torchstow.formats.index import PLAIN, Composite, Stored, Traits
 from torchstow.views import is_dense
+from torchstow.views.layout import measure
 from torchstow.views.trees import Mapper
 
 STORAGES = (torch.UntypedStorage, torch.storage.TypedStorage)
@@ -93,20 +94,32 @@ def read_tensor(node: Stored) -> torch.Tensor:
 
 
 class Describer(Mapper):
-    """Turns live tensors into an index's nodes, without copying. Unknown subclasses stay as they are."""
+    """Turns live tensors into an index's nodes, without copying. Unknown subclasses stay as they are.
 
-    def __init__(self) -> None:
+    ``expand`` may give a tree to describe in place of any other object.
+    """
+
+    def __init__(self, expand: Callable[[Any], Any] = lambda node: node) -> None:
         super().__init__(self._describe)
+        self._expand = expand
+
+    def once(self, tree: Any) -> Any:
+        try:
+            return self.map(tree)
+        finally:
+            vars(self).clear()  # it refers to itself; don't leave the tensors to the cycle collector
 
     def _describe(self, node: Any) -> Any:
         if isinstance(node, torch.Tensor) and is_dense(node):
             block = MemoryBlock(node.untyped_storage())
             stored = Stored(block, node.dtype, tuple(node.shape), node.stride(), int(node.storage_offset()))
-            view = stored.view
-            if view.span and view.start + view.span > block.nbytes:
+            reach = measure(stored.shape, stored.stride)[0]
+            if reach and (stored.offset + reach) * stored.dtype.itemsize > block.nbytes:
                 return node  # its storage was freed, as FSDP does; the writer refuses it by name
             stored.traits = _traits(node)
             return stored
+        if (expanded := self._expand(node)) is not node:
+            return self.map(expanded)
         composite = take_apart(node) if isinstance(node, (torch.Tensor, *STORAGES)) else None
         if composite is None:
             return node

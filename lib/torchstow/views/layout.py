@@ -3,6 +3,7 @@
 This is arithmetic on addresses alone, so it serves tensors in memory and tensors still in a file.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import combinations
@@ -28,6 +29,15 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+@functools.lru_cache(maxsize=1024)  # a model has many tensors and few shapes
+def measure(shape: tuple[int, ...], stride: tuple[int, ...]) -> tuple[int, bool]:
+    """How many elements of storage a tensor reaches over, and whether it is contiguous."""
+    if 0 in shape:
+        return 0, True
+    dims = list(zip(shape, stride, row_major(shape), strict=True))
+    return 1 + sum((n - 1) * s for n, s, _ in dims), all(n == 1 or s == usual for n, s, usual in dims)
+
+
 class View(NamedTuple):
     """A tensor's place: ``start`` in bytes, ``stride`` in elements."""
 
@@ -39,9 +49,7 @@ class View(NamedTuple):
     @property
     def span(self) -> int:
         """Bytes from the first element to the end of the last."""
-        if 0 in self.shape:
-            return 0
-        return (1 + sum((n - 1) * s for n, s in zip(self.shape, self.stride, strict=True))) * self.itemsize
+        return measure(self.shape, self.stride)[0] * self.itemsize
 
     @property
     def steps(self) -> list[tuple[int, int]]:
@@ -71,8 +79,7 @@ class View(NamedTuple):
 
     @property
     def contiguous(self) -> bool:
-        wanted = zip(self.shape, self.stride, row_major(self.shape), strict=True)
-        return 0 in self.shape or all(n == 1 or s == w for n, s, w in wanted)
+        return measure(self.shape, self.stride)[1]
 
 
 Group = dict[int, View]  # by position in the caller's list

@@ -1,0 +1,168 @@
+"""Opening, saving and converting checkpoints, beside the stock tools.
+
+python -m benchmarks.files [open] [save] [convert] [large] [million] [--folder DIR]
+
+The first three are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
+"""
+
+import argparse
+import gc
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+import torchstow as stow
+from torchstow import lab
+from torchstow.formats.index import Stored
+from torchstow.formats.writing import write
+
+MIB = 1 << 20
+MATRIX = (2048, 4096)  # 32 MiB of float32
+
+
+def race(
+    runners: dict[str, Callable[[], Any]], rounds: int, between: Callable[[], Any] = gc.collect
+) -> dict[str, float]:
+    """Each runner's median seconds. They take turns, so that noise falls on all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in runners}
+    for turn in range(rounds):
+        for name in list(runners)[:: -1 if turn % 2 else 1]:
+            between()
+            start = time.perf_counter()
+            result = runners[name]()
+            seconds[name].append(time.perf_counter() - start)
+            del result
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def many(count: int) -> dict[str, torch.Tensor]:
+    return {f"model.layers.{i}.mlp.weight": torch.ones(16, 16) for i in range(count)}
+
+
+def bench_open(folder: Path) -> None:
+    print("open: microseconds a tensor")
+    for count, rounds in ((1_000, 9), (10_000, 7), (100_000, 3)):
+        state, zipped, flat = many(count), folder / "many.pt", folder / "many.safetensors"
+        torch.save(state, zipped)
+        safetensors.torch.save_file(state, flat)
+        del state
+        runners: dict[str, Callable[[], Any]] = {
+            "torch.load(mmap=True)": partial(torch.load, zipped, mmap=True),
+            "stow.load .pt": partial(stow.load, zipped),
+            "safetensors load_file": partial(safetensors.torch.load_file, flat),
+            "stow.load .safetensors": partial(stow.load, flat),
+        }
+        times = race(runners, rounds)
+        print(
+            f"  {count:>7,}: " + ", ".join(f"{name} {t / count * 1e6:.1f}" for name, t in times.items()),
+            flush=True,
+        )
+
+
+def synced(save: Callable[[Any, Path], Any], state: Any, path: Path) -> None:
+    save(state, path)
+    with open(path, "rb") as file:
+        os.fsync(file.fileno())
+
+
+def bench_save(folder: Path) -> None:
+    print("save: seconds, to a new file")
+
+    def clear() -> None:
+        for path in folder.glob("out.*"):
+            path.unlink()
+        os.sync()
+        gc.collect()
+
+    cases = {
+        "1 GiB in 32": {f"w{i}": torch.randn(MATRIX) for i in range(32)},
+        "10,000 of 1 KiB": many(10_000),
+    }
+    for label, state in cases.items():
+        zipped, flat = folder / "out.pt", folder / "out.safetensors"
+        runners: dict[str, Callable[[], Any]] = {
+            "torch.save + fsync": partial(synced, torch.save, state, zipped),
+            "stow.save .pt": partial(stow.save, state, zipped),
+            "save_file + fsync": partial(synced, safetensors.torch.save_file, state, flat),
+            "stow.save .safetensors": partial(stow.save, state, flat),
+        }
+        times = race(runners, 5, clear)
+        print(f"  {label}: " + ", ".join(f"{name} {t:.3f}" for name, t in times.items()), flush=True)
+    clear()
+
+
+def stock_convert(source: Path, target: Path) -> None:
+    state = torch.load(source, mmap=True)
+    safetensors.torch.save_file({name: tensor.bfloat16() for name, tensor in state.items()}, target)
+
+
+def our_convert(source: Path, target: Path, **options: Any) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", stow.PrecisionWarning)
+        stow.convert(source, target, **options)
+
+
+def bench_convert(folder: Path, gibibytes: int = 1) -> None:
+    print(f"convert {gibibytes} GiB in 32 MiB tensors, .pt to safetensors: growth of peak resident memory")
+    source, target, matrix = folder / "big.pt", folder / "big.safetensors", torch.randn(MATRIX)
+    write(
+        {f"{i}.weight": Stored.lazy(matrix.dtype, MATRIX, lambda: matrix) for i in range(32 * gibibytes)},
+        source,
+    )
+    cases: dict[str, Callable[..., None]] = {
+        "stow.convert, bfloat16": partial(our_convert, dtype=torch.bfloat16)
+    }
+    if gibibytes == 1:
+        cases["torch.load(mmap=True), bfloat16, save_file"] = stock_convert
+        cases["stow.convert, no cast"] = our_convert
+        cases["stow.convert, 4 bits"] = partial(our_convert, quantize=stow.IntxConfig())
+    for label, convert in cases.items():
+        usage = lab.probe(convert, source, target)
+        print(f"  {label}: {usage.peak / MIB:,.0f} MiB, {usage.seconds:.1f} s", flush=True)
+        target.unlink()
+    source.unlink()
+
+
+def bench_million(folder: Path) -> None:
+    state = {f"model.layers.{i}.mlp.weight": torch.ones(4) for i in range(1_000_000)}
+    for path in (folder / "million.pt", folder / "million.safetensors"):
+        times = race({"save": partial(stow.save, state, path), "load": partial(stow.load, path)}, 1)
+        print(
+            f"a million tensors, {path.suffix}: "
+            + ", ".join(f"{name} {t:.0f} s" for name, t in times.items()),
+            flush=True,
+        )
+
+
+def main() -> None:
+    parts: dict[str, Callable[[Path], None]] = {
+        "open": bench_open,
+        "save": bench_save,
+        "convert": bench_convert,
+    }
+    default = list(parts)
+    parts |= {"large": partial(bench_convert, gibibytes=10), "million": bench_million}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", default=default)
+    parser.add_argument("--folder", help="where to write; use a real disk, not tmpfs")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"{', '.join(unknown)}: choose from {', '.join(parts)}")
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+        for part in args.parts:
+            parts[part](Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Private file mappings that last as long as any tensor points into them.
+
+Python's ``mmap`` keeps a file descriptor open for each mapping, so a thousand loaded files would use them
+all up, and torch's own can't map a file that is larger than memory. So this calls the C library.
+"""
+
+import ctypes
+import functools
+import mmap
+import sys
+import weakref
+
+import numpy as np
+import torch
+
+# Without it Linux refuses a writable private mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+_FAILED = ctypes.c_void_p(-1).value
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc, region = ctypes.CDLL(None), [ctypes.c_void_p, ctypes.c_size_t]
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
+    libc.munmap.argtypes = region
+    libc.madvise.argtypes = [*region, ctypes.c_int]
+    return libc
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int) -> None:
+        self.address, self.size = address, size
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
+        # Not at exit: a handler that runs after ours may still save these tensors.
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False
+
+
+_mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
+
+
+def map_file(fd: int, size: int) -> memoryview | None:
+    """None if the system declines: some network file systems do, and a process has only so many mappings."""
+    address = _libc().mmap(
+        None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE, fd, 0
+    )
+    if address == _FAILED:
+        return None
+    mapping = _mappings[address] = _Mapping(address, size)
+    return np.asarray(mapping).data
+
+
+def is_mapped(tensor: torch.Tensor) -> bool:
+    """Whether a tensor points into a file that ``load`` mapped."""
+    if tensor.device.type != "cpu" or tensor.layout is not torch.strided:
+        return False
+    address, mappings = tensor.data_ptr(), (reference() for reference in _mappings.valuerefs())
+    return any(mapping and 0 <= address - mapping.address < mapping.size for mapping in mappings)
+
+
+def drop_pages(tensor: torch.Tensor) -> None:
+    """Give back the resident pages of a mapped tensor's storage; do nothing for other tensors.
+
+    The tensor stays readable. In-place edits to its storage are lost, so this is only for tensors that
+    the caller has just loaded. Pages shared with a neighbour are left alone.
+    """
+    if is_mapped(tensor):
+        storage = tensor.untyped_storage()
+        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
+        stop = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
+        if start < stop:
+            _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)

@@ -1,0 +1,50 @@
+"""The private calls still do what we use them for. tests/checkpoint holds whole files to stock torch."""
+
+import pytest
+import torch
+
+from torchstow._private import serialization as private
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def test_the_names_that_we_write_are_those_that_torch_writes():
+    tagged, parameter = torch.ones(1), torch.nn.Parameter(torch.ones(1))
+    tagged.note = parameter.note = 1
+    jagged = torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
+    examples = {
+        private.REBUILD_V2: torch.ones(1),
+        private.REBUILD_V3: torch.ones(1, dtype=torch.uint16),
+        private.REBUILD_PARAMETER: torch.nn.Parameter(torch.ones(1)),
+        private.REBUILD_PARAMETER_WITH_STATE: parameter,
+        private.REBUILD_FROM_TYPE: tagged,
+        private.REBUILD_META: torch.ones(1, device="meta"),
+        private.REBUILD_NESTED: torch.nested.nested_tensor([torch.ones(1)]),
+        private.REBUILD_SPARSE: torch.ones(1).to_sparse(),
+        private.REBUILD_QUANTIZED: private.empty_quantized(torch.qint8, (1,), (0.5, 0)),
+    }
+    assert [tensor.__reduce_ex__(2)[0] for tensor in examples.values()] == list(examples)
+    function, args = private.reduce_jagged(
+        jagged.values(), jagged.offsets(), None, private.ragged_dim(jagged), False
+    )
+    assert function is jagged.__reduce_ex__(2)[1][0]
+    assert function(*args).unbind()[0].tolist() == [1]
+
+
+def test_signs_change_values_but_not_bytes():
+    tensor = torch.tensor([1 + 2j])
+    alias = tensor.view(-1)
+    private.set_lazy_signs(alias, conj=True, neg=True)
+    assert (alias.resolve_conj().resolve_neg().tolist(), tensor.tolist()) == ([-1 + 2j], [1 + 2j])
+
+
+def test_parts():
+    nested = private.nested_from_parts(*private.nested_parts(torch.nested.nested_tensor([[1.0], [2.0, 3.0]])))
+    assert [part.tolist() for part in nested.unbind()] == [[1], [2, 3]]
+    assert [p.tolist() for p in private.coo_parts(torch.sparse_coo_tensor([[0, 0]], [1, 2], (1,)))] == [
+        [[0, 0]],
+        [1, 2],
+    ]
+    storage = torch.ones(2).untyped_storage()
+    assert private.untyped_storage(private.typed_storage(storage, torch.float32)) is storage
+    assert private.as_class(torch.ones(1), torch.nn.Parameter)._base is None
