@@ -7,11 +7,8 @@
 namespace stow {
 namespace {
 
-#ifndef TT
-#define TT 4
-#endif
 struct Isa {
-  static constexpr int kLanes = 8, kTileTokens = TT;
+  static constexpr int kLanes = 8, kTileTokens = 4;
   static constexpr bool kNarrow = true, kMixedSigns = true;
   typedef uint32_t Words __attribute__((vector_size(32)));
   typedef int32_t Ints __attribute__((vector_size(32)));
@@ -22,19 +19,26 @@ struct Isa {
   static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
     return sum + Sum(_mm256_maddubs_epi16(__m256i(weights), __m256i(codes)));
   }
-  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) { return dot_unsigned(sum, codes, weights); }
-  static STOW_INLINE Ints widen(Sum sum) { return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1))); }
+  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
+    return dot_unsigned(sum, codes, weights);
+  }
+  static STOW_INLINE Ints widen(Sum sum) {
+    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+  }
   static STOW_INLINE Ints round(Floats x) { return Ints(_mm256_cvtps_epi32(__m256(x))); }
 
   static STOW_INLINE uint64_t low_bytes(Ints x) {
     const __m256i halves = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
-    return _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
+    return _mm_cvtsi128_si64(
+        _mm_unpacklo_epi32(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
   }
   // One shuffle moves each value to the top of its lane, and clears the rest.
   static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
     const Words spread = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
-    return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))), __m256i(spread)));
+    return Floats(_mm256_shuffle_epi8(
+        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))),
+        __m256i(spread)));
   }
   static STOW_INLINE Floats load_int8(const int8_t* from) {
     return Floats(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))));

@@ -26,7 +26,9 @@ struct Isa {
   static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
     return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
   }
-  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) { return dot_unsigned(sum, codes, weights); }
+  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
+    return dot_unsigned(sum, codes, weights);
+  }
   static STOW_INLINE Ints widen(Sum sum) { return sum; }
 
   // Floats near 1.5 * 2^23 are whole numbers, so adding it rounds, and leaves the integer in the low bits.

@@ -1,5 +1,6 @@
 // Binds the kernels to PyTorch as torch.ops.torchstow.*, through its stable C interface.
 #include <algorithm>
+#include <cstdio>
 #include <memory>
 #include <stdexcept>
 
@@ -40,8 +41,8 @@ Tensor empty(const std::vector<int64_t>& shape, int32_t dtype) {
     strides[i - 1] = int64_t(uint64_t(strides[i]) * uint64_t(std::max<int64_t>(shape[i], 1)));
   }
   AtenTensorHandle tensor;
-  ok(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, aoti_torch_device_type_cpu(), 0,
-                              &tensor));
+  ok(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, aoti_torch_device_type_cpu(),
+                              0, &tensor));
   return Tensor(tensor);
 }
 
@@ -68,13 +69,14 @@ struct Argument : stow::Array {
   int32_t dtype = 0;
   Tensor copy;
 
-  explicit Argument(AtenTensorHandle tensor) {
+  Argument(AtenTensorHandle tensor) {
     if (!tensor) return;
     int32_t device;
     int64_t* sizes;
     bool contiguous;
     ok(aoti_torch_get_device_type(tensor, &device));
-    if (device != aoti_torch_device_type_cpu()) throw std::invalid_argument("all tensors must be on one device");
+    if (device != aoti_torch_device_type_cpu())
+      throw std::invalid_argument("all tensors must be on one device");
     ok(aoti_torch_get_dim(tensor, &dims));
     ok(aoti_torch_get_sizes(tensor, &sizes));
     ok(aoti_torch_get_dtype(tensor, &dtype));
@@ -97,25 +99,31 @@ stow::Pool torch_pool() {
           }};
 }
 
-void boxed_linear(StableIValue* stack, uint64_t, uint64_t) {
-  const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3]),
-                          take_optional(stack[4])};
-  const Argument x(owned[0].get()), codes(owned[1].get()), scales(owned[2].get()), zeros(owned[3].get()),
-      bias(owned[4].get());
-  const stow::Packed weight{codes, scales, zeros, int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7]), int64_t(stack[8])};
+Tensor linear(const Argument& x, const Argument& codes, const Argument& scales, const Argument& zeros,
+              const Argument& bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns) {
+  const stow::Packed weight{codes, scales, zeros, bits, group_size, rows, columns};
   stow::check_linear(x, weight, bias);
-
   std::vector<int64_t> shape(x.shape, x.shape + x.dims);
-  shape.back() = weight.rows;
+  shape.back() = rows;
   Tensor out = empty(shape, x.dtype);
   stow::linear(x, weight, bias, data_of(out), torch_pool());
+  return out;
+}
+
+void boxed_linear(StableIValue* stack, uint64_t, uint64_t) {
+  const Tensor x = take(stack[0]), codes = take(stack[1]), scales = take(stack[2]);
+  const Tensor zeros = take_optional(stack[3]), bias = take_optional(stack[4]);
+  Tensor out = linear(x.get(), codes.get(), scales.get(), zeros.get(), bias.get(), stack[5], stack[6],
+                      stack[7], stack[8]);
   stack[0] = reinterpret_cast<StableIValue>(out.release());
 }
 
 void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
   const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3])};
-  const Argument indices(owned[0].get()), codes(owned[1].get()), scales(owned[2].get()), zeros(owned[3].get());
-  const stow::Packed weight{codes, scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7])};
+  const Argument indices = owned[0].get(), codes = owned[1].get(), scales = owned[2].get(),
+                 zeros = owned[3].get();
+  const stow::Packed weight{
+      codes, scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7])};
   stow::check_embedding(indices, weight);
 
   std::vector<int64_t> shape(indices.shape, indices.shape + indices.dims);
@@ -128,18 +136,20 @@ void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
 bool register_ops() {
   const int32_t tag = torch_tag_pt2_compliant_tag();
   TorchLibraryHandle schemas, cpu;  // never released: the ops last as long as the process
-  return !(aoti_torch_library_init_fragment("torchstow", "binding.cpp", __LINE__, &schemas) ||
-           torch_library_def_with_tags(schemas,
-                                       "linear(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, "
-                                       "int bits, int group_size, int rows, int columns) -> Tensor",
-                                       &tag, 1) ||
-           torch_library_def_with_tags(schemas,
-                                       "embedding(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
-                                       "int bits, int group_size, int rows, int columns) -> Tensor",
-                                       &tag, 1) ||
-           aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) ||
-           torch_library_impl(cpu, "linear", boxed_linear, kBuiltForTorch) ||
-           torch_library_impl(cpu, "embedding", boxed_embedding, kBuiltForTorch));
+  return !(
+      aoti_torch_library_init_fragment("torchstow", "binding.cpp", __LINE__, &schemas) ||
+      torch_library_def_with_tags(
+          schemas,
+          "linear(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, "
+          "int bits, int group_size, int rows, int columns) -> Tensor",
+          &tag, 1) ||
+      torch_library_def_with_tags(schemas,
+                                  "embedding(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
+                                  "int bits, int group_size, int rows, int columns) -> Tensor",
+                                  &tag, 1) ||
+      aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) ||
+      torch_library_impl(cpu, "linear", boxed_linear, kBuiltForTorch) ||
+      torch_library_impl(cpu, "embedding", boxed_embedding, kBuiltForTorch));
 }
 
 }  // namespace
@@ -148,6 +158,23 @@ bool register_ops() {
 STOW_EXPORT bool torchstow_register() {
   static const bool registered = register_ops();
   return registered;
+}
+
+// Linear for code compiled by AOTInductor, which can call it without the dispatcher. Arguments are borrowed.
+// That caller expects a status and no exception, so the reason for a failure can only be printed.
+STOW_EXPORT AOTITorchError torchstow_linear(AtenTensorHandle x, AtenTensorHandle codes,
+                                            AtenTensorHandle scales, AtenTensorHandle* zeros,
+                                            AtenTensorHandle* bias, int64_t bits, int64_t group_size,
+                                            int64_t rows, int64_t columns, AtenTensorHandle* out) {
+  try {
+    *out = linear(x, codes, scales, zeros ? *zeros : nullptr, bias ? *bias : nullptr, bits, group_size, rows,
+                  columns)
+               .release();
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "torchstow::linear: %s\n", error.what());
+    return 1;
+  }
 }
 
 // The name of the index-th path that this CPU can run, fastest first, or null after the last.

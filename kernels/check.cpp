@@ -33,7 +33,8 @@ void expect_data(const char* name, const Array& array) {
 }
 
 void expect(const char* name, const Array& array, bool type_fits, const char* types, Shape shape) {
-  const bool shape_fits = array.dims == int64_t(shape.size()) && std::equal(shape.begin(), shape.end(), array.shape);
+  const bool shape_fits =
+      array.dims == int64_t(shape.size()) && std::equal(shape.begin(), shape.end(), array.shape);
   if (!type_fits || !shape_fits) {
     refuse(std::string(name) + " must be " + types + " of shape " + show(shape.begin(), shape.size()) +
            ", not " + show(array.type) + " of shape " + show(array.shape, array.dims));
@@ -47,12 +48,14 @@ void check_weight(const Packed& p) {
     refuse("group_size must be a multiple of 8, or 0 for per channel, not " + to_string(p.group_size));
   }
   if (p.rows < 0 || p.columns < 0) {
-    refuse("rows and columns must not be negative, but are " + to_string(p.rows) + " and " + to_string(p.columns));
+    refuse("rows and columns must not be negative, but are " + to_string(p.rows) + " and " +
+           to_string(p.columns));
   }
   const Weight w = describe(p);
   const Shape per_group = {w.blocks, w.groups, kBlockRows};
   expect("codes", p.codes, p.codes.type == Type::kUint8, "uint8", {w.blocks, w.chunks, w.bits * kLineBytes});
-  expect("scales", p.scales, w.wide_scales || p.scales.type == Type::kBfloat16, "bfloat16 or float32", per_group);
+  expect("scales", p.scales, w.wide_scales || p.scales.type == Type::kBfloat16, "bfloat16 or float32",
+         per_group);
   if (p.zeros.given()) expect("zeros", p.zeros, p.zeros.type == Type::kInt8, "int8", per_group);
 }
 

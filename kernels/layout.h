@@ -109,8 +109,8 @@ struct Group {
 
 static inline Group group_at(const Weight& w, int64_t row, int64_t group) {
   const int64_t i = (row / kBlockRows * w.groups + group) * kBlockRows + row % kBlockRows;
-  const uint32_t scale = w.wide_scales ? load<uint32_t>(w.scales + 4 * i)
-                                       : uint32_t{load<uint16_t>(w.scales + 2 * i)} << 16;
+  const uint32_t scale =
+      w.wide_scales ? load<uint32_t>(w.scales + 4 * i) : uint32_t{load<uint16_t>(w.scales + 2 * i)} << 16;
   return {load<float>(&scale), w.zeros ? float((1 << (w.bits - 1)) + w.zeros[i]) : default_origin(w.bits)};
 }
 

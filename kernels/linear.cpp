@@ -7,16 +7,23 @@
 namespace stow {
 namespace {
 
-template <class T>
-std::unique_ptr<T[]> uninitialized(int64_t count) {
-  return std::unique_ptr<T[]>(new T[count]);
-}
+// Uninitialized memory, on the stack if it is small: a small layer takes only microseconds.
+template <class T, int Small>
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : large_(count > Small ? new T[count] : nullptr) {}
+  T* get() { return large_ ? large_.get() : small_; }
+
+ private:
+  std::unique_ptr<T[]> large_;
+  alignas(64) T small_[Small];
+};
 
 void quantize_tokens(const Path& path, const Job& job, const Pool& pool) {
   constexpr int64_t kTokensPerTask = 8;
   const int64_t padded = job.weight.chunks * kChunkColumns;
   const int64_t workers = workers_for(pool, double(job.tokens) * double(padded), 1 << 14);
-  const auto scratch = uninitialized<float>(workers * padded);
+  Scratch<float, 2048> scratch(workers * padded);
   run_tasks(pool, workers, ceil_div(job.tokens, kTokensPerTask), [&](int64_t task, int64_t worker) {
     const int64_t end = std::min(job.tokens, (task + 1) * kTokensPerTask);
     for (int64_t token = task * kTokensPerTask; token < end; ++token) {
@@ -36,7 +43,8 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
 
   // Tasks are long enough to stream memory at full speed, and come in equal shares per worker.
   const int64_t shares = workers == 1 ? 1 : int64_t(std::clamp(work / double(workers << 23), 1.0, 64.0));
-  const int64_t batches = std::max(ceil_div(job.tokens, kMostTokens), std::min(job.tokens, workers / w.blocks));
+  const int64_t batches =
+      std::max(ceil_div(job.tokens, kMostTokens), std::min(job.tokens, workers / w.blocks));
   const int64_t batch_tokens = ceil_div(job.tokens, batches);
   const int64_t bands = std::min(w.blocks, workers * ceil_div(shares, batches));
   run_tasks(pool, workers, ceil_div(job.tokens, batch_tokens) * bands, [&](int64_t task, int64_t) {
@@ -62,9 +70,9 @@ void linear(const Array& x, const Packed& weight, const Array& bias, void* out, 
   job.code_stride = (ceil_div(weight.columns, 64) | 1) * 64;
   job.sum_stride = job.weight.chunks * kChunkColumns / job.weight.span;
 
-  const auto grids = uninitialized<Grid>(job.tokens);
-  const auto codes = uninitialized<uint8_t>((job.tokens + 1) * job.code_stride);
-  const auto sums = uninitialized<float>(job.tokens * job.sum_stride);
+  Scratch<Grid, 8> grids(job.tokens);
+  Scratch<uint8_t, 4608> codes((job.tokens + 1) * job.code_stride);
+  Scratch<float, 256> sums(job.tokens * job.sum_stride);
   job.grids = grids.get();
   job.codes = codes.get();
   job.sums = sums.get();

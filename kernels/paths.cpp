@@ -30,7 +30,8 @@ std::vector<const Path*> detect() {
 #elif defined(STOW_ARM) && defined(__APPLE__)
   int dot = 0;
   size_t size = sizeof dot;
-  if (!sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, nullptr, 0) && dot) paths.push_back(&kNeonDot);
+  if (!sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, nullptr, 0) && dot)
+    paths.push_back(&kNeonDot);
 #elif defined(STOW_ARM)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) paths.push_back(&kNeonDot);
 #endif

@@ -46,7 +46,8 @@ float dot(const Weight& w, int64_t row, const uint8_t* u, const int8_t* a, int32
   return total;
 }
 
-void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t end_token) {
+void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
+              int64_t end_token) {
   const Weight& w = job.weight;
   std::vector<uint8_t> u(w.chunks * kChunkColumns);
   for (int64_t row = first_block * kBlockRows; row < std::min(end_block * kBlockRows, w.rows); ++row) {

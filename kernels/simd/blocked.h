@@ -10,10 +10,7 @@
 namespace stow {
 namespace {
 
-#ifndef PC
-#define PC 1024
-#endif
-constexpr int kPanelColumns = PC;
+constexpr int kPanelColumns = 1024;  // 16 KB of codes, half of a typical first-level cache
 
 // A step is the run of columns that is summed in integers before it is scaled.
 struct Panel {
@@ -54,7 +51,8 @@ void unpack_panel(const Weight& w, int64_t block, int64_t column, int step, Digi
   const int64_t chunks = ceil_div(columns, kChunkColumns);
   choose_bits(w.bits, [&](auto bits) {
     if constexpr (has_two_digits(bits)) {
-      (digit == Digit::kHigh ? unpack_codes<bits, Digit::kHigh> : unpack_codes<bits, Digit::kLow>)(chunk, chunks, panel);
+      (digit == Digit::kHigh ? unpack_codes<bits, Digit::kHigh>
+                             : unpack_codes<bits, Digit::kLow>)(chunk, chunks, panel);
     } else {
       unpack_codes<bits, Digit::kWhole>(chunk, chunks, panel);
     }
@@ -64,16 +62,19 @@ void unpack_panel(const Weight& w, int64_t block, int64_t column, int step, Digi
   GroupCursor group(w, block, column);
   const int64_t steps = panel.steps = ceil_div(columns, step);
   for (int64_t s = 0; s < steps; ++s, group.advance(w, step)) {
-    for (int p = 0; p < kParts; ++p) panel.scales[s].part[p] = load_scales(w, group.at + p * kLanes) * place;
+    const Block scales = load_scales(w, group.at);
+    for (int p = 0; p < kParts; ++p) panel.scales[s].part[p] = scales.part[p] * place;
   }
 }
 
 // The innermost loop: a panel times Tokens tokens, with every integer sum in a register.
+// Meanwhile it fetches one line of the next panel's packed codes a step.
 template <int Quads, int Tokens>
-__attribute__((noinline)) void multiply_tile(const Panel& panel, const uint8_t* codes, int64_t stride, Block* totals, const uint8_t* next, int64_t next_step) {
+__attribute__((noinline)) void multiply_tile(const Panel& panel, const uint8_t* codes, int64_t stride,
+                                             Block* totals, uintptr_t upcoming) {
   const int64_t steps = panel.steps;
   for (int64_t s = 0; s < steps; ++s, codes += 4 * Quads) {
-    prefetch(next, s * next_step);
+    prefetch(reinterpret_cast<const void*>(upcoming), s * kLineBytes);
     Sum sums[Tokens][kParts] = {};
     unroll<Quads>([&](auto j) STOW_LAMBDA {
       Words q[kParts];
@@ -91,7 +92,8 @@ __attribute__((noinline)) void multiply_tile(const Panel& panel, const uint8_t* 
     });
     unroll<kParts>([&](auto p) STOW_LAMBDA {
       const Floats scales = panel.scales[s].part[p];
-      unroll<Tokens>([&](auto t) STOW_LAMBDA { totals[t].part[p] += to_floats(Isa::widen(sums[t][p])) * scales; });
+      unroll<Tokens>([&](auto t)
+                         STOW_LAMBDA { totals[t].part[p] += to_floats(Isa::widen(sums[t][p])) * scales; });
     });
   }
 }
@@ -100,7 +102,8 @@ __attribute__((noinline)) void multiply_tile(const Panel& panel, const uint8_t* 
 template <class F>
 STOW_INLINE void for_tiles(int64_t tokens, F&& f) {
   int64_t t = 0;
-  for (; t + Isa::kTileTokens <= tokens; t += Isa::kTileTokens) f(t, std::integral_constant<int, Isa::kTileTokens>{});
+  for (; t + Isa::kTileTokens <= tokens; t += Isa::kTileTokens)
+    f(t, std::integral_constant<int, Isa::kTileTokens>{});
   for (; t + 2 <= tokens; t += 2) f(t, std::integral_constant<int, 2>{});
   if (t < tokens) f(t, std::integral_constant<int, 1>{});
 }
@@ -112,10 +115,8 @@ void subtract_zeros(const Job& job, int64_t block, int64_t column, int64_t first
   const int64_t spans = ceil_div(smaller(kPanelColumns, w.columns - column), w.span);
   GroupCursor group(w, block, column);
   for (int64_t s = 0; s < spans; ++s, group.advance(w, w.span)) {
-    for (int p = 0; p < kParts; ++p) {
-      const int64_t at = group.at + p * kLanes;
-      panel.scales[s].part[p] = load_scales(w, at) * (w.zeros ? Isa::load_int8(w.zeros + at) : Floats{} - 0.5f);
-    }
+    const Block scales = load_scales(w, group.at), zeros = load_origins(w, group.at, 0, -0.5f);
+    for (int p = 0; p < kParts; ++p) panel.scales[s].part[p] = scales.part[p] * zeros.part[p];
   }
   const float* sums = job.sums + first_token * job.sum_stride + column / w.span;
   for_tiles(tokens, [&](int64_t first, auto size) STOW_LAMBDA {
@@ -142,14 +143,17 @@ void multiply_block(const Job& job, int64_t block, int64_t first_token, int64_t 
   for (int64_t column = 0; column < w.columns; column += kPanelColumns) {
     const uint8_t* codes = job.codes + first_token * job.code_stride + column;
     const int64_t chunks = smaller(kPanelColumns / kChunkColumns, w.chunks - column / kChunkColumns);
-    const uint8_t* next = w.codes + (block * w.chunks + column / kChunkColumns + chunks) * w.bits * kLineBytes;
+    const uintptr_t next = reinterpret_cast<uintptr_t>(w.codes) +
+                           (block * w.chunks + column / kChunkColumns + chunks) * w.bits * kLineBytes;
     const auto pass = [&](Digit digit) {
       unpack_panel(w, block, column, Step, digit, panel);
-      int64_t line = 0;
-      multiply_tile<Step / 4, 1>(panel, job.codes + job.tokens * job.code_stride + column, 0, &row_sums, next, 64);
+      multiply_tile<Step / 4, 1>(panel, job.codes + job.tokens * job.code_stride + column, 0, &row_sums,
+                                 next);
+      int64_t share = 0;  // the first few tiles fetch a share of the next panel each
       for_tiles(tokens, [&](int64_t first, auto size) {
-        line += line < w.bits - 1;
-        multiply_tile<Step / 4, size>(panel, codes + first * job.code_stride, job.code_stride, totals + first, next + line * panel.steps * 64, 64);
+        share += share < w.bits * Step / kChunkColumns - 1;
+        multiply_tile<Step / 4, size>(panel, codes + first * job.code_stride, job.code_stride, totals + first,
+                                      next + share * panel.steps * kLineBytes);
       });
     };
     if (has_two_digits(w.bits)) pass(Digit::kHigh);

@@ -38,9 +38,31 @@ STOW_INLINE int32_t code_offset(const Job& job) { return streams(job) == Isa::kM
 STOW_INLINE Floats to_floats(Ints ints) { return __builtin_convertvector(ints, Floats); }
 STOW_INLINE Words broadcast_quad(const uint8_t* codes) { return Words{} + load<uint32_t>(codes); }
 
+// One float for each row of a block.
+struct Block {
+  Floats part[kParts];
+};
+
 // `at` counts values from the start of the scales or zeros.
-STOW_INLINE Floats load_scales(const Weight& w, int64_t at) {
-  return w.wide_scales ? load<Floats>(w.scales + 4 * at) : Isa::load_bfloat16(w.scales + 2 * at);
+STOW_INLINE Block load_scales(const Weight& w, int64_t at) {
+  Block scales;
+  if (__builtin_expect(w.wide_scales, false)) {
+    for (int p = 0; p < kParts; ++p) scales.part[p] = load<Floats>(w.scales + 4 * (at + p * kLanes));
+  } else {
+    for (int p = 0; p < kParts; ++p) scales.part[p] = Isa::load_bfloat16(w.scales + 2 * (at + p * kLanes));
+  }
+  return scales;
+}
+
+// The zeros plus `offset`, or `otherwise` if the weight has none.
+STOW_INLINE Block load_origins(const Weight& w, int64_t at, float offset, float otherwise) {
+  Block origins;
+  if (__builtin_expect(w.zeros != nullptr, false)) {
+    for (int p = 0; p < kParts; ++p) origins.part[p] = Isa::load_int8(w.zeros + at + p * kLanes) + offset;
+  } else {
+    for (int p = 0; p < kParts; ++p) origins.part[p] = Floats{} + otherwise;
+  }
+  return origins;
 }
 
 // Follows a block's groups along its columns, without dividing.
@@ -65,10 +87,6 @@ STOW_INLINE void prefetch(const void* from, int64_t ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + ahead));
 }
 
-struct Block {
-  Floats part[kParts];
-};
-
 STOW_INLINE Block load_bias(const Job& job, int64_t block) {
   float bias[kBlockRows] = {};
   if (job.bias) {
@@ -86,7 +104,8 @@ STOW_INLINE Block load_bias(const Job& job, int64_t block) {
 STOW_INLINE void store_outputs(const Job& job, int64_t block, int64_t token, const Block& totals,
                                const Block& bias) {
   float y[kBlockRows];
-  for (int p = 0; p < kParts; ++p) store(y + p * kLanes, totals.part[p] * job.grids[token].scale + bias.part[p]);
+  for (int p = 0; p < kParts; ++p)
+    store(y + p * kLanes, totals.part[p] * job.grids[token].scale + bias.part[p]);
   const int64_t row = block * kBlockRows, count = job.weight.rows - row;
   if (count >= kBlockRows) {
     write_floats(job.out, job.type, token * job.weight.rows + row, kBlockRows, y);

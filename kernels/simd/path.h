@@ -8,7 +8,8 @@
 namespace stow {
 namespace {
 
-void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t end_token) {
+void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
+              int64_t end_token) {
   if (streams(job)) {
     stream(job, first_block, end_block);
   } else {

@@ -57,7 +57,8 @@ void quantize(const Job& job, int64_t token, float* x) {
 
   if (streams(job) || w.zeros || w.bits == 1) {
     choose<8, 16, 32>(w.span, [&](auto span) {
-      sum_spans<span>(codes, job.sum_stride, uint8_t(128 - offset), grid.zero, job.sums + token * job.sum_stride);
+      sum_spans<span>(codes, job.sum_stride, uint8_t(128 - offset), grid.zero,
+                      job.sums + token * job.sum_stride);
     });
   }
   // Streaming subtracts the zero in integers, where padding cancels exactly. Panels subtract it in floats.

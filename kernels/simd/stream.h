@@ -11,10 +11,10 @@
 namespace stow {
 namespace {
 
-#ifndef PF
-#define PF 2048
-#endif
-constexpr int kPrefetchBytes = PF;
+// A core fetches about a quarter more from four places at once than from one, because its prefetcher
+// stops at every page. More streams, or prefetching further ahead, measured slower.
+constexpr int kStreams = 4;
+constexpr int kCodesAhead = 256, kScalesAhead = 128;  // bytes
 
 // How many quads of unsigned `bits`-bit codes can be added bytewise, and their products summed.
 // Narrow sums hold 2 * 128 * 127 at most.
@@ -23,7 +23,8 @@ constexpr int quads_per_run(int bits) { return 1 << ((Isa::kNarrow ? 7 : 8) - bi
 // The sum of field * (a - zero) over quads [First, First + Quads), where `field` is bits
 // [Low, Low + Width) of each code.
 template <int Bits, int Low, int Width, int First, int Quads>
-STOW_INLINE void add_products(const uint8_t* chunk, const uint8_t* codes, Words zero, Ints (&products)[kParts]) {
+STOW_INLINE void add_products(const uint8_t* chunk, const uint8_t* codes, Words zero,
+                              Ints (&products)[kParts]) {
   constexpr int kRun = Quads < quads_per_run(Width) ? Quads : quads_per_run(Width);
   unroll<Quads / kRun>([&](auto run) STOW_LAMBDA {
     Sum sums[kParts] = {};
@@ -50,52 +51,68 @@ STOW_INLINE void add_products(const uint8_t* chunk, const uint8_t* codes, Words 
   });
 }
 
+// Adds up `count` blocks that lie `gap` blocks apart, a chunk of each in turn.
 template <int Bits, int Span>
-Block stream_block(const Job& job, int64_t block) {
-  constexpr int kQuads = Span / 4;
+void stream_blocks(const Job& job, int64_t first_block, int64_t gap, int64_t count,
+                   Block* __restrict totals) {
+  constexpr int kQuads = Span / 4, kChunkBytes = Bits * kLineBytes;
   const Weight w = job.weight;
-  const uint8_t* chunk = w.codes + block * w.chunks * Bits * kLineBytes;
+  const uint8_t* first_chunk = w.codes + first_block * w.chunks * kChunkBytes;
   const uint8_t* codes = job.codes;
   const float* sums = job.sums;
   const Words zero = Words{} + each_byte(uint8_t(job.grids[0].zero + code_offset(job)));
-  GroupCursor group(w, block, 0);
-  Block totals = {};
+  GroupCursor group(w, first_block, 0);
 
   for (int64_t left = w.columns; left > 0; left -= kChunkColumns) {
-    for (int line = 0; line < Bits; ++line) prefetch(chunk, kPrefetchBytes + line * kLineBytes);
-    prefetch(w.scales, group.at * (w.wide_scales ? 4 : 2) + 512);
     unroll<kChunkColumns / Span>([&](auto s) STOW_LAMBDA {
       if (s * Span >= left) return;  // padding past the last group
-      Ints products[kParts] = {};
-      if constexpr (Isa::kNarrow && Bits == 8) {  // one product of whole bytes would saturate
-        add_products<Bits, 4, 4, s * kQuads, kQuads>(chunk, codes, zero, products);
-        for (int p = 0; p < kParts; ++p) products[p] *= 16;
-        add_products<Bits, 0, 4, s * kQuads, kQuads>(chunk, codes, zero, products);
-      } else {
-        add_products<Bits, 0, Bits, s * kQuads, kQuads>(chunk, codes, zero, products);
-      }
-      for (int p = 0; p < kParts; ++p) {
-        const int64_t at = group.at + p * kLanes;
-        const Floats origin = w.zeros ? Isa::load_int8(w.zeros + at) + float(1 << (Bits - 1))
-                                      : Floats{} + default_origin(Bits);
-        totals.part[p] += load_scales(w, at) * (to_floats(products[p]) - origin * sums[s]);
+      const uint8_t* chunk = first_chunk;
+      int64_t at = group.at;
+      for (Block* total = totals; total < totals + count; ++total) {
+        if constexpr (s == 0) {
+          for (int line = 0; line < Bits; ++line) prefetch(chunk, kCodesAhead + line * kLineBytes);
+          prefetch(w.scales, (at << (1 + w.wide_scales)) + kScalesAhead);
+        }
+        const uint8_t* a = codes;
+        asm("" : "+r"(a));  // broadcasts hoisted out of this loop would not fit in registers
+        Ints products[kParts] = {};
+        if constexpr (Isa::kNarrow && Bits == 8) {  // one product of whole bytes would saturate
+          add_products<Bits, 4, 4, s * kQuads, kQuads>(chunk, a, zero, products);
+          for (int p = 0; p < kParts; ++p) products[p] *= 16;
+          add_products<Bits, 0, 4, s * kQuads, kQuads>(chunk, a, zero, products);
+        } else {
+          add_products<Bits, 0, Bits, s * kQuads, kQuads>(chunk, a, zero, products);
+        }
+        const Block scales = load_scales(w, at),
+                    origins = load_origins(w, at, 1 << (Bits - 1), default_origin(Bits));
+        for (int p = 0; p < kParts; ++p) {
+          total->part[p] += scales.part[p] * (to_floats(products[p]) - origins.part[p] * sums[s]);
+        }
+        chunk += gap * w.chunks * kChunkBytes;
+        at += gap * w.groups * kBlockRows;
       }
       group.advance(w, Span);
     });
-    chunk += Bits * kLineBytes;
+    first_chunk += kChunkBytes;
     codes += kChunkColumns;
     sums += kChunkColumns / Span;
   }
-  return totals;
 }
 
 void stream(const Job& job, int64_t first_block, int64_t end_block) {
-  Block (*kernel)(const Job&, int64_t) = nullptr;
+  void (*kernel)(const Job&, int64_t, int64_t, int64_t, Block*) = nullptr;
   choose_bits(job.weight.bits, [&](auto bits) {
-    choose<8, 16, 32>(job.weight.span, [&](auto span) { kernel = stream_block<decltype(bits)::value, span>; });
+    choose<8, 16, 32>(job.weight.span,
+                      [&](auto span) { kernel = stream_blocks<decltype(bits)::value, span>; });
   });
-  for (int64_t block = first_block; block < end_block; ++block) {
-    store_outputs(job, block, 0, kernel(job, block), load_bias(job, block));
+  const int64_t gap = ceil_div(end_block - first_block, kStreams);
+  for (int64_t block = first_block; block < first_block + gap; ++block) {
+    const int64_t count = ceil_div(end_block - block, gap);
+    Block totals[kStreams] = {};
+    kernel(job, block, gap, count, totals);
+    for (int64_t i = 0; i < count; ++i) {
+      store_outputs(job, block + i * gap, 0, totals[i], load_bias(job, block + i * gap));
+    }
   }
 }
 

@@ -154,12 +154,12 @@ def test_calls_keep_no_reference_to_their_arguments():
 WITHOUT_KERNELS = """
 import ctypes, warnings, torch
 
-def refuse(name, *args, **kwargs):
-    if "torchstow" in str(name):
+def refuse(self, name, *args, **kwargs):
+    if "libtorchstow" in str(name):
         raise OSError("wrong ELF class")
-    return open_library(name, *args, **kwargs)
+    open_library(self, name, *args, **kwargs)
 
-open_library, ctypes.CDLL = ctypes.CDLL, refuse
+open_library, ctypes.CDLL.__init__ = ctypes.CDLL.__init__, refuse
 warnings.simplefilter("always")
 from torchstow.quant import ops, packing
 

@@ -37,7 +37,7 @@ def load() -> ctypes.CDLL | OSError:
         name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
         beside_torch = Path(torch.__file__).parent / "lib" / name
         ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name, mode=ctypes.RTLD_GLOBAL)
-        library = ctypes.CDLL(str(file))
+        library = ctypes.CDLL(str(file), mode=ctypes.RTLD_GLOBAL)  # for compiled code that calls it directly
     except OSError as error:
         return error
     library.torchstow_register.restype = library.torchstow_use_path.restype = ctypes.c_bool

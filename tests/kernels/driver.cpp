@@ -1,0 +1,222 @@
+// Checks every path of the kernels against sums in double precision, without PyTorch, so that it can run
+// under sanitizers and emulators. Every array is its own allocation of exactly its size, at an odd address.
+// Usage: driver [cases per width]
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <random>
+#include <stdexcept>
+#include <thread>
+
+#include "floats.h"
+#include "kernels.h"
+
+using namespace stow;
+
+namespace {
+
+std::mt19937 generator(0);
+
+template <class T>
+T draw(std::initializer_list<T> choices) {
+  return choices.begin()[generator() % choices.size()];
+}
+
+struct Buffer {
+  Type type;
+  std::vector<int64_t> shape;
+  int64_t count = 1;
+  std::vector<uint8_t> bytes;
+
+  Buffer(Type type, std::vector<int64_t> sizes) : type(type), shape(sizes) {
+    for (int64_t size : shape) count *= size;
+    const bool floating = type >= Type::kBfloat16;
+    bytes = std::vector<uint8_t>(1 + count * (floating ? float_bytes(type) : type == Type::kInt64 ? 8 : 1));
+    for (uint8_t& byte : bytes) byte = uint8_t(generator());  // padding too: nothing may depend on it
+    for (int64_t i = 0; floating && i < count; ++i) set(i, float(generator() % 20001) / 1e5f - 0.07f);
+  }
+  uint8_t* data() { return bytes.data() + 1; }
+  Array array() { return {data(), type, shape.data(), int64_t(shape.size())}; }
+  void set(int64_t i, float value) { write_floats(data(), type, i, 1, &value); }
+  float get(int64_t i) {
+    float value;
+    read_floats(data(), type, i, 1, &value);
+    return value;
+  }
+};
+
+struct Layer {
+  int64_t bits, group_size, rows, columns, blocks, chunks, groups;
+  bool has_zeros = generator() % 2;
+  Buffer codes, scales, zeros;
+
+  Layer(int64_t bits, int64_t group_size, int64_t rows, int64_t columns)
+      : bits(bits),
+        group_size(group_size),
+        rows(rows),
+        columns(columns),
+        blocks((rows + 15) / 16),
+        chunks((columns + 31) / 32),
+        groups(group_size ? (columns + group_size - 1) / group_size : 1),
+        codes(Type::kUint8, {blocks, chunks, bits * 64}),
+        scales(draw({Type::kBfloat16, Type::kFloat32}), {blocks, groups, 16}),
+        zeros(Type::kInt8, {blocks, groups, 16}) {}
+
+  Packed packed() {
+    return {codes.array(), scales.array(), has_zeros ? zeros.array() : Array{}, bits, group_size,
+            rows,          columns};
+  }
+  int64_t group(int64_t n, int64_t k) {
+    return (n / 16 * groups + (group_size ? k / group_size : 0)) * 16 + n % 16;
+  }
+
+  // Bit by bit, from the description of the layout.
+  double weight(int64_t n, int64_t k) {
+    int code = -(1 << (bits - 1));
+    for (int bit = 0; bit < bits; ++bit) {
+      const int64_t at = k % 32 / 4 * bits + bit, line = (n / 16 * chunks + k / 32) * bits + at / 8;
+      code += (codes.data()[line * 64 + n % 16 * 4 + k % 4] >> at % 8 & 1) << bit;
+    }
+    const double zero = has_zeros ? int8_t(zeros.data()[group(n, k)]) : bits == 1 ? -0.5 : 0;
+    return scales.get(group(n, k)) * (code - zero);
+  }
+};
+
+const Pool kPool = {3, [](int64_t count, Pool::Body body, void* context) {
+                      std::vector<std::thread> threads;
+                      for (int64_t i = 0; i < count; ++i) threads.emplace_back(body, i, i + 1, context);
+                      for (std::thread& thread : threads) thread.join();
+                    }};
+
+void require(bool holds, const char* what, const Layer& layer) {
+  if (holds) return;
+  std::printf("FAILED: %s on %s, %d bits, group %d, %d by %d\n", what, path_name(), int(layer.bits),
+              int(layer.group_size), int(layer.rows), int(layer.columns));
+  std::exit(1);
+}
+
+std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns) {
+  float low = 0, high = 0;
+  for (int64_t k = 0; k < columns; ++k) {
+    low = std::min(low, x.get(token * columns + k));
+    high = std::max(high, x.get(token * columns + k));
+  }
+  const float scale = std::max((high - low) / 255, 0x1p-126f), zero = -128 - std::rint(low / scale);
+  std::vector<double> values(columns);
+  for (int64_t k = 0; k < columns; ++k) {
+    const float code = std::rint(x.get(token * columns + k) * (1 / scale)) + zero;
+    values[k] = double(std::clamp(code, -128.0f, 127.0f) - zero) * scale;
+  }
+  return values;
+}
+
+void test_linear(Layer& layer, const std::vector<double>& weights, int64_t tokens) {
+  const int64_t rows = layer.rows, columns = layer.columns;
+  const Type type = draw({Type::kFloat32, Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kFloat64});
+  const double epsilon = type == Type::kBfloat16 ? 0x1p-8 : type == Type::kFloat16 ? 0x1p-11 : 0x1p-22;
+  Buffer x(type, {tokens, columns}), bias(draw({Type::kFloat32, Type::kFloat16}), {rows});
+  const int64_t nan_token = tokens && columns && generator() % 5 == 0 ? generator() % tokens : -1;
+  if (nan_token >= 0) x.set(nan_token * columns + generator() % columns, draw({NAN, INFINITY, -INFINITY}));
+  const bool has_bias = generator() % 2;
+
+  std::vector<double> expected, budget;
+  for (int64_t t = 0; t < tokens; ++t) {
+    const std::vector<double> a = rounded_token(x, t, columns);
+    for (int64_t n = 0; n < rows; ++n) {
+      double sum = has_bias ? bias.get(n) : 0, size = 0;
+      for (int64_t k = 0; k < columns; ++k) {
+        sum += a[k] * weights[n * columns + k];
+        size += std::abs(weights[n * columns + k]);
+      }
+      expected.push_back(sum);
+      budget.push_back(epsilon * std::abs(sum) + 2e-7 * size + 1e-6);
+    }
+  }
+  for (const char* path : path_names()) {
+    use_path(path);
+    Buffer out(type, {tokens, rows});
+    check_linear(x.array(), layer.packed(), has_bias ? bias.array() : Array{});
+    linear(x.array(), layer.packed(), has_bias ? bias.array() : Array{}, out.data(), kPool);
+    for (int64_t i = 0; i < out.count; ++i) {
+      const float y = out.get(i);
+      require(i / rows == nan_token ? std::isnan(y) : std::abs(y - expected[i]) <= budget[i], "linear",
+              layer);
+    }
+  }
+}
+
+template <class Error, class F>
+bool throws(F f) {
+  try {
+    f();
+  } catch (const Error&) {
+    return true;
+  }
+  return false;
+}
+
+void test_embedding(Layer& layer, const std::vector<double>& weights) {
+  Buffer indices(Type::kInt64, {layer.rows});
+  for (int64_t i = 0; i < layer.rows; ++i) store(indices.data() + 8 * i, layer.rows - 1 - i);
+  std::vector<float> out(layer.rows * layer.columns);
+  check_embedding(indices.array(), layer.packed());
+  embedding(indices.array(), layer.packed(), out.data(), kPool);
+  for (int64_t i = 0; i < int64_t(out.size()); ++i) {
+    const int64_t row = layer.rows - 1 - i / layer.columns;
+    require(out[i] == float(weights[row * layer.columns + i % layer.columns]), "embedding", layer);
+  }
+  if (layer.rows == 0) return;
+  store(indices.data(), draw<int64_t>({-1, layer.rows, INT64_MIN}));
+  const auto look_up = [&] { embedding(indices.array(), layer.packed(), out.data(), kPool); };
+  require(throws<std::out_of_range>(look_up), "refusing an index", layer);
+}
+
+// A damaged file can claim any sizes. Each claim is refused, or is one that the bytes really fit.
+int test_wrong_sizes(Layer& layer) {
+  int refused = 0;
+  for (int64_t Packed::* size : {&Packed::bits, &Packed::group_size, &Packed::rows, &Packed::columns}) {
+    Packed packed = layer.packed();
+    const int64_t was = packed.*size;
+    packed.*size =
+        draw<int64_t>({was + 1, was - 1, was + 8, 2 * was, 0, -32, INT64_MAX, INT64_MAX - 7, INT64_MIN});
+    const int64_t columns = std::clamp<int64_t>(packed.columns, 0, 1 << 13);
+    Buffer x(Type::kFloat32, {draw({1, 2}), columns});
+    if (throws<std::invalid_argument>([&] { check_linear(x.array(), packed, {}); })) {
+      ++refused;
+      continue;
+    }
+    for (const char* path : path_names()) {
+      use_path(path);
+      Buffer out(Type::kFloat32, {x.shape[0], packed.rows});
+      linear(x.array(), packed, {}, out.data(), kPool);
+    }
+  }
+  return refused;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int cases = argc > 1 ? std::atoi(argv[1]) : 40;
+  int refused = 0;
+  for (int bits = 1; bits <= 8; ++bits) {
+    for (int i = 0; i < cases; ++i) {
+      const int64_t group_sizes[] = {32, 0, 8, 16, 24, 96, 48, 4096};
+      Layer layer(bits, group_sizes[i % 8], draw({0, 1, 16, 17, 33, 90}),
+                  draw({0, 1, 8, 32, 45, 200, 200, 1100}));
+      std::vector<double> weights;
+      for (int64_t n = 0; n < layer.rows; ++n) {
+        for (int64_t k = 0; k < layer.columns; ++k) weights.push_back(layer.weight(n, k));
+      }
+      test_linear(layer, weights, 1);
+      test_linear(layer, weights, draw({0, 2, 3, 11, 11, weights.size() < 4000 ? 259 : 5}));
+      test_embedding(layer, weights);
+      refused += test_wrong_sizes(layer);
+    }
+  }
+  std::printf("refused %d wrong sizes\npassed:", refused);
+  for (const char* path : path_names()) std::printf(" %s", path);
+  std::printf("\n");
+}

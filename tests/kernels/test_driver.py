@@ -1,0 +1,64 @@
+"""The kernels without PyTorch: under sanitizers, and on instruction sets that this CPU may lack.
+
+Needs cmake, and Debian's libsimde-dev, qemu-user and g++-aarch64-linux-gnu.
+"""
+
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+KERNELS = HERE.parents[1] / "kernels"
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        (sys.platform, platform.machine()) != ("linux", "x86_64"),
+        reason="the cross tools are for x86-64 Linux",
+    ),
+]
+
+
+def run(tool, *arguments):
+    assert shutil.which(tool), f"{tool} is missing. {__doc__.splitlines()[-1]}"
+    done = subprocess.run([tool, *map(str, arguments)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+def build(folder, flags, *settings):
+    driver = f"-DSTOW_DRIVER={HERE / 'driver.cpp'}"
+    run("cmake", "-S", KERNELS, "-B", folder, driver, f"-DCMAKE_CXX_FLAGS=-pthread {flags}", *settings)
+    run("cmake", "--build", folder, "--parallel", 2)
+    return folder / "driver"
+
+
+def paths_passed(output):
+    refused, paths = re.fullmatch(r"refused (\d+) wrong sizes\npassed: (.*)\n", output).groups()
+    assert int(refused) > 0
+    return paths.split()
+
+
+def test_x86_paths_under_sanitizers(tmp_path):
+    flags = "-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+    driver = build(tmp_path, flags, "-DSTOW_EMULATE_AVX512=ON")
+    assert paths_passed(run(driver)) == ["avx512_vnni", "avx2", "scalar"]
+
+
+def test_arm_paths_under_qemu(tmp_path):
+    cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
+    driver = build(tmp_path, "-O2 -static", *cross, "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
+    assert paths_passed(run("qemu-aarch64", "-cpu", "neoverse-n1", driver, 24)) == ["neon_dot", "scalar"]
+    assert paths_passed(run("qemu-aarch64", "-cpu", "cortex-a53", driver, 2)) == ["scalar"]
+
+
+def test_one_build_runs_on_older_x86_cpus(tmp_path):
+    # Without optimization nothing is inlined, so code shared by mistake with a wider path would be hit.
+    driver = build(tmp_path, "-O0")
+    assert paths_passed(run("qemu-x86_64", "-cpu", "Nehalem", driver, 2)) == ["scalar"]
+    assert paths_passed(run("qemu-x86_64", "-cpu", "Haswell", driver, 2)) == ["avx2", "scalar"]
