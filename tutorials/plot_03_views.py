@@ -124,6 +124,14 @@ assert still_shared(stow_back) and stow_size < 15_000
 assert stow.compact(state)["rows"].untyped_storage().nbytes() == 4 * 512 * 4
 
 # %%
+# Try other slices
+# ----------------
+# In the notebook, the sliders choose a slice of a small table. Watch which of its values each way of saving
+# puts in the file.
+
+lab.explore_slices()
+
+# %%
 # Exercise
 # --------
 # A column of ``table`` shows 2,000 values. How many does ``torch.save`` write for it, and does

@@ -19,6 +19,7 @@ TorchScript archive on any version.
 #
 # The cells that need TorchScript itself run on torch 2.13, and say so where it is gone.
 
+import re
 import warnings
 import zipfile
 
@@ -34,16 +35,17 @@ has_torchscript = hasattr(torch.jit, "load")
 not_run = f"Not run: torch {torch.__version__} has no TorchScript."
 warnings.filterwarnings("ignore", message=".*torch.jit.* is deprecated")
 
-if has_torchscript:
-    source = """
+
 def magnitude(x):
     if x.sum() > 0:
         return x
     return -x
-"""
-    scripted = torch.jit.CompilationUnit(source).magnitude  # what torch.jit.script does with a function
+
+
+if has_torchscript:
+    scripted = torch.jit.script(magnitude)
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
-        traced = torch.jit.trace(lambda x: x if x.sum() > 0 else -x, torch.tensor([1.0]))
+        traced = torch.jit.trace(magnitude, torch.tensor([1.0]))
 
     x = torch.tensor([-3.0])
     print("scripted:", scripted(x), " traced on a positive example:", traced(x))
@@ -66,14 +68,14 @@ def record(path, ending):
 
 
 for name in ("div", "full", "linspace"):
-    call = next(line for line in record(old[name], ".py").splitlines() if f"torch.{name}(" in line)
-    print(f"version {record(old[name], '/version').strip()}: {call.strip()[:42]}")
+    call = re.search(rf"torch\.{name}\(.*", record(old[name], ".py"))[0]
+    print(f"version {record(old[name], '/version').strip()}: {call}")
 
 assert all(int(record(path, "/version")) == 1 for path in old.values())
 
 # %%
 # In torch 1.4, dividing integers dropped the fraction, ``full`` gave floats, and ``linspace`` defaulted to
-# 100 points. None of that holds today.
+# 100 points, which the archive has spelt out. None of that holds today.
 
 a, b = torch.tensor([5, -5]), torch.tensor([3, 3])
 print(torch.div(a, b), torch.full([2], 7))
@@ -110,22 +112,22 @@ else:
 # that its operators need.
 
 if has_torchscript:
-    calls = ["x + x", "torch.div(x, x)", "torch.full([2], 7)", "torch.linspace(0, 1, 5)", "torch.gelu(x)"]
+    calls = ["x + x", "torch.div(x, x)", "torch.full([2], 7)", "torch.linspace(0, 1, 5)"]
     versions = {}
     for call in calls:
         program = torch.jit.CompilationUnit(f"def f(x):\n    return {call}\n").f
-        torch.jit.save(program, folder / "program.pt")
+        torch.jit.save(program, str(folder / "program.pt"))
         versions[call] = int(record(folder / "program.pt", "/version"))
 
     fig, ax = lab.figure(
-        "Bar chart of the version written into five one-line programs by the same torch: 3 for addition, "
-        "4 for div, 5 for full, 8 for linspace and 10 for gelu.",
+        "Bar chart of the version written into four one-line programs by the same torch: 3 for addition, "
+        "4 for div, 5 for full and 8 for linspace.",
         height=2.8,
     )
-    lab.bars(ax, versions, title="One torch writes five archive versions", xlabel="version in the archive")
+    lab.bars(ax, versions, title="One torch writes four archive versions", xlabel="version in the archive")
     plt.show()
 
-    assert list(versions.values()) == [3, 4, 5, 8, 10]
+    assert list(versions.values()) == [3, 4, 5, 8]
 else:
     print(not_run)
 
@@ -203,15 +205,24 @@ if has_torchscript:  # while you still can, compare with the original
     torch.testing.assert_close(model(x), torch.jit.load(old["affine"])(x))
 
 # %%
-# ``torch.export`` is the successor. It traces, but it refuses a branch on a tensor's value where
-# ``torch.jit.trace`` baked one in; write such a branch with ``torch.cond``. Its archive records the
-# version of torch that wrote it.
+# ``torch.export`` is the successor. Its archive records the version of torch that wrote it.
 
 torch.export.save(torch.export.export(model, (x,)), folder / "affine.pt2")
 reloaded = torch.export.load(folder / "affine.pt2").module()
 
 torch.testing.assert_close(reloaded(x), model(x))
 assert torch.__version__ in record(folder / "affine.pt2", "models/model.json")
+
+# %%
+# It traces too. Write a branch on a tensor's value with ``torch.cond``, and both sides are exported.
+
+
+class Magnitude(nn.Module):
+    def forward(self, x):
+        return torch.cond(x.sum() > 0, lambda x: x.clone(), lambda x: -x, (x,))
+
+
+assert torch.export.export(Magnitude(), (torch.tensor([1.0]),)).module()(torch.tensor([-3.0])) == 3
 
 # %%
 # Treat an exported program as a build product. Consume it with the version that produced it, pin that

@@ -89,6 +89,11 @@ def test_an_unchanged_page_is_checked_again(build, tmp_path):
     assert "false claim" in build({}, conf=conf.read_text()).log
 
 
+def test_an_error_can_come_through_an_earlier_blocks_function(build):
+    setup = ">>> x = 1\n>>> y = 2\n>>> def fail(): int('x')\n\n"
+    assert build(page(setup + claim(">>> fail()", RAISES[1], "ValueError: invalid ..."))).ok
+
+
 def test_pages_share_no_state(build):
     files = page(
         ".. toctree::\n\n   a\n\n" + claim(">>> import torch; torch.get_default_dtype()", "torch.float32")

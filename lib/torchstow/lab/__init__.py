@@ -3,11 +3,12 @@
 Needs the ``lab`` extra: ``pip install "torchstow[lab]"``.
 """
 
-from torchstow.lab.folders import scratch
+from torchstow.lab.folders import old_file, scratch
 from torchstow.lab.memory import Reading, Usage, probe
 from torchstow.lab.model import Transformer, tiny_transformer, tokens
 from torchstow.lab.needs import Unavailable, require
 from torchstow.lab.plots import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, bars, figure, human
+from torchstow.lab.widgets import explore_checkpoint, explore_quantization, explore_slices
 
 __all__ = [
     "BLUE",
@@ -21,8 +22,12 @@ __all__ = [
     "Unavailable",
     "Usage",
     "bars",
+    "explore_checkpoint",
+    "explore_quantization",
+    "explore_slices",
     "figure",
     "human",
+    "old_file",
     "probe",
     "require",
     "scratch",

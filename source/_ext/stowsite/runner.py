@@ -55,7 +55,8 @@ def _print_warning(message: Warning | str, category: type[Warning], *_: Any, **_
 
 
 def _doctest(text: str, namespace: dict[str, Any]) -> str:
-    test = doctest.DocTestParser().get_doctest(text, {}, "page", None, 0)
+    # A traceback through an earlier block's function finds its source by the test's name.
+    test = doctest.DocTestParser().get_doctest(text, {}, f"block-{id(text)}", None, 0)
     test.globs = namespace  # get_doctest would copy it
     report: list[str] = []
     doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(test, out=report.append, clear_globs=False)
