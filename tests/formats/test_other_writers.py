@@ -23,8 +23,7 @@ from torchstow.errors import DamagedFileError, TorchstowWarning
 from torchstow.formats import ziparchive
 from torchstow.formats.legacy import MAGIC
 from torchstow.formats.source import Source
-
-OLD = Path(__file__).parents[1] / "golden" / "torch-1.4"
+from torchstow.lab import old_file
 
 
 @pytest.fixture
@@ -129,11 +128,11 @@ def test_python_2_and_torch_0_1(tmp_path):
 
 
 def test_files_from_torch_1_4():
-    scripted = stow.load(OLD / "affine.torchscript.pt", verify=True)
+    scripted = stow.load(old_file("affine.torchscript.pt"), verify=True)
     assert scripted["weight"].tolist() == torch.arange(12.0).view(3, 4).tolist()
     assert scripted["shift"].tolist() == [0.5] * 3
-    assert stow.inspect(OLD / "affine.torchscript.pt").format == "torchscript"
-    assert len(stow.inspect(OLD / "state_dict.pt").tensors) == 7
+    assert stow.inspect(old_file("affine.torchscript.pt")).format == "torchscript"
+    assert len(stow.inspect(old_file("state_dict.pt")).tensors) == 7
 
 
 @pytest.mark.skipif(
