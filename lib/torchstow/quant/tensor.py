@@ -77,8 +77,7 @@ class IntxTensor(Tensor):
         transposed: bool = False,
     ) -> "IntxTensor":
         rows, columns = shape[::-1] if transposed else shape
-        strides = (1, max(columns, 1)) if transposed else (max(columns, 1), 1)
-        self = subclass.make_wrapper(cls, shape, strides, dtype, codes.device)
+        self = subclass.make_wrapper(cls, shape, (max(shape[1], 1), 1), dtype, codes.device)
         self.codes, self.scales, self.zeros = codes, scales, zeros
         self.config, self.transposed = config, transposed
         self._geometry = (config.bits, config.group_size or 0, rows, columns)
@@ -141,7 +140,7 @@ class IntxTensor(Tensor):
     def dequantize(self) -> Tensor:
         """The float matrix that the codes stand for, in this tensor's shape and dtype."""
         matrix = reference.dequantize(self.codes, self.scales, self.zeros, *self._geometry).to(self.dtype)
-        return matrix.T if self.transposed else matrix
+        return (matrix.T if self.transposed else matrix).contiguous()
 
     def dequantize_rows(self, rows: slice) -> Tensor:
         """A run of output rows in float32, without unpacking the rest."""
@@ -212,6 +211,11 @@ class IntxTensor(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # What nn.Linear calls goes first: for a small layer, the general route costs more than the kernel.
+        if func is F.linear and len(args) == 3:
+            result = _product(args[0], args[1], args[2], False)
+            if result is not None:
+                return result
         kwargs = kwargs or {}
         with subclass.plain_calls():
             handler = _FUNCTIONS.get(func)
@@ -327,6 +331,8 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__setitem__: _set_item,
+    Tensor.tolist: lambda self: self.dequantize().tolist(),
+    Tensor.numpy: lambda self, **options: self.dequantize().numpy(**options),
 }
 
 _OPERATORS: dict[Any, Callable[..., Tensor | None]] = {

@@ -1,0 +1,1 @@
+"""The quantized kernels beside their peers: single layers, and decoding a whole model."""

@@ -1,0 +1,98 @@
+"""The quantized kernels beside their peers.
+
+python -m benchmarks.kernels [tokens] [shapes] [widths] [eager] [compiled] [memory]
+
+All parts run by default. They need onnxruntime, onnx, gguf, and llama-cpp-python built from source.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from benchmarks.kernels import layers, models, timing
+
+import torchstow as stow
+
+LARGE = (4096, 4096)
+# (outputs, inputs): Llama-3-8B's MLP, SmolLM2-135M's head, MLP and attention, then odd and tiny ones.
+SHAPES = [
+    (14336, 4096),
+    (49152, 576),
+    (1536, 576),
+    (576, 1536),
+    (576, 576),
+    (192, 576),
+    (1001, 333),
+    (100, 100),
+    (64, 64),
+]
+
+
+def table(
+    contenders: timing.Contenders, cases: Sequence[tuple[tuple[int, int], Sequence[int]]], rounds: int
+) -> None:
+    """Microseconds a call. The first contender is ours, and is compared with the fastest other."""
+    memory = timing.Memory()
+    print(f"{'microseconds':>14} {'tokens':>6}", *(f"{name:>12}" for name in contenders))
+    for (rows, columns), token_counts in cases:
+        for tokens, seconds in timing.compare(contenders, (rows, columns), token_counts, memory, rounds):
+            cells = (
+                f"{seconds[name] * 1e6:12,.1f}" if name in seconds else f"{'-':>12}" for name in contenders
+            )
+            ours, *others = seconds.values()
+            note, bandwidth = f"{min(others) / ours:.2f}x", memory.bandwidth()
+            if tokens == 1:
+                speed = rows * columns * next(iter(contenders.values()))[1] / ours
+                note += f", {speed / 1e9:.1f} GB/s, {speed / bandwidth:.0%} of {bandwidth / 1e9:.1f}"
+            print(f"{f'{rows} x {columns}':>14} {tokens:6}", *cells, note, flush=True)
+
+
+def tokens(folder: Path, rounds: int) -> None:
+    table({"ours": layers.width(4), **layers.PEERS}, [(LARGE, (1, 8, 32, 128, 512))], rounds)
+
+
+def shapes(folder: Path, rounds: int) -> None:
+    peers = {name: peer for name, peer in layers.PEERS.items() if name != "torchao"}
+    table({"ours": layers.width(4), **peers}, [(shape, (1, 32)) for shape in SHAPES], rounds)
+
+
+def widths(folder: Path, rounds: int) -> None:
+    contenders = {f"{bits}-bit": layers.width(bits) for bits in range(1, 9)}
+    memory = timing.Memory()
+    contenders |= {name: layers.PEERS[name] for name in ("bf16", "fp32")}
+    print(f"{'tokens':>6}", *(f"{name:>9}" for name in contenders), " microseconds, 4096 x 4096")
+    for count, seconds in timing.compare(contenders, LARGE, (1, 8, 128), memory, rounds):
+        cells = (f"{time * 1e6:9,.0f}" for time in seconds.values())
+        print(f"{count:6}", *cells, f" reading: {memory.bandwidth() / 1e9:.1f} GB/s", flush=True)
+
+
+def main() -> None:
+    parts = {f.__name__: f for f in (tokens, shapes, widths, models.eager, models.compiled, models.memory)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(parts))
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--folder", type=Path, help="keep the converted models here, for the next run")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if stow.kernel_path() == "reference":
+        parser.error("the native kernels did not load; reinstall torchstow")
+
+    torch.manual_seed(0)
+    torch.set_num_threads(options.threads)
+    print(f"torch {torch.__version__}, {stow.kernel_path()} path, {options.threads} threads")
+    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
+        folder = options.folder or Path(temporary)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in options.parts or parts:
+            print(f"\n{name}")
+            parts[name](folder, options.rounds)
+
+
+if __name__ == "__main__":
+    main()

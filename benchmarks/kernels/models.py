@@ -1,0 +1,146 @@
+"""Decoding SmolLM2-135M: eager transformers, the compiled recipe and llama.cpp, and the memory it takes."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+
+import torchstow as stow
+from torchstow import lab
+from torchstow.lab.decode import Decoder
+
+NAME = "HuggingFaceTB/SmolLM2-135M"
+PROMPT = "The capital of France is"
+MAX_LENGTH = 512
+
+
+def load(path: Path | str, dtype: torch.dtype | None = None) -> Any:
+    config = transformers.AutoConfig.from_pretrained(NAME)
+    return stow.load_model(lambda: transformers.LlamaForCausalLM(config), path, dtype=dtype).eval()
+
+
+def original(dtype: torch.dtype) -> Any:
+    return load(hf_hub_download(NAME, "model.safetensors"), dtype)
+
+
+def quantized_file(folder: Path) -> Path:
+    path = folder / "smollm2-4bit.pt"
+    if not path.exists():
+        model = original(torch.float32)
+        stow.quantize_(model, stow.IntxConfig(bits=4, group_size=32))
+        stow.save(model, path)
+    return path
+
+
+def gguf_files(folder: Path) -> dict[str, Path]:
+    from benchmarks.kernels import llama
+
+    files = {"Q4_0": folder / "smollm2-q4_0.gguf", "Q4_0 --pure": folder / "smollm2-q4_0-pure.gguf"}
+    if not all(file.exists() for file in files.values()):
+        source = folder / "smollm2-f32.gguf"
+        llama.write_gguf(transformers.AutoModelForCausalLM.from_pretrained(NAME), source)
+        for name, file in files.items():
+            llama.quantize(source, file, pure="pure" in name)
+        source.unlink()
+    return files
+
+
+def _prompt() -> list[int]:
+    return transformers.AutoTokenizer.from_pretrained(NAME)(PROMPT).input_ids
+
+
+def _generate_rate(model: Any, prompt: list[int], count: int) -> float:
+    """Tokens a second through ``generate``, not counting the prompt."""
+    times = []
+
+    def note_time(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        times.append(time.perf_counter())
+        return scores
+
+    options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "logits_processor": [note_time]}
+    model.generate(torch.tensor([prompt]), max_new_tokens=count + 1, **options)
+    return (len(times) - 1) / (times[-1] - times[0])
+
+
+def _stream_rate(stream: Callable[[list[int]], Iterator[int]], prompt: list[int], count: int) -> float:
+    tokens = stream(prompt)
+    next(tokens)
+    start = time.perf_counter()
+    return len(list(itertools.islice(tokens, count))) / (time.perf_counter() - start)
+
+
+def _race(contenders: dict[str, Callable[[], float]], ours: str, rounds: int) -> None:
+    """Print median rates, and how much faster ``ours`` was than each contender in the same round."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(rounds + 1):
+        for name in list(contenders)[:: -1 if turn % 2 else 1]:
+            rates[name].append(contenders[name]())
+    for name, (_warm_up, *theirs) in rates.items():
+        ratios = sorted(a / b for a, b in zip(rates[ours][1:], theirs, strict=True))
+        spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(f"  {name:52} {statistics.median(theirs):6.1f} tokens/s   {'' if name == ours else spread}")
+
+
+def eager(folder: Path, rounds: int) -> None:
+    print("model.generate(), 16 tokens")
+    models = {
+        "4 bits, fp32 activations": load(quantized_file(folder)),
+        "4 bits, bf16 activations": load(quantized_file(folder), torch.bfloat16),
+        "bf16": original(torch.bfloat16),
+        "fp32": original(torch.float32),
+    }
+    prompt = _prompt()
+    contenders = {
+        name: functools.partial(_generate_rate, model, prompt, 16) for name, model in models.items()
+    }
+    _race(dict(contenders), "4 bits, fp32 activations", rounds)
+
+
+def compiled(folder: Path, rounds: int) -> None:
+    from benchmarks.kernels import llama
+
+    print(f"compiled, 128 tokens; {llama.features()}")
+    path, prompt, start = quantized_file(folder), _prompt(), time.perf_counter()
+    ours = f"Decoder, 4 bits, {lab.human(path.stat().st_size)}"
+    streams = {ours: Decoder(load(path), MAX_LENGTH).stream}
+    print(f"  compiling took {time.perf_counter() - start:.0f} s")
+    for (name, file), flash in itertools.product(gguf_files(folder).items(), (False, True)):
+        peer = llama.Llama(file, torch.get_num_threads(), MAX_LENGTH, flash_attention=flash)
+        streams[f"llama.cpp {name}, {lab.human(file.stat().st_size)}{', flash attention' * flash}"] = (
+            peer.stream
+        )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+    for name, stream in streams.items():
+        print(f"  {name}: {tokenizer.decode(list(itertools.islice(stream(prompt), 8)))!r}")
+    _race(
+        {name: functools.partial(_stream_rate, s, prompt, 128) for name, s in streams.items()}, ours, rounds
+    )
+
+
+def memory(folder: Path, rounds: int) -> None:
+    path, prompt = quantized_file(folder), _prompt()
+
+    def warm_up() -> None:
+        """Run a toy of the same class, so that lazy imports are not counted as weights."""
+        config = transformers.AutoConfig.from_pretrained(NAME, num_hidden_layers=1, vocab_size=64)
+        toy = transformers.LlamaForCausalLM(config)
+        stow.quantize_(toy, stow.IntxConfig())
+        _generate_rate(toy, [1, 2], 2)
+
+    def load_and_run() -> Any:
+        model = load(path)
+        _generate_rate(model, prompt, 8)
+        return model
+
+    usage = lab.probe(load_and_run, setup=warm_up)
+    print(
+        f"loading and generating 8 tokens adds {usage.anonymous / 2**20:.1f} MiB of anonymous memory, "
+        f"and {usage.file_backed / 2**20:.1f} MiB backed by the file"
+    )
