@@ -9,7 +9,6 @@ import struct
 import tarfile
 import zipfile
 from collections import OrderedDict
-from pathlib import Path
 
 import numpy as np
 import pytest

@@ -34,6 +34,7 @@ def test_by_folder_index_or_name(index):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_index_saved_by_an_editor(index, encoding):
     text = json.dumps(json.loads(index.read_text()), indent="\t", ensure_ascii=False)
+    text = text.replace("120", "NaN")
     index.write_text("\n" + text.replace('"m-', '".\\\\m-'), encoding, newline="\r\n")
     assert_same(stow.load(index), STATE)
 
@@ -43,6 +44,7 @@ def test_an_index_saved_by_an_editor(index, encoding):
     [
         (lambda names: names.update(c=names["a"]), "'c' in the shard 'm-00001.*lacks"),
         (lambda names: names.update(a=names["é"]), "'a' in the shard 'm-00002"),
+        (lambda names: names.pop("é"), "'m-00002.*holds 'é'"),
         (lambda names: names.pop("b"), "'m-00001.*holds 'b'"),
         (lambda names: names.update(a="gone.bin"), "'a' in the shard 'gone.bin', which is missing"),
         (lambda names: names.update(a="../x.bin"), "not a file inside"),
@@ -56,6 +58,13 @@ def test_an_index_that_disagrees(index, edit, says):
     index.write_text(json.dumps(document))
     with pytest.raises(stow.CheckpointError, match=says):
         stow.load(index.parent)
+
+
+@pytest.mark.parametrize("before", ["// mine\n", "```json\n", "{'a': 1, "])
+def test_an_index_that_is_not_quite_json(index, before):
+    index.write_text(before + index.read_text())
+    with pytest.raises(stow.CheckpointError, match=r"JSON.*line 1"):
+        stow.load(index)
 
 
 def test_a_bad_shard_or_a_missing_index_is_named(index):

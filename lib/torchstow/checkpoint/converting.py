@@ -125,7 +125,9 @@ class _Quantizer:
     def _encode(self, weight: torch.Tensor) -> dict[str, Any]:
         config, transposed = self._choice
         quantized: Any = IntxTensor.from_float(weight, config, transposed=transposed, name=self._name)
-        return stored.encode(cast(self._name, quantized, self._dtype) if self._dtype else quantized)
+        if self._dtype is not None:
+            quantized = cast(self._name, quantized, self._dtype)
+        return stored.encode(quantized)
 
     def _part(self, field: str) -> torch.Tensor:
         if field not in self._waiting:

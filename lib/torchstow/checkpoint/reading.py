@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchstow.checkpoint.subtree import Key, pick
 from torchstow.errors import TorchstowWarning
 from torchstow.formats.blocks import ChecksumError, FileBlock
 from torchstow.formats.index import Composite, Foreign, Index, is_tensor
@@ -15,7 +16,7 @@ from torchstow.formats.opening import File, collector_paused, naming, open_index
 from torchstow.formats.sizes import human
 from torchstow.formats.tensors import materialize
 from torchstow.formats.writing import Meter
-from torchstow.quant import stored
+from torchstow.quant import stored, torchao
 from torchstow.views.trees import map_tree, select
 
 _DECODE = "torchstow.quant.stored.decode"
@@ -34,6 +35,8 @@ def open_checkpoint(file: File) -> Iterator[Index]:
         if _DECODE in index.foreign:  # written by torch.save
             index.tree = map_tree(index.tree, lambda node: node, _unwrap)
             index.foreign.remove(_DECODE)
+        with reading(index.name):
+            torchao.adopt(index)
         yield index
 
 
@@ -121,11 +124,19 @@ def verify(path: File, *, progress: Meter | None = None) -> Verification:
         return result
 
 
-def load(path: File, *, device: torch.device | str = "cpu", mmap: bool = True, verify: bool = False) -> Any:
+def load(
+    path: File,
+    *,
+    device: torch.device | str = "cpu",
+    mmap: bool = True,
+    verify: bool = False,
+    key: Key | None = None,
+) -> Any:
     """Return the tree that a checkpoint holds. Nothing in the file is run.
 
     The format is found from the content: PyTorch's zip format and the one before it, TorchScript
-    archives, safetensors, and sharded sets of those. A pickled module gives its state dict. Any other
+    archives, safetensors, sharded sets of those, and ``torch.distributed.checkpoint`` folders, whose
+    tensors are put together in memory. A pickled module gives its state dict. Any other
     object of a class that Torchstow doesn't know becomes a :class:`Foreign` placeholder.
 
     Args:
@@ -135,6 +146,7 @@ def load(path: File, *, device: torch.device | str = "cpu", mmap: bool = True, v
             change. Data that is compressed, misaligned or bound for another device is read anyway.
             Whatever is read is also compared with its checksum.
         verify: Check all bytes first, and warn if the file has no checksums.
+        key: Return only this part: a key, a dotted path or a prefix to strip. The rest is not read.
 
     Raises:
         CheckpointError: The file is damaged, or no checkpoint. The message says which, and what to do.
@@ -149,4 +161,4 @@ def load(path: File, *, device: torch.device | str = "cpu", mmap: bool = True, v
         with naming(index.name), collector_paused():
             for guard in index.guards if target.type != "meta" else ():
                 guard()
-            return materialize(index.tree, device=target, mmap=mmap, leave=decode)
+            return materialize(pick(index.tree, key), device=target, mmap=mmap, leave=decode)

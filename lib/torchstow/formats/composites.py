@@ -24,12 +24,13 @@ from torchstow.formats.index import Composite, geometry
 from torchstow.formats.source import damaged
 from torchstow.views import storage_bytes
 
+STORAGES = (torch.UntypedStorage, torch.storage.TypedStorage)
+
 
 def take_apart(tensor: Any) -> Composite | None:
     """A live tensor or storage as a composite of live tensors; None if it is of no kind above."""
-    if not isinstance(tensor, torch.Tensor):
-        typed = not isinstance(tensor, torch.UntypedStorage)
-        dtype = tensor.dtype if typed else torch.uint8
+    if isinstance(tensor, STORAGES):
+        typed, dtype = not isinstance(tensor, torch.UntypedStorage), getattr(tensor, "dtype", torch.uint8)
         data = storage_bytes(private.untyped_storage(tensor)).view(QUANTIZED.get(dtype, (dtype,))[0])
         return Composite("storage", dtype, tuple(data.shape), (data, typed))
     if tensor.layout is torch.jagged:

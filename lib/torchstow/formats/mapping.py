@@ -20,7 +20,7 @@ _FAILED = ctypes.c_void_p(-1).value
 
 @functools.cache
 def _libc() -> ctypes.CDLL:
-    libc, region = ctypes.CDLL(None), [ctypes.c_void_p, ctypes.c_size_t]
+    libc, region = ctypes.CDLL(None), (ctypes.c_void_p, ctypes.c_size_t)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.munmap.argtypes = region

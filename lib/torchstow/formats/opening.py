@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from torchstow.errors import CheckpointError, UnsupportedError, listing
-from torchstow.formats import atomic, legacy, safetensors, shards, torchzip
+from torchstow.formats import atomic, distcp, legacy, safetensors, shards, torchzip
 from torchstow.formats.blocks import ChecksumError
 from torchstow.formats.index import Index
 from torchstow.formats.screening import IncompleteError
@@ -23,7 +23,9 @@ File = PathLike | IO[bytes]
 
 _READERS = {"zip": torchzip.read, "legacy": legacy.read, "safetensors": safetensors.read}
 # Formats that are a whole folder, by the file that marks one. The reader gets that file, open.
-FOLDER_READERS: dict[str, Callable[[Source], Index]] = {}
+FOLDER_READERS: dict[str, Callable[[Source], Index]] = {
+    distcp.METADATA: lambda source: distcp.read(source, reading)
+}
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # How a parser fails on a header that is not shaped as it should be.
@@ -84,6 +86,7 @@ def _in_folder(folder: Path) -> Path:
         if (folder / name).exists():
             return folder / name
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    distcp.refuse_parts(names)
     found = [name for name in names if name.endswith(shards.INDEX_SUFFIX)]
     found = found or [name for name in names if name.lower().endswith(_SUFFIXES)]
     if any("-of-0" in name for name in found):
@@ -112,6 +115,8 @@ def _resolve(path: Path) -> Path:
     if path.is_dir():
         with reading(str(path)):
             return _in_folder(path)
+    if path.suffix == distcp.SUFFIX and path.exists():
+        raise UnsupportedError(f"{path}: It is one rank's part of a distributed checkpoint. Open its folder.")
     return path
 
 

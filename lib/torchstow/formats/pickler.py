@@ -12,10 +12,11 @@ import torch
 from torchstow._private import serialization as private
 from torchstow.errors import CheckpointError, UnsupportedError
 from torchstow.formats.blocks import Block
+from torchstow.formats.composites import STORAGES
 from torchstow.formats.dtypes import STORAGE_CLASSES
 from torchstow.formats.index import PLAIN, Composite, Foreign, Stored, Traits, is_tensor, with_traits
 from torchstow.formats.packing import pack
-from torchstow.formats.tensors import STORAGES, Describer
+from torchstow.formats.tensors import Describer
 from torchstow.views import is_dense
 from torchstow.views.layout import row_major
 from torchstow.views.trees import ATOMS, collect, dotted, map_tree, walk
@@ -157,7 +158,7 @@ class _Pickler(pickle.Pickler):
             return self._tensor(node, False)
         if traits.parameter:
             function, plain = self._tensor(node, False)
-            args = (_Reduced(function, *plain), traits.requires_grad, OrderedDict())
+            args: tuple[Any, ...] = (_Reduced(function, *plain), traits.requires_grad, OrderedDict())
             if traits.attributes:
                 return private.REBUILD_PARAMETER_WITH_STATE, (*args, traits.attributes)
             return private.REBUILD_PARAMETER, args
@@ -200,7 +201,8 @@ class _Pickler(pickle.Pickler):
             stride = data.stride if data.shape == node.shape else row_major(node.shape)
             place = (_Storage(data.block, node.dtype), data.offset, node.shape, stride)
             return private.REBUILD_QUANTIZED, (*place, (scheme, *scaling), False, OrderedDict())
-        return private.reduce_jagged(*node.parts, grad)
+        values, offsets, lengths, dim = node.parts
+        return private.reduce_jagged(values, offsets, lengths, dim, grad)
 
 
 def dump(tree: Any) -> tuple[bytes, list[Block]]:

@@ -60,6 +60,8 @@ def _meta(_: Unpickler, revive: Revive, *args: Any) -> Composite:
 
 def _sparse(_: Unpickler, revive: Revive, layout: Any, data: Any) -> Composite:
     layout, data = revive(layout), revive(data)
+    values: Any
+    shape: Any
     _expect(torch.layout, layout)
     if layout is torch.sparse_coo:
         indices, values, shape, coalesced = data if len(data) == 4 else (*data, None)

@@ -113,6 +113,7 @@ class _Reviver:
 
     def _call(self, node: Call, depth: int) -> Any:
         name, args = node.name, node.args
+        new: Any
         if name in ("copyreg._reconstructor", "copyreg.__newobj__") and args and name_of(args[0]):
             name, args = args[0].name, args[2 if name.endswith("reconstructor") else 1 :]
         if name in _FROM_TYPE:

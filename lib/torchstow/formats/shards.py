@@ -9,7 +9,7 @@ import re
 import secrets
 import zlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -34,7 +34,7 @@ def index_of(path: Path) -> Path:
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if found.setdefault(key, value) is not value and found[key] != value:
             raise DamagedFileError(f"It gives {key!r} twice, with different values. Keep the right one.")
     return found
 
@@ -69,6 +69,18 @@ def _shard_path(folder: Path, key: str, name: Any) -> Path:
     return folder / relative
 
 
+def _forgotten(named: Collection[Path]) -> list[Path]:
+    """Files that are numbered as shards of the same set, but that the index never mentions."""
+    first = next(iter(named))
+    numbered = re.fullmatch(r"(.*-)\d+(-of-\d+.*)", first.name)
+    if not numbered:
+        return []
+    pattern = re.compile(re.escape(numbered[1]) + r"\d+" + re.escape(numbered[2]))
+    return sorted(
+        path for path in first.parent.iterdir() if pattern.fullmatch(path.name) and path not in named
+    )
+
+
 def _checksum(keys: Any, tree: Any) -> int:
     return zlib.crc32(json.dumps([sorted(keys), tree], sort_keys=True).encode())
 
@@ -86,6 +98,9 @@ def read(source: Source, open_file: Callable[[Path], Index]) -> Index:
         if not isinstance(name, str) or name not in paths:
             paths[name] = _shard_path(folder, key, name)
         wanted.setdefault(paths[name], []).append(key)
+    for path in _forgotten(wanted.keys()):
+        with open_file(path) as shard:
+            _check_shard(shard, path.name, [], {})
     tensors: dict[str, Any] = {}
     index = Index("sharded", tensors, [source], [])
     with ExitStack() as on_failure:

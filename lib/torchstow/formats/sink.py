@@ -21,7 +21,8 @@ class Sink:
     def write_block(self, block: Block) -> int:
         """Write at the current position, and return the CRC-32."""
         crc = 0
-        for chunk in map(memoryview, block.pieces()):
+        for data in block.pieces():
+            chunk = memoryview(data)
             for at in range(0, len(chunk), _PIECE):
                 piece = chunk[at : at + _PIECE]
                 crc = zlib.crc32(piece, crc)

@@ -25,7 +25,7 @@ VERSION = 1
 USE_ZIP = "Save to a single .pt file instead, or leave it out (key= picks a subtree)."
 
 _RESERVED = "__metadata__"
-_SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _TAGS = {kind: tag for tag, kind in _SEQUENCES.items()}
 _MAPPINGS = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _SCALARS: dict[str, Callable[[Any], Any]] = {
@@ -40,7 +40,7 @@ _SCALARS: dict[str, Callable[[Any], Any]] = {
 
 def check_version(version: Any) -> None:
     if type(version) is not int or version < 1:
-        raise damaged("its Torchstow metadata has no version")
+        raise damaged("the version of its Torchstow metadata is missing, or not a whole number")
     if version > VERSION:
         raise UnsupportedError(
             f"Its Torchstow metadata is format version {version}, and this Torchstow reads versions up to "
@@ -135,12 +135,12 @@ def join(description: Any, tensors: dict[str, Any]) -> Any:
 
 
 def _decode(node: Any, take: Callable[[str], Any], depth: int) -> Any:
-    if type(node) is not list and type(node) is not dict:
+    if not isinstance(node, list | dict):
         return node
     if depth > MAX_DEPTH:
         raise too_deep()
     depth += 1
-    if type(node) is list:
+    if isinstance(node, list):
         return [_decode(item, take, depth) for item in node]
     ((tag, value),) = (item for item in node.items() if item[0] != "attributes")
     if tag == "tensor":

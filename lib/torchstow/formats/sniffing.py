@@ -66,7 +66,9 @@ def sniff(source: Source) -> str:
         return "zip"
     if any(magic in head[:32] for magic in _LEGACY_MAGIC):
         return "legacy"
-    if re.match(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}\{[\s\0]*(\"|\}|'|/|$)", head):
+    if re.match(
+        rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}((//|```).*\s*)?\{[\s\0]*(\"|\}|'|/|$)", head
+    ):
         return "json"
     if len(head) < 4 or (len(head) < 16 and not head.decode("latin-1").strip().isprintable()):
         raise truncated(f"it has only {len(head)} bytes")

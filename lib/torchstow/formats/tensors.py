@@ -8,13 +8,11 @@ from torch import nn
 
 from torchstow._private.serialization import set_lazy_signs
 from torchstow.formats.blocks import Block, MemoryBlock
-from torchstow.formats.composites import put_together, take_apart
+from torchstow.formats.composites import STORAGES, put_together, take_apart
 from torchstow.formats.index import PLAIN, Composite, Stored, Traits
 from torchstow.views import is_dense
 from torchstow.views.layout import measure
 from torchstow.views.trees import Mapper
-
-STORAGES = (torch.UntypedStorage, torch.storage.TypedStorage)
 
 
 def settable(attributes: Any, cls: type) -> dict[str, Any]:

@@ -28,7 +28,7 @@ CONSTANTS: dict[str, Any] = {
     "builtins.Ellipsis": ...,
 }
 LAYOUTS = {str(value): value for value in vars(torch).values() if isinstance(value, torch.layout)}
-_FACTORIES = {f"builtins.{cls.__name__}": cls for cls in (list, dict, set, int, float, str)}
+_FACTORIES: dict[str, type] = {f"builtins.{cls.__name__}": cls for cls in (list, dict, set, int, float, str)}
 _FACTORIES |= {"builtins.long": int, "builtins.unicode": str}
 
 Builder = Callable[[Any], Any]

@@ -1,0 +1,162 @@
+``torchstow``, or ``python -m torchstow``, has four commands. Each takes a file in any format that
+:func:`torchstow.load` reads, a folder, or a shard index, and each has ``--help`` and ``--json``. Long work
+shows a progress bar on a terminal.
+
+.. code-block:: bash
+
+    torchstow inspect last.ckpt
+    torchstow verify runs/*.ckpt
+    torchstow convert last.ckpt model.safetensors --key model --dtype bf16
+    torchstow diff last.ckpt model.safetensors --first-key model --ignore-dtype --rtol 0.01
+
+The examples below call the same entry point from Python, on this file:
+
+.. run::
+
+    import contextlib, shlex, sys
+    import torch
+    from torchstow.cli import main
+
+    def torchstow(line):
+        with contextlib.redirect_stderr(sys.stdout):
+            print("exit code", main(shlex.split(line)))
+
+    torch.manual_seed(0)
+    torch.save({"model": torch.nn.Linear(64, 32).state_dict(), "epoch": 3}, "last.ckpt")
+
+inspect
+-------
+
+It lists the first 100 tensors, or with ``--all`` every one. ``--json`` prints the attributes of
+:class:`torchstow.Report`.
+
+.. claim:: The inspect command reports a file's format, tensors, memory, waste and plain values.
+
+    >>> torchstow("inspect last.ckpt")  # doctest: +NORMALIZE_WHITESPACE
+    last.ckpt
+      format     zip, ... KiB
+      tensors    2, with 2,080 values
+      dtypes     float32 (8.1 KiB)
+      memory     8.1 KiB; all can be mapped
+      wasted     0 B
+      checksums  yes
+      devices    cpu
+      values     epoch=3
+    <BLANKLINE>
+      tensor        dtype    shape        size  notes
+      model.weight  float32  [32, 64]  8.0 KiB
+      model.bias    float32  [32]        128 B
+    exit code 0
+
+verify
+------
+
+A checksum finds accidents. It is no signature: whoever changes a file on purpose can change its checksums.
+
+.. claim:: The verify command tells good files from those that have no checksums, and exits with the worst result.
+
+    >>> torch.save(torch.ones(4), "old.pt", _use_new_zipfile_serialization=False)
+    >>> torchstow("verify last.ckpt old.pt")
+    last.ckpt: good; 8.1 KiB of tensors match their checksums
+    old.pt: unverifiable; its structure is sound, but 16 B of tensors have no checksum
+    exit code 4
+
+convert
+-------
+
+A target that ends in ``.safetensors`` gets that format, a folder gets ``model.safetensors``, and any other
+name gets PyTorch's zip format.
+
+.. list-table::
+    :header-rows: 1
+
+    * - Option
+      - Meaning
+    * - ``--key KEY``
+      - Keep only this part: a key, a dotted path such as ``ema.model``, or a prefix to strip.
+    * - ``--dtype DTYPE``
+      - Cast floats to ``float32``, ``bfloat16``, ``float16`` or ``float64``. ``bf16`` and the like work too.
+    * - ``--max-shard-size SIZE``
+      - Split the target. ``5GB`` counts in thousands, ``500MiB`` in 1024s. Without it, shards are merged.
+    * - ``--bits N``
+      - Quantize every float matrix named ``weight`` to 1 to 8 bits.
+    * - ``--group-size N``
+      - Weights that share a scale: 32 unless given, or ``channel``.
+    * - ``--zero-point``
+      - Give each group a zero point.
+    * - ``--layer PATTERN=BITS``
+      - Other bits, or ``float``, for the layers whose names match. Can be repeated.
+
+.. claim:: The convert command picks, quantizes and changes format in one pass.
+
+    >>> torchstow("convert last.ckpt small.safetensors --key model --bits 4")
+    small.safetensors: safetensors, 2 tensors, ... KiB
+    exit code 0
+
+diff
+----
+
+Values agree if they are within ``--atol`` plus ``--rtol`` times the first one; both are 0 unless given.
+``--ignore-dtype`` compares only the values of tensors whose dtype or quantization differs. ``--first-key``
+and ``--second-key`` pick a part of either file.
+
+.. claim:: The diff command compares keys, dtypes and values across formats, and exits with 1 if they differ.
+
+    >>> torchstow("diff last.ckpt small.safetensors --first-key model")
+    dtype   weight: float32 against float32 (4-bit, group 32)
+    value   weight: ... of 2,048 values differ, by at most 0.0...
+    2 differences
+    exit code 1
+    >>> torchstow("diff last.ckpt small.safetensors --first-key model --ignore-dtype --atol 0.02")
+    no differences
+    exit code 0
+
+Exit codes
+----------
+
+==== ==========================================================================================
+0    Success; for ``diff``, no difference.
+1    ``diff`` found differences.
+2    The command line is wrong.
+3    A file is damaged.
+4    ``verify`` found no damage, but a file has no checksums.
+5    Refused: not a checkpoint, no such key, or a value that the target cannot hold.
+6    A file is missing, or the system refused: permissions, disk space, memory.
+130  Interrupted, by Ctrl-C or ``SIGTERM``. An existing target is whole.
+141  The reader of the output went away, as after ``| head``.
+==== ==========================================================================================
+
+.. claim:: Bad input gets one line that says what the file is and what to do.
+
+    >>> _ = open("model.bin", "wb", buffering=0).write(b"version https://git-lfs.github.com/spec/v1\n")
+    >>> torchstow("inspect model.bin")
+    torchstow: model.bin: The file is a Git LFS pointer, not the weights that it points to. Run `git lfs pull`, or download the file itself.
+    exit code 5
+
+Limits on reading
+-----------------
+
+These hold for the library too. They bound the memory and the depth that a small file can ask for. A file
+made for the purpose can still be slow to open, so a service should also set a time limit.
+
+=============================== ===============================================================
+Header (pickle, JSON, zip list) 512 MiB; a million tensors take about 150 MiB
+Tensors in one file             4,000,000
+Dimensions of a tensor          64
+Nesting                         200 levels
+Classes that a pickle names     10,000
+Entries of one tuple, unfolded  10,000,000; 1,000,000 in an object's arguments
+Entries in repeated branches    2,000,000, wherever each path gets a name, as in ``inspect``
+Decompressed data               1 GiB, or 100 times the file if that is more
+Decompressed header             16 MiB, or 100 times its stored size if that is more
+=============================== ===============================================================
+
+.. claim:: A file past a limit is refused with the limit that it passed.
+
+    >>> tree = []
+    >>> for _ in range(250):
+    ...     tree = [tree]
+    >>> torch.save(tree, "deep.pt")
+    >>> torchstow("inspect deep.pt")
+    torchstow: deep.pt: The tree is nested past the limit of 200 levels. Flatten it.
+    exit code 5

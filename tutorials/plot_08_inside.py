@@ -1,0 +1,168 @@
+"""
+What is inside a checkpoint
+===========================
+
+Take a ``.pt`` and a ``.safetensors`` file apart by hand, and learn what a file holds without loading it.
+
+**tl;dr** Both formats are a small description followed by raw bytes. In a ``.pt`` file the description
+is a pickle inside a zip; in safetensors it is JSON. :func:`torchstow.inspect` reads only the description,
+and reports tensors, sharing, wasted bytes and the memory that you will need.
+"""
+
+# %%
+# A zip of one pickle and many storages
+# -------------------------------------
+# Here is a checkpoint as a trainer might write it: a model, its optimizer, and a few rows kept from a
+# large batch for debugging. Any zip tool opens it. Each storage is a record under ``data/``, named by a
+# number and not compressed.
+
+import json
+import pickletools
+import zipfile
+
+import matplotlib.pyplot as plt
+import numpy as np
+import safetensors.torch
+import torch
+
+import torchstow as stow
+from torchstow import lab
+
+folder = lab.scratch()
+
+model = torch.nn.Linear(256, 256)
+optimizer = torch.optim.Adam(model.parameters())
+batch = torch.randn(4096, 256)
+model(batch).square().mean().backward()
+optimizer.step()
+
+state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "sample": batch[:4], "epoch": 3}
+torch.save(state, folder / "run.pt")
+
+archive = zipfile.ZipFile(folder / "run.pt")
+for record in archive.infolist():
+    print(f"{record.filename:<30}{record.file_size:>10,}")
+
+assert all(record.compress_type == zipfile.ZIP_STORED for record in archive.infolist())
+assert archive.read("run/data/0") == model.weight.detach().numpy().tobytes()
+
+# %%
+# The pickle says what the bytes mean
+# -----------------------------------
+# A storage has no name, dtype or shape. Those are in ``data.pkl``, a program for a small stack machine.
+# ``pickletools`` lists a pickle without running it. The one below, for a single tensor, reads: call
+# ``_rebuild_tensor_v2`` on float storage ``'0'``, at offset 0, with shape (2, 3) and strides (3, 1).
+
+torch.save(torch.ones(2, 3), folder / "one.pt")
+program = pickletools.optimize(zipfile.ZipFile(folder / "one.pt").read("one/data.pkl"))
+steps = [(op.name, argument) for op, argument, _ in pickletools.genops(program)]
+for name, argument in steps:
+    print(f"{name:<12}{'' if argument is None else repr(argument)}")
+
+assert ("GLOBAL", "torch._utils _rebuild_tensor_v2") in steps
+assert [argument for name, argument in steps if name == "BININT1"] == [6, 0, 2, 3, 3, 1]
+
+# %%
+# Safetensors is a table of contents
+# ----------------------------------
+# A safetensors file begins with the length of a JSON header, in eight bytes. The header gives each
+# tensor's dtype, shape and byte range, which is enough to read one with NumPy alone.
+
+safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
+data = (folder / "model.safetensors").read_bytes()
+
+length = int.from_bytes(data[:8], "little")
+header = json.loads(data[8 : 8 + length])
+begin, end = header["weight"]["data_offsets"]
+weight = np.frombuffer(data[8 + length :][begin:end], "<f4").reshape(header["weight"]["shape"])
+print(header)
+
+assert np.array_equal(weight, model.weight.detach().numpy())
+
+# %%
+# The header has no place for strides, nesting or plain values, so the library refuses the training state.
+
+try:
+    safetensors.torch.save_file(state, folder / "run.safetensors")
+except ValueError as error:
+    print(error)
+
+assert not (folder / "run.safetensors").exists()
+
+# %%
+# Looking without loading
+# -----------------------
+# ``map_location="meta"`` gives a ``.pt`` file's shapes and dtypes without its data. Adding up those
+# tensors does not explain this file's size, though.
+
+outline = torch.load(folder / "run.pt", map_location="meta")
+moments = [tensor for entry in outline["optimizer"]["state"].values() for tensor in entry.values()]
+shown = sum(tensor.nbytes for tensor in [*outline["model"].values(), *moments, outline["sample"]])
+size = (folder / "run.pt").stat().st_size
+print(f"the tensors add up to {lab.human(shown)}, and the file is {lab.human(size)}")
+
+assert size > 5 * shown
+
+# %%
+# One call for any format
+# -----------------------
+# :func:`torchstow.inspect` reads the description of any checkpoint, and works out which stored bytes no
+# tensor uses. From a shell, it is ``torchstow inspect run.pt``.
+
+report = stow.inspect(folder / "run.pt")
+report
+
+# %%
+# The waste is the rest of the batch, which came along with the four rows (see :doc:`plot_03_views`).
+# Adam's two running averages take twice the model's size.
+
+parts = {
+    part: sum(info.nbytes for info in report.tensors if info.name.startswith(part))
+    for part in ("model", "optimizer", "sample")
+}
+parts["used by no tensor"] = report.wasted_bytes
+parts["pickle and zip"] = report.file_bytes - report.memory_bytes
+
+fig, ax = lab.figure(
+    "Bar chart of where a checkpoint's 5 MB go. Over 4 MB is used by no tensor; the optimizer takes "
+    "twice as much as the model, and the description a few kB.",
+    height=2.8,
+)
+lab.bars(
+    ax,
+    {name: nbytes / 1e6 for name, nbytes in parts.items()},
+    title="Where the bytes of run.pt go",
+    xlabel="size (MB)",
+    colors=[lab.BLUE, lab.BLUE, lab.BLUE, lab.ORANGE, lab.GREY],
+    label=lambda megabytes: lab.human(megabytes * 1e6),
+)
+plt.show()
+
+assert report.wasted_bytes == batch[4:].nbytes
+assert round(parts["optimizer"] / parts["model"], 2) == 2
+assert sum(parts.values()) == size
+
+# %%
+# Try your own
+# ------------
+# In the notebook, type the path of any checkpoint to see what is in it and how to load it.
+
+lab.explore_checkpoint(folder / "run.pt")
+
+# %%
+# Exercise
+# --------
+# :func:`torchstow.save` does write the whole training state as safetensors. Find where it puts ``epoch``.
+# Can the safetensors library still read the weight?
+#
+# Solution
+# ~~~~~~~~
+# The header may have a ``__metadata__`` entry of free text. The tree and its plain values go there, and
+# each tensor is an ordinary entry under its dotted name.
+
+stow.save(state, folder / "run.safetensors")
+
+with safetensors.safe_open(folder / "run.safetensors", "pt") as file:
+    assert '["epoch",3]' in file.metadata()["torchstow"]
+    assert torch.equal(file.get_tensor("model.weight"), model.weight)
+assert stow.load(folder / "run.safetensors")["epoch"] == 3

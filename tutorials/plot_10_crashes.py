@@ -1,0 +1,213 @@
+"""
+Surviving crashes and corruption
+================================
+
+Why a failed save destroys the last good checkpoint, and why a damaged one loads without a word.
+
+**tl;dr** ``torch.save`` empties the old file before it writes the new one, and ``torch.load`` never looks
+at a checksum. Write to a temporary name, sync, and rename; check the bytes when you resume.
+:func:`torchstow.save` and ``load(verify=True)`` do both.
+"""
+
+# %%
+# A failed save takes the old file with it
+# ----------------------------------------
+# A job can be killed, a disk can fill, or, as here, the state can hold something that cannot be pickled.
+# By then ``torch.save`` has already emptied the file.
+
+import os
+import random
+import threading
+import zipfile
+from collections import Counter
+
+import matplotlib.pyplot as plt
+import safetensors.torch
+import torch
+
+import torchstow as stow
+from torchstow import lab
+
+folder = lab.scratch()
+path = folder / "last.pt"
+weights = torch.nn.Linear(64, 64).state_dict()
+
+
+def survives_a_failed_save(save):
+    save({"model": weights, "epoch": 1}, path)
+    try:
+        save({"model": weights, "epoch": 2, "logger": threading.Lock()}, path)
+    except Exception as error:
+        print("saving: ", error)
+    try:
+        return torch.load(path)["epoch"] == 1
+    except RuntimeError as error:
+        print("loading:", str(error)[:80])
+        return False
+
+
+assert not survives_a_failed_save(torch.save)
+
+# %%
+# Write, sync, rename
+# -------------------
+# A rename within one folder is atomic: the name points to the old file or to the new one. The first
+# ``fsync`` puts the data on the disk before the name changes, which matters in a power cut. The second
+# makes the rename itself last.
+
+
+def save_by_rename(state, path):
+    temporary = path.with_name(path.name + ".tmp")
+    with open(temporary, "wb") as file:
+        torch.save(state, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(temporary, path)
+    parent = os.open(path.parent, os.O_RDONLY)
+    os.fsync(parent)
+    os.close(parent)
+
+
+assert survives_a_failed_save(save_by_rename)
+assert (folder / "last.pt.tmp").exists()
+
+# %%
+# The recipe has loose ends. It leaves its temporary file behind, as the last line shows. It also resets
+# the file's permissions, replaces a symbolic link instead of its target, and cannot replace a set of
+# shards at once. :func:`torchstow.save` sees to those, and names the value that it could not save.
+
+(folder / "last.pt.tmp").unlink()
+path.chmod(0o640)
+
+assert survives_a_failed_save(stow.save)
+assert os.listdir(folder) == ["last.pt"] and path.stat().st_mode & 0o777 == 0o640
+
+# %%
+# Saving over a mapped file
+# -------------------------
+# A resume loop maps a checkpoint and later saves to the same name. ``torch.save`` empties the file that
+# the tensors live in, and the process dies with a bus error, so the next cell tries it in another process.
+# A rename leaves the old file's data in place for as long as anything maps it.
+
+
+def resume_with_torch(path):
+    torch.save(torch.load(path, mmap=True), path)
+
+
+big = {"table": torch.randn(1000, 1000)}
+torch.save(big, path)
+try:
+    lab.probe(resume_with_torch, path)
+except RuntimeError as error:
+    print(error)
+assert path.stat().st_size < big["table"].nbytes
+
+stow.save(big, path)
+mapped = stow.load(path)
+stow.save(mapped, path)
+stow.save({"table": torch.zeros(1)}, path)
+
+assert torch.equal(mapped["table"], big["table"])
+
+# %%
+# One flipped bit
+# ---------------
+# Disks, memory and networks flip bits now and then. A zip has a CRC-32 for each record, but ``torch.load``
+# does not check it, and safetensors has none. Flip one random bit in a file 200 times, and count what
+# each loader makes of it.
+
+
+def flip_and_load(save, load, name):
+    save(weights, folder / name)
+    good, rng, outcomes = (folder / name).read_bytes(), random.Random(0), Counter()
+    for _ in range(200):
+        bad = bytearray(good)
+        bad[rng.randrange(len(bad))] ^= 1 << rng.randrange(8)
+        (folder / name).write_bytes(bad)
+        try:
+            back = load(folder / name)
+        except Exception:
+            outcomes["refused"] += 1
+        else:
+            same = back.keys() == weights.keys() and all(torch.equal(back[k], weights[k]) for k in weights)
+            outcomes["loaded right" if same else "loaded wrong"] += 1
+    return outcomes
+
+
+def load_verified(path):
+    return stow.load(path, verify=True)
+
+
+results = {
+    "torch.load": flip_and_load(torch.save, torch.load, "a.pt"),
+    "safetensors": flip_and_load(safetensors.torch.save_file, safetensors.torch.load_file, "b.safetensors"),
+    "stow, verify=True\n.pt": flip_and_load(stow.save, load_verified, "c.pt"),
+    "stow, verify=True\n.safetensors": flip_and_load(stow.save, load_verified, "d.safetensors"),
+}
+
+fig, ax = lab.figure(
+    "Stacked bars of 200 bit flips for each loader. torch.load and safetensors load most of them wrong "
+    "without an error. With verify=True, none loads wrong.",
+    height=3.2,
+)
+left = torch.zeros(len(results))
+for outcome, color in [("loaded wrong", lab.RED), ("refused", lab.BLUE), ("loaded right", lab.GREY)]:
+    counts = torch.tensor([outcomes[outcome] for outcomes in results.values()])
+    ax.barh(list(results), counts, left=left, color=color, label=outcome)
+    left += counts
+ax.set(title="After one flipped bit", xlabel="files, of 200")
+ax.invert_yaxis()
+ax.grid(False, axis="y")
+ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
+plt.show()
+
+wrong = [outcomes["loaded wrong"] for outcomes in results.values()]
+assert min(wrong[:2]) > 150 and wrong[2:] == [0, 0]
+
+# %%
+# Which tensor is damaged?
+# ------------------------
+# The standard library can check a ``.pt`` file, and names a record. :func:`torchstow.verify` names the
+# tensor. A file without checksums is *unverifiable*, which is not the same as good.
+
+torch.save(weights, path)
+data = bytearray(path.read_bytes())
+data[data.index(weights["bias"].numpy().tobytes())] ^= 1
+path.write_bytes(data)
+
+record, message = zipfile.ZipFile(path).testzip(), ""
+try:
+    stow.verify(path)
+except stow.CheckpointError as error:
+    message = str(error).removeprefix(f"{path}: ")
+print(record, message, sep="\n")
+
+safetensors.torch.save_file(weights, folder / "plain.safetensors")
+
+assert record == "last/data/1" and "'bias'" in message
+assert stow.verify(folder / "plain.safetensors").status == "unverifiable"
+
+# %%
+# Exercise
+# --------
+# Write ``resume(folder)``, which loads the newest checkpoint that is whole.
+#
+# Solution
+# ~~~~~~~~
+# Every refusal of a file is a :class:`torchstow.CheckpointError`, so one ``except`` is enough.
+
+
+def resume(folder):
+    for candidate in sorted(folder.glob("epoch-*.pt"), reverse=True):
+        try:
+            return stow.load(candidate, verify=True)
+        except stow.CheckpointError:
+            print("skipped", candidate.name)
+    raise FileNotFoundError("no whole checkpoint")
+
+
+for epoch in (1, 2, 3):
+    stow.save({"model": weights, "epoch": epoch}, folder / f"epoch-{epoch:03}.pt")
+os.truncate(folder / "epoch-003.pt", 5000)
+
+assert resume(folder)["epoch"] == 2
