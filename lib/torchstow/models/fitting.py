@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchstow.errors import KeyMatchError, listing
+from torchstow.errors import KeyMatchError, UnsupportedError, listing
+from torchstow.formats.index import Foreign
 from torchstow.models import dtypes, slots
 from torchstow.models.dtypes import Origin, Override
 from torchstow.models.keys import Matched
@@ -36,6 +37,12 @@ class Fitting:
     def load(self, matched: Matched) -> None:
         """Fill the module's slots. The tensors that were there are not touched."""
         state = matched.state
+        for key, value in state.items():
+            if isinstance(value, Foreign) and id(self.expected.get(key)) in self.held:
+                raise UnsupportedError(
+                    f"{matched.saved_names[key]!r} is a {value.name!r}, which Torchstow does not run. Load "
+                    f"it with the library that wrote it, and save plain tensors."
+                )
         ties: dict[object, list[str]] = {}
         for key, target in self.expected.items():
             if id(target) in self.held:

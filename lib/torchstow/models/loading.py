@@ -158,7 +158,7 @@ def _undone_on_error(fitting: Fitting) -> Iterator[None]:
 
 
 def _check_keys(fitting: Fitting, saved_keys: list[str], strict: bool) -> None:
-    if fitting.expected and not fitting.loaded and len(fitting.missing) >= len(fitting.expected):
+    if fitting.missing and (not fitting.loaded or len(fitting.extra) == len(saved_keys)):
         raise KeyMatchError(
             f"No key matches. The checkpoint has {listing(saved_keys, 3) or 'none'}, and the model has "
             f"{listing(fitting.expected, 3)}. Check that they belong together, or map the keys with rename=."

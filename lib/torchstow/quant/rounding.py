@@ -59,7 +59,8 @@ def choose_grid(groups: Tensor, config: IntxConfig, importance: Tensor | None = 
     peak = groups.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
     unit = groups / peak  # so that no square overflows or vanishes
     if importance is None:
-        importance = unit.square() if config.bits > 2 else torch.ones_like(unit[:1])
+        # With one or two bits, clipping is the lesser evil. Zeros, which pad a group, never count.
+        importance = unit.square() if config.bits > 2 else unit.ne(0).float()
     weighted = importance * unit
     best = Grid(torch.zeros_like(peak), torch.full_like(peak, implied_zero(config.bits)))
     most = torch.zeros_like(peak)

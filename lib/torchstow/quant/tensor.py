@@ -192,7 +192,10 @@ class IntxTensor(Tensor):
         twin = self._remade(lambda part: deepcopy(part, memo))
         return torch.nn.Parameter(twin, False) if isinstance(self, torch.nn.Parameter) else twin
 
-    # The two methods by which torch.compile and torch.export see through the wrapper.
+    # The methods by which torch.compile and torch.export see through the wrapper.
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self.__tensor_flatten__(), self.device, [p.stride() for p in self._parts().values()]))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
         return list(self._parts()), (self.config, self._geometry[2:], self.dtype, self.transposed)
@@ -331,6 +334,8 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__setitem__: _set_item,
+    # Codes cannot learn. load_state_dict would unfreeze them, and torch.export then fails on the result.
+    Tensor.requires_grad_: lambda self, requires_grad=True: self if requires_grad else None,
     Tensor.tolist: lambda self: self.dequantize().tolist(),
     Tensor.numpy: lambda self, **options: self.dequantize().numpy(**options),
 }

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    # Workers share the cores, and threads that spin while they wait would starve each other.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Write a tree with stock torch.save, and give the path."""
+    paths = (tmp_path / f"saved-{number}.pt" for number in range(1000))
+
+    def save(tree):
+        path = next(paths)
+        torch.save(tree, path)
+        return path
+
+    return save
+
+
+@pytest.fixture(autouse=True)
+def _hub(request):
+    """Offline, tests that need the Hub are skipped. In CI they run, and fail."""
+    if request.node.get_closest_marker("hub") and not os.environ.get("CI"):
+        from torchstow import lab
+
+        try:
+            lab.require(hub="HuggingFaceTB/SmolLM2-135M-Instruct")
+        except lab.Unavailable as error:
+            pytest.skip(str(error))
