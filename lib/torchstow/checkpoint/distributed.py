@@ -150,6 +150,8 @@ def _keep_others(old: Path, new: Path) -> None:
 
 def save(state: Callable[[], Any], path: PathLike, max_shard_size: int | str | None) -> None:
     """Called on every rank. ``state`` gives the rank's tree."""
+    if not dist.is_initialized():
+        raise UnsupportedError("The ranks save DTensors together. Save before destroy_process_group().")
     first = dist.get_rank() == 0
     with ExitStack() as replacing:
         names: list[Any] = [None, None]

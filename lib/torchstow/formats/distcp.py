@@ -121,7 +121,8 @@ def tiles(shape: tuple[int, ...], boxes: list[Box]) -> bool:
 
 class _Folder:
     def __init__(self, metadata: Source, storage: dict[Any, Any], reading: Reading) -> None:
-        self.index = Index("distributed", None, [metadata], _Later(self._all_blocks), audits=[self._audit])
+        blocks: Any = _Later(self._all_blocks)
+        self.index = Index("distributed", None, [metadata], blocks, audits=[self._audit])
         self.files: dict[str, Source] = {}
         self.tensors: dict[Any, Stored] = {}  # keys whose chunks lie in the same places are tied
         self._folder, self._reading = Path(metadata.name).parent, reading

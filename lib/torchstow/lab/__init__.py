@@ -8,6 +8,7 @@ from torchstow.lab.memory import Reading, Usage, probe
 from torchstow.lab.model import Transformer, tiny_transformer, tokens
 from torchstow.lab.needs import Unavailable, require
 from torchstow.lab.plots import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, bars, figure, human
+from torchstow.lab.ranks import measure, on_ranks
 from torchstow.lab.widgets import explore_checkpoint, explore_quantization, explore_slices
 
 __all__ = [
@@ -27,7 +28,9 @@ __all__ = [
     "explore_slices",
     "figure",
     "human",
+    "measure",
     "old_file",
+    "on_ranks",
     "probe",
     "require",
     "scratch",

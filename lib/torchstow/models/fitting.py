@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Set
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -27,12 +28,17 @@ class Fitting:
         self.model, self.override, self.exempt = model, override, exempt
         self.expected: dict[str, Any] = model.state_dict(keep_vars=True)
         self.held = slots.registered(model)
+        self.device: torch.device | None = None  # where the module must go, if it is not the caller's choice
         self.missing: list[str] = []
         self.extra: list[str] = []
         self.loaded: dict[int, Tensor] = {}  # by the id of the tensor that it replaces
         self._origins: dict[int, Origin | None] = {}
         self._offered: dict[int, Tensor] = {}
         self._claims: dict[int, list[tuple[int, int]]] = {}
+
+    def together(self) -> AbstractContextManager[None]:
+        """A block whose errors reach every process that holds a part of the module."""
+        return nullcontext()
 
     def load(self, matched: Matched) -> None:
         """Fill the module's slots. The tensors that were there are not touched."""
@@ -50,7 +56,7 @@ class Fitting:
         for keys in ties.values():
             values = {matched.saved_names[key]: state[key] for key in keys if key in state}
             if values and all(isinstance(value, Tensor) for value in values.values()):
-                self._offer(keys, _agreed(values), state)
+                self._offer(keys, agreed(values), state)
         if torch.__future__.get_swap_module_params_on_conversion():
             # PyTorch will swap into whatever is in the slots, so give it stand-ins to spoil.
             for held in self.held.values():
@@ -89,7 +95,7 @@ class Fitting:
         if not values:
             held.put(held.tensor)
             return
-        value = _agreed(values)
+        value = agreed(values)
         if offered is None or slots.place(value) != slots.place(offered):
             value, self._origins[id(held.tensor)] = self._conform(held.name, value, held.tensor)
         if not value.is_meta:
@@ -157,7 +163,7 @@ class Fitting:
         """Move the values into the module's original tensor objects, and cast the ones it kept."""
         aliased = {id(tensor) for tensor in self.aliased() if not tensor.is_meta}
         for held, value in self._kept():
-            slots.overwrite(held, value)
+            self._overwrite(held, value)
         for key, value in self.loaded.items():
             held = self.held[key]
             dtypes.remember(held, self._origins.get(key))
@@ -165,7 +171,13 @@ class Fitting:
                 held.tensor.detach().copy_(value)
                 held.put(held.tensor)
             else:
-                slots.overwrite(held, value)
+                self._overwrite(held, value)
+
+    def _overwrite(self, held: Held, value: Tensor) -> None:
+        slots.overwrite(held, value)
+
+    def _cast(self, held: Held, dtype: torch.dtype) -> Tensor:
+        return cast(held.name, held.tensor, dtype)
 
     def _kept(self) -> list[tuple[Held, Tensor]]:
         """Tensors that the file lacks follow the loaded ones into their dtype, or the model can't run."""
@@ -181,7 +193,7 @@ class Fitting:
                     votes[built].most_common(1)[0][0] if built in votes else built
                 )
                 if is_castable(built) and is_castable(dtype) and dtype != built:
-                    kept.append((held, cast(held.name, held.tensor, dtype)))
+                    kept.append((held, self._cast(held, dtype)))
         return kept
 
 
@@ -189,7 +201,7 @@ def _kind(dtype: torch.dtype) -> str:
     return "float" if dtype.is_floating_point else "complex" if dtype.is_complex else "integer"
 
 
-def _agreed(values: dict[str, Tensor]) -> Tensor:
+def agreed(values: dict[str, Tensor]) -> Tensor:
     """The one value of a tie."""
     first, *others = values.values()
     if not all(slots.same_values(first, other) for other in others):

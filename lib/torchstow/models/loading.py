@@ -1,8 +1,9 @@
 """``load_model``: from a file and a constructor to a module that is ready to run or to train."""
 
+import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from torchstow import checkpoint
 from torchstow.checkpoint.subtree import Key, pick
 from torchstow.errors import KeyMatchError, TorchstowWarning, listing
 from torchstow.formats.opening import File
-from torchstow.models import dtypes, skeleton, slots
+from torchstow.models import dtypes, sharded, skeleton, slots
 from torchstow.models.dtypes import Override
 from torchstow.models.fitting import Fitting
 from torchstow.models.keys import Matcher, Rename, mismatch
@@ -44,6 +45,10 @@ def load_model(
     one common prefix, and tied keys that the file omits are resolved when there is only one reading.
     No tensor is left on the meta device.
 
+    If the module is sharded, with ``fully_shard`` or tensor parallelism, call this on every rank. Each
+    reads only its own slices, onto its mesh's device, and an error on one is raised on all. A checksum
+    covers more than a slice, so pass ``verify=True`` to have the slices checked.
+
     Args:
         build: A function of no arguments that returns the module. It is called again, with real
             parameters, if the constructor needs their values or the file lacks some. Or a module, real
@@ -66,23 +71,33 @@ def load_model(
         raise TypeError(f"build must be a module, or a function that returns one, not {type(build).__name__}")
     target, override = torch.device(device), Override(dtype)
     reads_all = quantize is not None or target.type != "cpu"
-    tree = pick(_load(path, verify, dtype, reads_all), key)
+    mapped = functools.cache(lambda: pick(_load(path, verify, dtype, reads_all), key))
 
     def fit(model: Any) -> Fitting:
         if not isinstance(model, nn.Module):
             raise TypeError(f"build must return a module, but returned {type(model).__name__}")
+        if quantize is not None:
+            sharded.refuse_quantizing(model)
         chosen = () if quantize is None else survey(model, quantize)
-        fitting = Fitting(model, override, {id(each.weight) for each in chosen if each.choice})
-        matched = Matcher(model, fitting.expected).match(tree, None if key is None else str(key), rename)
-        saved_keys = [*matched.saved_names.values(), *matched.outside]
-        with _undone_on_error(fitting):
+        exempt = {id(each.weight) for each in chosen if each.choice}
+        fitting: Fitting
+        reading: AbstractContextManager[Any]
+        if sharded.needs_slices(model, path):
+            fitting = sharded.SlicedFitting(model, override, exempt)
+            reading = fitting.reading(path, key, verify)
+        else:
+            fitting, reading = Fitting(model, override, exempt), nullcontext(mapped())
+        with _undone_on_error(fitting), reading as tree:
+            matched = Matcher(model, fitting.expected).match(tree, None if key is None else str(key), rename)
+            saved_keys = [*matched.saved_names.values(), *matched.outside]
             fitting.load(matched)
             _check_keys(fitting, saved_keys, strict)
         return fitting
 
     with skeleton.suspended():
         fitting = fit(build) if isinstance(build, nn.Module) else _built_and_fitted(build, fit)
-        with _undone_on_error(fitting):
+        target = fitting.device or target
+        with _undone_on_error(fitting), fitting.together():
             _check_nothing_on_meta(fitting)
             quantized = [] if quantize is None else _quantized(fitting, quantize, override)
             if fitting.missing or fitting.extra:

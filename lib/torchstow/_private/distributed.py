@@ -1,0 +1,107 @@
+"""What torch.distributed has no public word for. Nothing of it is imported until a DTensor exists."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def dtensor_class() -> Any:
+    """``DTensor``, or None if nobody has imported it, which takes a second, and so none can exist."""
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+
+
+def is_dtensor(node: object) -> bool:
+    cls = dtensor_class()
+    return cls is not None and isinstance(node, cls)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a DTensor, or all of any other tensor."""
+    return tensor.detach().to_local() if is_dtensor(tensor) else tensor
+
+
+def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The offsets and sizes of this rank's part of a DTensor, or None if that part is not one box."""
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    mesh, placements, held = tensor.device_mesh, tensor.placements, local(tensor)
+    if mesh.get_coordinate() is None:
+        return (0,) * tensor.ndim, (0,) * tensor.ndim
+    if not all(isinstance(placement, Replicate | Shard | _StridedShard) for placement in placements):
+        return None
+    sizes, offsets = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
+    if not held.numel() and not all(sizes):
+        return tuple(offsets), tuple(sizes)
+    if tuple(sizes) != held.shape:
+        return None
+    # FSDP over tensor parallelism splits a dimension twice. Other strided shards interleave their rows.
+    for dim in {placement.dim for placement in placements if isinstance(placement, _StridedShard)}:
+        shape = [size if d == dim else 1 for d, size in enumerate(tensor.shape)]
+        along = [p if getattr(p, "dim", None) == dim else Replicate() for p in placements]
+        rows = torch.arange(tensor.shape[dim], device="cpu").view(shape)
+        mine = distribute_tensor(rows, mesh, along, src_data_rank=None).to_local().flatten().tolist()
+        if mine != list(range(offsets[dim], offsets[dim] + sizes[dim])):
+            return None
+    return tuple(offsets), tuple(sizes)
+
+
+def stored_at(result: Any) -> tuple[str, int, int]:
+    """The file, offset and length of what ``FileSystemWriter`` reports having written."""
+    info = result.storage_data
+    return info.relative_path, info.offset, info.length
+
+
+def failures(error: Any) -> Iterable[tuple[int, BaseException]]:
+    """Each failed rank of a ``CheckpointException``, and what it raised."""
+    return [(rank, raised) for rank, (raised, _trace) in error.failures.items()]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    """Whether a module has DTensors. FSDP swaps plain tensors in for a while, so it is asked apart."""
+    if dtensor_class() is None:
+        return False
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    return any(isinstance(part, fsdp) for part in module.modules()) or any(
+        map(is_dtensor, (*module.parameters(), *module.buffers()))
+    )
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(getattr(hook, "hook", hook), "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def prefixes_with_load_hooks(model: nn.Module) -> tuple[str, ...]:
+    """The key prefixes of the modules that may rewrite a state dict before they load it."""
+    return tuple(
+        f"{name}." if name else ""
+        for name, module in model.named_modules(remove_duplicate=False)
+        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        or not all(map(_is_fsdps, module._load_state_dict_pre_hooks.values()))
+    )
+
+
+@contextmanager
+def fsdp_unaware(model: nn.Module) -> Iterator[None]:
+    """Keep FSDP from adopting what ``load_state_dict`` assigns, which may yet be undone."""
+    before = {module: module._load_state_dict_post_hooks for module in model.modules()}
+    try:
+        for module, hooks in before.items():
+            others = {number: hook for number, hook in hooks.items() if not _is_fsdps(hook)}
+            module._load_state_dict_post_hooks = others
+        yield
+    finally:
+        for module, hooks in before.items():
+            module._load_state_dict_post_hooks = hooks
+
+
+def tell_fsdp(model: nn.Module) -> None:
+    """Have FSDP adopt the parameters' new memory, as it does after ``load_state_dict``."""
+    for module in model.modules():
+        for hook in filter(_is_fsdps, module._load_state_dict_post_hooks.values()):
+            hook(module, None)

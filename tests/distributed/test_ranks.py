@@ -1,0 +1,87 @@
+"""Real ranks, started by torchrun. A launch costs seconds, so each runs many checks."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint.format_utils as stock
+
+import rank_loading as loading
+import rank_saving as saving
+import torchstow as stow
+from rank_tools import assert_holds, assert_same, reference, run
+from torchstow.lab import on_ranks
+
+pytestmark = pytest.mark.slow
+
+GOLDEN = Path(__file__).parents[1] / "golden" / "distributed-1"
+
+
+def launch(count, folder, *checks):
+    assert on_ranks(count, run, folder, *checks) == [[check.__name__ for check in checks]] * count
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_two_ranks_train_and_save_and_one_or_three_resume(tmp_path):
+    launch(
+        2,
+        tmp_path,
+        saving.train_and_save,
+        saving.an_optimizer_of_other_parameters_is_refused,
+        saving.a_tree_comes_back_as_it_was_saved,
+        saving.values_that_differ_between_ranks_are_reported,
+        saving.a_save_replaces_the_checkpoint_and_keeps_other_files,
+        saving.a_save_error_on_one_rank_is_raised_on_all,
+        saving.private_apis_hold,
+        loading.a_function_may_shard_and_keeps_its_buffers,
+        loading.a_buffer_on_meta_is_named_and_the_model_can_be_loaded_afterwards,
+        loading.a_model_that_has_run_is_refilled_in_place,
+        loading.keys_are_matched_as_on_one_machine,
+        loading.load_hooks_run,
+        loading.dtypes_are_kept_or_overridden,
+        loading.quantizing_is_refused_and_a_quantized_file_is_dequantized,
+        loading.a_rank_reads_only_its_slice,
+        loading.tensor_parallelism_loads_and_saves,
+    )
+    launch(1, tmp_path, saving.resume, saving.stock_code_resumes_from_ours)
+    launch(
+        3,
+        tmp_path,
+        saving.resume,
+        saving.stock_code_resumes_from_ours,
+        loading.every_format_fills_a_sharded_model,
+        loading.any_placement_loads_from_any_other,
+        loading.a_load_error_on_one_rank_is_raised_on_all,
+    )
+
+    # And in a plain process, with no ranks at all.
+    truth = torch.load(tmp_path / "truth.pt")
+    assert_same(stow.load(tmp_path / "ours"), truth)
+    for name in ("ours", "stock", "stock-named"):
+        assert stow.verify(tmp_path / name)
+        model = stow.load_model(reference, tmp_path / name)
+        saving.assert_resumed(model, stow.load_optimizer(saving.adam(model), tmp_path / name), tmp_path)
+    stock.dcp_to_torch_save(tmp_path / "ours", tmp_path / "merged.pt")
+    merged = torch.load(tmp_path / "merged.pt")
+    model.load_state_dict(merged["model"])
+    assert_holds(model, truth["model"])
+
+
+def test_meshes_of_two_dimensions(tmp_path):
+    launch(4, tmp_path, loading.meshes_of_two_dimensions_load_and_save)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, victim):
+    folder = shutil.copytree(GOLDEN, tmp_path / "run")
+    with pytest.raises(RuntimeError, match="SIGKILL"):
+        on_ranks(2, saving.die_in_mid_save, folder, victim)
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == {
+        file.name: file.read_bytes() for file in GOLDEN.iterdir()
+    }
+    assert stow.verify(folder)
+    if victim == 0:  # nobody was left to clean up, so the half-written folder shows when it died
+        (leftover,) = set(os.listdir(tmp_path)) - {"run"}
+        assert 0 < (tmp_path / leftover / "__0_0.distcp").stat().st_size < 2 << 17
