@@ -39,7 +39,7 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
   const Weight& w = job.weight;
   // Work is counted in multiplications. Fetching and unpacking a weight costs about as much as three.
   const double work = double(w.rows) * double(w.columns) * double(job.tokens + 3);
-  const int64_t workers = workers_for(pool, work, 1 << 17);
+  const int64_t workers = workers_for(pool, work, 1 << 18);
 
   // Tasks are long enough to stream memory at full speed, and come in equal shares per worker.
   const int64_t shares = workers == 1 ? 1 : int64_t(std::clamp(work / double(workers << 23), 1.0, 64.0));

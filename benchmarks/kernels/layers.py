@@ -49,15 +49,22 @@ def floats(weight: Tensor, copies: int, dtype: torch.dtype) -> Runner:
     return _each([_module(weight.to(dtype, copy=True)) for _ in range(copies)], dtype)
 
 
-class _Op(nn.Module):
+class _Packed(nn.Module):
     """ATen's ops are called through a module too, as a model would call them."""
 
-    def __init__(self, op: Callable[..., Tensor], *arguments: Any) -> None:
+    def __init__(self, codes: Tensor, scales: Tensor) -> None:
         super().__init__()
-        self.op, self.arguments = op, copy.deepcopy(arguments)
+        self.codes, self.scales = nn.Buffer(codes.clone()), nn.Buffer(scales.clone())
 
+
+class _Int4(_Packed):
     def forward(self, x: Tensor) -> Tensor:
-        return self.op(x, *self.arguments)
+        return torch._weight_int4pack_mm_for_cpu(x, self.codes, GROUP, self.scales)
+
+
+class _Int8(_Packed):
+    def forward(self, x: Tensor) -> Tensor:
+        return torch._weight_int8pack_mm(x, self.codes, self.scales)
 
 
 def _round(weight: Tensor, bits: int, group: int) -> tuple[Tensor, Tensor]:
@@ -73,8 +80,7 @@ def aten_int4(weight: Tensor, copies: int) -> Runner | None:
     codes, scales = _round(weight, 4, GROUP)
     packed = torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.flatten(1).int() + 8, 1)
     grid = torch.stack([scales.T, torch.zeros_like(scales.T)], dim=-1).bfloat16()
-    op = torch._weight_int4pack_mm_for_cpu
-    return _each([_Op(op, packed, GROUP, grid) for _ in range(copies)], torch.bfloat16)
+    return _each([_Int4(packed, grid) for _ in range(copies)], torch.bfloat16)
 
 
 def aten_int8(weight: Tensor, copies: int) -> Runner | None:
@@ -82,7 +88,7 @@ def aten_int8(weight: Tensor, copies: int) -> Runner | None:
         return None
     codes, scales = _round(weight, 8, weight.shape[1])
     arguments = (codes.flatten(1).to(torch.int8), scales.flatten().bfloat16())
-    return _each([_Op(torch._weight_int8pack_mm, *arguments) for _ in range(copies)], torch.bfloat16)
+    return _each([_Int8(*arguments) for _ in range(copies)], torch.bfloat16)
 
 
 def torchao(weight: Tensor, copies: int) -> Runner | None:

@@ -62,19 +62,31 @@ void unpack_panel(const Weight& w, int64_t block, int64_t column, int step, Digi
   GroupCursor group(w, block, column);
   const int64_t steps = panel.steps = ceil_div(columns, step);
   for (int64_t s = 0; s < steps; ++s, group.advance(w, step)) {
+    prefetch(w.scales, (group.at + kPanelColumns / kChunkColumns * kBlockRows) << (1 + w.wide_scales));
     const Block scales = load_scales(w, group.at);
     for (int p = 0; p < kParts; ++p) panel.scales[s].part[p] = scales.part[p] * place;
   }
 }
 
+// Fetches the next panel's packed codes a little at each step, while this panel is being multiplied.
+struct Lookahead {
+  const uint8_t* codes;
+  int64_t ahead, pace;  // bytes; a step fetches two paces, and a pace is a cache line at most
+
+  STOW_INLINE void step() {
+    prefetch(codes, ahead += pace);
+    prefetch(codes, ahead += pace);
+  }
+};
+
 // The innermost loop: a panel times Tokens tokens, with every integer sum in a register.
-// Meanwhile it fetches one line of the next panel's packed codes a step.
 template <int Quads, int Tokens>
 __attribute__((noinline)) void multiply_tile(const Panel& panel, const uint8_t* codes, int64_t stride,
-                                             Block* totals, uintptr_t upcoming) {
+                                             Block* totals, Lookahead& lookahead) {
   const int64_t steps = panel.steps;
+  Lookahead next = lookahead;
   for (int64_t s = 0; s < steps; ++s, codes += 4 * Quads) {
-    prefetch(reinterpret_cast<const void*>(upcoming), s * kLineBytes);
+    next.step();
     Sum sums[Tokens][kParts] = {};
     unroll<Quads>([&](auto j) STOW_LAMBDA {
       Words q[kParts];
@@ -96,6 +108,7 @@ __attribute__((noinline)) void multiply_tile(const Panel& panel, const uint8_t* 
                          STOW_LAMBDA { totals[t].part[p] += to_floats(Isa::widen(sums[t][p])) * scales; });
     });
   }
+  lookahead = next;
 }
 
 // Calls f(first token, tile size) to cover `tokens` with the largest tiles that fit.
@@ -139,21 +152,21 @@ void multiply_block(const Job& job, int64_t block, int64_t first_token, int64_t 
   Panel panel;
   Block totals[kMostTokens], row_sums = {};
   std::memset(totals, 0, tokens * sizeof(Block));
+  const int64_t tiles = (1 + ceil_div(tokens, Isa::kTileTokens)) * (has_two_digits(w.bits) ? 2 : 1);
+  const int64_t pace = smaller(ceil_div(w.bits * Step, tiles), kLineBytes);
 
   for (int64_t column = 0; column < w.columns; column += kPanelColumns) {
     const uint8_t* codes = job.codes + first_token * job.code_stride + column;
+    const uint8_t* ones = job.codes + job.tokens * job.code_stride + column;
+    const uint8_t* packed = w.codes + (block * w.chunks + column / kChunkColumns) * w.bits * kLineBytes;
     const int64_t chunks = smaller(kPanelColumns / kChunkColumns, w.chunks - column / kChunkColumns);
-    const uintptr_t next = reinterpret_cast<uintptr_t>(w.codes) +
-                           (block * w.chunks + column / kChunkColumns + chunks) * w.bits * kLineBytes;
+    Lookahead lookahead = {packed, chunks * w.bits * kLineBytes, pace};
     const auto pass = [&](Digit digit) {
       unpack_panel(w, block, column, Step, digit, panel);
-      multiply_tile<Step / 4, 1>(panel, job.codes + job.tokens * job.code_stride + column, 0, &row_sums,
-                                 next);
-      int64_t share = 0;  // the first few tiles fetch a share of the next panel each
+      multiply_tile<Step / 4, 1>(panel, ones, 0, &row_sums, lookahead);
       for_tiles(tokens, [&](int64_t first, auto size) {
-        share += share < w.bits * Step / kChunkColumns - 1;
         multiply_tile<Step / 4, size>(panel, codes + first * job.code_stride, job.code_stride, totals + first,
-                                      next + share * panel.steps * kLineBytes);
+                                      lookahead);
       });
     };
     if (has_two_digits(w.bits)) pass(Digit::kHigh);

@@ -6,11 +6,6 @@
 namespace stow {
 namespace {
 
-template <class Vector>
-STOW_INLINE Vector select(Ints mask, Vector yes, Vector no) {
-  return Vector((Ints(yes) & mask) | (Ints(no) & ~mask));
-}
-
 // Floats of one sign are ordered as their bits are, with NaN beyond infinity. So the largest signed and
 // the largest unsigned bit pattern are the token's two extremes, or a NaN if it has one.
 Grid find_grid(const float* x, int64_t count) {
@@ -51,7 +46,8 @@ void quantize(const Job& job, int64_t token, float* x) {
   const int32_t offset = code_offset(job);
   for (int64_t k = 0; k < padded; k += kLanes) {
     Ints steps = Isa::round(load<Floats>(x + k) * inverse);
-    steps = select(steps < least, least, select(steps > most, most, steps));
+    steps = steps < least ? least : steps;
+    steps = steps > most ? most : steps;
     store(codes + k, Isa::low_bytes(steps + (grid.zero + offset)));
   }
 

@@ -1,8 +1,6 @@
-"""The kernels without PyTorch: under sanitizers, and on instruction sets that this CPU may lack.
+"""The kernels without PyTorch: under sanitizers, and on instruction sets that this CPU may lack."""
 
-Needs cmake, and Debian's libsimde-dev, qemu-user and g++-aarch64-linux-gnu.
-"""
-
+import os
 import platform
 import re
 import shutil
@@ -24,14 +22,19 @@ pytestmark = [
 ]
 
 
+def need(found, package):
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs: apt-get install {package}")
+
+
 def run(tool, *arguments):
-    assert shutil.which(tool), f"{tool} is missing. {__doc__.splitlines()[-1]}"
     done = subprocess.run([tool, *map(str, arguments)], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
 
 
 def build(folder, flags, *settings):
+    need(shutil.which("cmake"), "cmake")
     driver = f"-DSTOW_DRIVER={HERE / 'driver.cpp'}"
     run("cmake", "-S", KERNELS, "-B", folder, driver, f"-DCMAKE_CXX_FLAGS=-pthread {flags}", *settings)
     run("cmake", "--build", folder, "--parallel", 2)
@@ -45,14 +48,20 @@ def paths_passed(output):
 
 
 def test_x86_paths_under_sanitizers(tmp_path):
+    need(Path("/usr/include/simde").exists(), "libsimde-dev")
+    need(shutil.which("g++"), "g++")
     checks = "-fsanitize=address,alignment,signed-integer-overflow -fno-sanitize-recover=all"
     # Inline checks in the unrolled kernels would take minutes to compile.
-    flags = f"-Og {checks} -fno-sanitize-address-use-after-scope --param asan-instrumentation-with-call-threshold=0"
-    driver = build(tmp_path, flags, "-DSTOW_EMULATE_AVX512=ON")
+    quick = "-fno-sanitize-address-use-after-scope --param asan-instrumentation-with-call-threshold=0"
+    driver = build(tmp_path, f"-Og {checks} {quick}", "-DSTOW_EMULATE_AVX512=ON", "-DCMAKE_CXX_COMPILER=g++")
     assert paths_passed(run(driver, 24)) == ["avx512_vnni", "avx2", "scalar"]
 
 
 def test_arm_paths_under_qemu(tmp_path):
+    need(
+        shutil.which("qemu-aarch64") and shutil.which("aarch64-linux-gnu-g++"),
+        "qemu-user g++-aarch64-linux-gnu",
+    )
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     driver = build(tmp_path, "-O2 -static", *cross, "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
     assert paths_passed(run("qemu-aarch64", "-cpu", "neoverse-n1", driver, 24)) == ["neon_dot", "scalar"]
@@ -60,6 +69,7 @@ def test_arm_paths_under_qemu(tmp_path):
 
 
 def test_one_build_runs_on_older_x86_cpus(tmp_path):
+    need(shutil.which("qemu-x86_64"), "qemu-user")
     # Without optimization nothing is inlined, so code shared by mistake with a wider path would be hit.
     driver = build(tmp_path, "-O0")
     assert paths_passed(run("qemu-x86_64", "-cpu", "Nehalem", driver, 2)) == ["scalar"]

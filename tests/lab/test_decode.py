@@ -7,16 +7,16 @@ from torchstow.lab.decode import Decoder
 
 pytestmark = pytest.mark.slow
 
-SIZES = dict(
-    vocab_size=100,
-    hidden_size=64,
-    intermediate_size=96,
-    num_hidden_layers=3,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    initializer_range=0.2,
-    eos_token_id=None,
-)
+SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "eos_token_id": None,
+}
 
 
 @pytest.fixture(scope="module")

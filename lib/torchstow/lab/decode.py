@@ -171,9 +171,7 @@ class Decoder:
 
     def _read(self, prompt: Sequence[int]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
         result = self._model(torch.as_tensor(prompt)[None], use_cache=True, logits_to_keep=1)
-        cache = result[
-            "cache" if "cache" in result.keys() else "past_key_values"
-        ]  # renamed in transformers 5
+        cache = getattr(result, "cache", None) or result.past_key_values  # its name in older releases
         seen = [(layer.keys[0], layer.values[0]) for layer in cache.layers]
         return result.logits[0, 0].float(), seen
 

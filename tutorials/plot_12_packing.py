@@ -1,0 +1,227 @@
+"""
+Packed bits and the speed of memory
+===================================
+
+How 3-bit numbers fit into bytes, and how to predict a model's speed from its size.
+
+**tl;dr** To generate one token, a model reads every weight once and does almost nothing with it. The
+time is the bytes divided by the memory's bandwidth, so halving the bits nearly halves it, provided that
+the kernel reads the *packed* bytes. :class:`torchstow.IntxTensor` runs on such kernels, straight from
+the mapped file.
+"""
+
+# %%
+# Two codes in a byte
+# -------------------
+# Quantizing turns each weight into a small integer, its *code*, and keeps one scale for each group of
+# 32. That alone saves less than it should: PyTorch's smallest integer is a byte, so a 4-bit code wastes
+# half of its place. *Packing* shifts a second code into the empty half.
+
+import statistics
+import time
+
+import matplotlib.pyplot as plt
+import torch
+from torch import nn
+
+import torchstow as stow
+from torchstow import lab
+
+weight = torch.randn(2048, 2048)
+
+groups = weight.view(2048, -1, 32)
+scales = groups.abs().amax(-1, keepdim=True) / 7
+codes = ((groups / scales).round() + 8).to(torch.uint8)  # from 1 to 15
+packed = codes[..., :16] | codes[..., 16:] << 4
+
+
+def unpack(packed):
+    return torch.cat([packed & 15, packed >> 4], dim=-1)
+
+
+print(
+    f"floats {lab.human(weight.nbytes)}, codes {lab.human(codes.nbytes)}, packed {lab.human(packed.nbytes)}"
+)
+
+assert packed.nbytes == weight.nbytes // 8
+assert torch.equal(unpack(packed), codes)
+
+# %%
+# Smaller, but slower
+# -------------------
+# No PyTorch matmul knows our bytes, so each call must first rebuild the float matrix. That writes out
+# all the bytes that packing saved, and then reads them.
+
+
+def race(contenders, rounds=7):
+    """Median seconds for each function. They take turns, so that noise falls on all alike."""
+    seconds = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def rebuild():
+    return ((unpack(packed).float() - 8) * scales).view(2048, 2048)
+
+
+x = torch.randn(1, 2048)
+for name, seconds in race({"float": lambda: x @ weight.T, "unpack first": lambda: x @ rebuild().T}).items():
+    print(f"{name:>12}: {seconds * 1e3:5.1f} ms")
+
+assert rebuild().nbytes == weight.nbytes
+assert torch.cosine_similarity(x @ rebuild().T, x @ weight.T) > 0.99
+
+# %%
+# One layout for every width
+# --------------------------
+# The remedy is a kernel that unpacks inside the CPU's registers, and a layout that makes that cheap.
+# Torchstow joins eight codes into one string of bits. Eight codes of 3 bits are exactly 3 bytes, and
+# the same holds at any width, so no bit is wasted.
+
+from torchstow.quant import packing
+
+fig, axes = lab.figure(
+    "Eight codes laid end to end across bytes, at 2, 3, 4 and 5 bits. Some 3- and 5-bit codes cross a byte.",
+    ncols=4,
+    height=2.7,
+    sharey=True,
+)
+for ax, bits in zip(axes, (2, 3, 4, 5), strict=True):
+    for bit in range(8 * bits):
+        code, place = bit // bits, (7 - bit % 8, bit // 8)
+        ax.add_patch(plt.Rectangle(place, 1, 1, fc=(lab.BLUE, lab.GREY)[code % 2], ec="white", alpha=0.45))
+        ax.text(place[0] + 0.5, place[1] + 0.5, code, ha="center", va="center", fontsize=10)
+    ax.set(title=f"{bits} bits", xlim=(0, 8), ylim=(5, 0), xticks=[0.5, 7.5], xticklabels=["bit 7", "bit 0"])
+    ax.set_yticks([0.5 + byte for byte in range(5)], [f"byte {byte}" for byte in range(5)])
+    ax.grid(False)
+fig.supxlabel("each cell is one bit, labelled with the code that it belongs to", fontsize=11)
+plt.show()
+
+# %%
+# The bytes of one string are not neighbours in memory: they lie 64 apart. In between are the same
+# bytes of 63 other strings, which cover 16 rows by 4 columns. So a vector load, a shift and a mask
+# unpack many codes at once, already arranged as the int8 dot product instructions of x86 and Arm want
+# them. Here is the first string of a real weight. It holds columns 0, 4, 8 and so on of row 0, each
+# plus 4, which makes it unsigned.
+
+three = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits=3))
+string = int.from_bytes(three.codes[0, 0, :: packing.LINE_BYTES].tolist(), "little")
+by_hand = [(string >> 3 * j & 0b111) - 4 for j in range(8)]
+print(f"{string:024b} holds {by_hand}")
+
+assert by_hand == three.unpack()[0][0, :32:4].tolist()
+assert three.nbytes * 8 / weight.numel() == 3.5  # a 16-bit scale for 32 weights is the other half bit
+
+# %%
+# Predict, then measure
+# ---------------------
+# For one token, each weight is fetched for a single multiplication, and a CPU multiplies much faster
+# than it fetches. So measure how fast this machine reads memory, and divide each width's bytes by that.
+#
+# One trap: a benchmark that calls the same layer again and again finds it in the cache, which a real
+# model's layers never are. We cycle through 128 MB of copies.
+
+
+def layers(weight):
+    stack = nn.ModuleList()
+    for _ in range(128_000_000 // weight.nbytes + 1):
+        stack.append(nn.Linear(2048, 2048, bias=False, device="meta"))
+        stack[-1].weight = nn.Parameter(weight.clone(), requires_grad=False)
+    return stack
+
+
+def through(stack, x):
+    return lambda: [layer(x) for layer in stack]
+
+
+widths = range(1, 9)
+stacks = {bits: layers(stow.IntxTensor.from_float(weight, stow.IntxConfig(bits=bits))) for bits in widths}
+stacks[16] = layers(weight.bfloat16())
+buffer = torch.ones(64_000_000)
+
+passes = {bits: through(stack, x.to(stack[0].weight.dtype)) for bits, stack in stacks.items()}
+seconds = race({"read": buffer.sum, **passes})
+bandwidth = buffer.nbytes / seconds["read"]
+predicted = {bits: stack[0].weight.nbytes / bandwidth * 1e6 for bits, stack in stacks.items()}
+measured = {bits: seconds[bits] / len(stack) * 1e6 for bits, stack in stacks.items()}
+print(f"{stow.kernel_path()} kernels, {torch.get_num_threads()} threads, reading {bandwidth / 1e9:.0f} GB/s")
+
+fig, ax = lab.figure("Time for one token against bits per weight, measured and predicted from the bytes.")
+labels = [*map(str, widths), "bf16"]
+ax.bar(labels[:-1], [measured[bits] for bits in widths], color=lab.BLUE, label="measured, packed")
+ax.bar(labels[-1:], [measured[16]], color=lab.ORANGE, label="measured, PyTorch")
+ax.plot(
+    labels, list(predicted.values()), "o", color="black", mec="white", label="predicted: bytes / bandwidth"
+)
+ax.set(title="One token through a 2048 x 2048 layer", xlabel="bits per weight", ylabel="microseconds")
+ax.grid(axis="x", visible=False)
+ax.legend()
+plt.show()
+
+assert stow.kernel_path() != "reference"
+assert all(stacks[bits][0].weight.nbytes == weight.numel() * (bits + 0.5) / 8 for bits in widths)
+
+# %%
+# Where a bar stands above its dot, something other than memory sets the pace. Every call costs some
+# microseconds of Python. And at the narrowest widths there are so few bytes that the arithmetic, which
+# does not shrink, takes over.
+#
+# Many tokens change the rules
+# ----------------------------
+# A prompt or a batch uses each fetched weight many times, so memory stops being the limit. The gain
+# now comes from arithmetic. The kernels round each token to int8 as well, and a vector register holds
+# four times as many of those as it does floats.
+
+counts, stacks[32] = [1, 4, 16, 64], layers(weight)
+fig, ax = lab.figure("Time per token against the number of tokens in a call, for float32 and for 4 bits.")
+for bits, label, color in [(32, "float32", lab.ORANGE), (4, "4 bits", lab.BLUE)]:
+    seconds = race({count: through(stacks[bits], torch.randn(count, 2048)) for count in counts}, rounds=3)
+    per_token = [seconds[count] / len(stacks[bits]) / count * 1e6 for count in counts]
+    ax.plot(list(map(str, counts)), per_token, "o-", color=color, label=label)
+ax.set(title="Tokens share the cost of fetching", xlabel="tokens in a call", ylabel="microseconds a token")
+ax.set_yscale("log")
+ax.yaxis.set_major_formatter("{x:g}")
+ax.legend()
+plt.show()
+
+# %%
+# Rounding the tokens adds a little error of its own, far less than 4-bit weights do. Any shape works:
+# rows and columns are padded to whole blocks.
+
+odd = torch.randn(37, 301)
+four = stow.IntxTensor.from_float(odd, stow.IntxConfig(bits=4))
+tokens = torch.randn(5, 301)
+exact, same_weights = tokens @ odd.T, tokens @ four.dequantize().T
+from_weights = (same_weights - exact).norm() / exact.norm()
+from_tokens = (nn.functional.linear(tokens, four) - same_weights).norm() / exact.norm()
+print(f"error from rounding the weights {from_weights:.1%}, from rounding the tokens {from_tokens:.1%}")
+
+assert 0 < from_tokens < from_weights / 5
+
+# %%
+# A whole model at this speed
+# ---------------------------
+# Once the layers are this fast, a small model spends most of each token in Python, between them.
+# ``Decoder`` is a short recipe that removes that for Llama-style models in transformers. It keeps keys and
+# values in buffers that are allocated once, and compiles one decoder layer with AOTInductor. The
+# weights are inputs of that code, so it serves every layer, and they stay mapped. Compiling takes half
+# a minute, so the recipe is run on the :doc:`/benchmarks` page, which compares it with llama.cpp.
+#
+# Exercise
+# --------
+# A model has 8 billion weights, and your laptop reads 60 GB a second. At most how many tokens a second
+# can it generate in bfloat16? And at 4 bits in groups of 32?
+#
+# Solution
+# --------
+# Every weight is read once a token. Count the scales too.
+
+for name, example in {"bfloat16": weight.bfloat16(), "4 bits": stacks[4][0].weight}.items():
+    limit = 60e9 / (8e9 * example.nbytes / example.numel())
+    print(f"{name}: {limit:.1f} tokens a second")
+
+assert round(limit, 1) == 13.3
