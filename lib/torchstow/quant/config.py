@@ -28,6 +28,8 @@ class IntxConfig:
             rounded, so the narrow one costs next to no accuracy.
         positive_scales: Never use a negative scale, for runtimes that refuse them. A free sign lets a
             group's largest weight take the extra negative code, so this costs some accuracy.
+        weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. The weight
+            stays packed, but a linear layer has no kernel for this: it unpacks on every call, slowly.
 
     >>> IntxConfig(bits=4, group_size=32)
     IntxConfig(bits=4, group_size=32)
@@ -41,6 +43,7 @@ class IntxConfig:
     _: KW_ONLY
     scale_dtype: torch.dtype = torch.bfloat16
     positive_scales: bool = False
+    weight_only: bool = False
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 1 <= self.bits <= 8:
@@ -53,13 +56,16 @@ class IntxConfig:
             )
         if self.scale_dtype not in SCALE_DTYPES:
             raise ValueError(f"scale_dtype must be torch.bfloat16 or torch.float32, not {self.scale_dtype!r}")
-        for name in ("zero_point", "positive_scales"):
+        for name in ("zero_point", "positive_scales", "weight_only"):
             if type(getattr(self, name)) is not bool:
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
 
     @classmethod
     def for_executorch(cls, bits: int = 4, group_size: int | None = 32) -> "IntxConfig":
         """A config that ExecuTorch's XNNPACK backend computes exactly.
+
+        XNNPACK refuses negative scales, rounds the scales of groups to bfloat16, and ignores zero points.
+        Only linear layers need this config: an embedding that is not tied to one can have any.
 
         Args:
             bits: 4, or 8 with ``group_size=None``.
@@ -83,7 +89,8 @@ class IntxConfig:
 
     def __str__(self) -> str:
         grouping = "per channel" if self.group_size is None else f"group {self.group_size}"
-        return f"{self.bits}-bit, {grouping}" + (", zero points" if self.zero_point else "")
+        extras = ", zero points" * self.zero_point + ", weight only" * self.weight_only
+        return f"{self.bits}-bit, {grouping}{extras}"
 
 
 #: One config for every layer, or one per name pattern (``None`` leaves those layers in float).

@@ -29,6 +29,8 @@ def encode(tensor: IntxTensor) -> dict[str, Any]:
         "codes": tensor.codes,
         "scales": tensor.scales,
     }
+    if tensor.config.weight_only:
+        node["weight_only"] = True
     return node if tensor.zeros is None else {**node, "zeros": tensor.zeros}
 
 
@@ -41,7 +43,8 @@ def describe(node: dict[str, Any]) -> str:
     """A few words on how a saved weight is quantized. Its tensors are not looked at."""
     _check_version(node)
     try:
-        return str(IntxConfig(node["bits"], node["group_size"], "zeros" in node))
+        weight_only = node.get("weight_only", False)
+        return str(IntxConfig(node["bits"], node["group_size"], "zeros" in node, weight_only=weight_only))
     except (KeyError, ValueError) as error:
         raise _damaged(error) from None
 
@@ -69,6 +72,7 @@ def _wrap(node: dict[str, Any]) -> IntxTensor:
         zeros is not None,
         scale_dtype=scales.dtype,
         positive_scales=node["positive_scales"],
+        weight_only=node.get("weight_only", False),
     )
     height, width = node["shape"]
     transposed = node["transposed"]

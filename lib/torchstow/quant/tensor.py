@@ -247,6 +247,8 @@ class IntxTensor(Tensor):
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
     if not isinstance(weight, IntxTensor) or weight.transposed != transposed or isinstance(x, IntxTensor):
         return None
+    if weight.config.weight_only:
+        return None
     if bias is not None and bias.shape != weight._geometry[2:3]:
         return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias
     return ops.linear(x, weight.codes, weight.scales, weight.zeros, bias, *weight._geometry)
@@ -334,6 +336,8 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
     Tensor.__setitem__: _set_item,
+    # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
+    Tensor.detach: lambda self: self._remade(torch.detach),
     # Codes cannot learn. load_state_dict would unfreeze them, and torch.export then fails on the result.
     Tensor.requires_grad_: lambda self, requires_grad=True: self if requires_grad else None,
     Tensor.tolist: lambda self: self.dequantize().tolist(),
