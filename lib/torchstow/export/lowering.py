@@ -1,0 +1,139 @@
+"""Rewriting a float graph so that it computes on packed weights, in whatever form a target wants them."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from torchstow._private import exporting
+from torchstow.quant.config import COMPUTE_DTYPES
+from torchstow.quant.tensor import IntxTensor
+
+aten = torch.ops.aten
+
+
+@dataclass(eq=False)
+class Weight:
+    """A quantized weight of the model, however many layers share it."""
+
+    name: str
+    tensor: IntxTensor
+    #: Which of ``"linear"``, ``"embedding"`` and ``"float"`` (any other operator) read it.
+    uses: set[str] = field(default_factory=set)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Outputs and inputs."""
+        height, width = self.tensor.shape
+        return (width, height) if self.tensor.transposed else (height, width)
+
+
+#: ``constant(weight, part, make)`` is the graph input for a tensor, which is made once per weight and part.
+Constant = Callable[[Weight, str, Callable[[], Tensor]], Node]
+
+
+class Builder:
+    """Adds operators to a graph in front of one node, and gives each its traced value."""
+
+    def __init__(self, before: Node, like: Node, constant: Constant) -> None:
+        self._before, self._fake_mode = before, like.meta["val"].fake_mode
+        self.constant = constant
+
+    def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Node:
+        graph, meta = self._before.graph, self._before.meta
+        with graph.inserting_before(self._before):
+            node = graph.call_function(op, args, kwargs)
+        node.meta.update({key: meta[key] for key in ("nn_module_stack", "torch_fn") if key in meta})
+        with self._fake_mode:
+            node.meta["val"] = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
+        return node
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        return node if node.meta["val"].dtype == dtype else self(exporting.TO_COPY, node, dtype=dtype)
+
+    def items(self, node: Node) -> list[Node]:
+        return [self(operator.getitem, node, i) for i in range(len(node.meta["val"]))]
+
+
+class Lowering(Protocol):
+    """The two things that a target must compute from a quantized weight."""
+
+    def linear(self, add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
+        """``x``, rounded to int8 per token, times the weight, plus a bias per output; in ``x``'s dtype."""
+
+    def embedding(self, add: Builder, weight: Weight, indices: Node) -> Node:
+        """Rows of the weight, in float32."""
+
+
+def rewrite(node: Node, weight: Weight, transposed: bool, lowering: Lowering, constant: Constant) -> None:
+    """Leave ``node``, a float stand-in for ``weight``, without users. This mirrors ``IntxTensor``."""
+    for user in list(node.users):
+        add = Builder(user, node, constant)
+        if user.target is exporting.ASSERT_METADATA:
+            pass
+        elif (flips := _view_flips(user, node)) is not None:
+            rewrite(user, weight, transposed != flips, lowering, constant)
+        elif user.target is aten.embedding.default and not transposed:
+            weight.uses.add("embedding")
+            rows = lowering.embedding(add, weight, _node(user.args[1]))
+            user.replace_all_uses_with(add.cast(rows, user.meta["val"].dtype))
+        elif not weight.tensor.config.weight_only and (operands := _product_operands(user, node, transposed)):
+            weight.uses.add("linear")
+            user.replace_all_uses_with(_linear(add, weight, *operands, lowering))
+        else:
+            continue
+        user.graph.erase_node(user)
+    if node.users:
+        weight.uses.add("float")
+        add = Builder(min(node.users), node, constant)
+        everything = add(aten.arange.default, weight.size[0], device=node.meta["val"].device)
+        matrix = add.cast(lowering.embedding(add, weight, everything), node.meta["val"].dtype)
+        node.replace_all_uses_with(add(aten.t.default, matrix) if transposed else matrix)
+
+
+def _node(argument: Any) -> Node:
+    assert isinstance(argument, Node)
+    return argument
+
+
+def _linear(add: Builder, weight: Weight, x: Node, bias: Node | None, lowering: Lowering) -> Node:
+    if bias is None or tuple(bias.meta["val"].shape) == weight.size[:1]:
+        return lowering.linear(add, weight, x, bias)
+    return add(aten.add.Tensor, lowering.linear(add, weight, x, None), bias)
+
+
+def _view_flips(user: Node, node: Node) -> bool | None:
+    """If ``user`` is still the whole weight, whether it is transposed; otherwise None."""
+    op, args = user.target, user.args
+    if not args or args[0] is not node:
+        return None
+    if op in (aten.t.default, aten.numpy_T.default, aten.mT.default):
+        return True
+    if op is aten.transpose.int:
+        return args[1] % 2 != args[2] % 2  # type: ignore[operator]
+    if op is aten.permute.default:
+        return args[1][0] % 2 == 1  # type: ignore[index, operator]
+    same = (aten.detach, aten.alias, aten.clone, aten.to, aten.type_as)
+    if getattr(op, "overloadpacket", None) in same and user.meta["val"].dtype in COMPUTE_DTYPES:
+        return False
+    return None
+
+
+def _product_operands(user: Node, node: Node, transposed: bool) -> tuple[Node, Node | None] | None:
+    """If ``user`` multiplies activations by the weight, those and the bias."""
+    op, args = user.target, user.args
+    if op is aten.linear.default and not transposed:
+        x, matrix, bias = (*args, user.kwargs.get("bias"))[:3]
+    elif op in (aten.matmul.default, aten.mm.default) and transposed:
+        x, matrix, bias = *args, None
+    elif op is aten.addmm.default and transposed and not user.kwargs:
+        bias, x, matrix = args
+    else:
+        return None
+    if matrix is not node or node in (x, bias):
+        return None
+    return _node(x), None if bias is None else _node(bias)

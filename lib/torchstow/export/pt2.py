@@ -1,0 +1,53 @@
+"""The ``"torch"`` target: a ``torch.export`` archive that calls Torchstow's operators on packed tensors."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from torchstow._private import exporting
+from torchstow.export.checking import Runner
+from torchstow.export.lowering import Builder, Weight
+from torchstow.export.tracing import Traced
+
+SUFFIX = ".pt2"
+
+
+def prepare() -> None:
+    """This target needs nothing but torch."""
+
+
+def linear(add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
+    return add(torch.ops.torchstow.linear.default, x, *_packed(add, weight), bias, *_geometry(weight))
+
+
+def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
+    return add(torch.ops.torchstow.embedding.default, indices, *_packed(add, weight), *_geometry(weight))
+
+
+def _packed(add: Builder, weight: Weight) -> list[Node | None]:
+    parts: dict[str, Any] = {name: getattr(weight.tensor, name) for name in ("codes", "scales", "zeros")}
+    return [None if part is None else add.constant(weight, name, part.detach) for name, part in parts.items()]
+
+
+def _geometry(weight: Weight) -> tuple[int, ...]:
+    return weight.tensor.config.bits, weight.tensor.config.group_size or 0, *weight.size
+
+
+def notes(traced: Traced) -> list[str]:
+    if not any(weight.uses for weight in traced.weights):
+        return []
+    return ["It calls Torchstow's kernels: import torchstow before loading it."]
+
+
+def write(traced: Traced, path: Path) -> list[str]:
+    with open(path, "wb") as file:
+        torch.export.save(traced.program, file)
+    return notes(traced)
+
+
+def load(path: Path) -> Runner:
+    with open(path, "rb") as file:
+        module = torch.export.load(file).module()
+    return lambda inputs: exporting.leaves(module(*inputs.args, **inputs.kwargs))
