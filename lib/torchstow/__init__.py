@@ -1,1 +1,77 @@
 """Save, load, shrink, quantize and export PyTorch models without losing anything."""
+
+from torchstow.checkpoint import (
+    Difference,
+    Report,
+    TensorInfo,
+    Verification,
+    convert,
+    diff,
+    inspect,
+    load,
+    save,
+    verify,
+)
+from torchstow.errors import (
+    CheckpointError,
+    DamagedFileError,
+    ExportError,
+    KeyMatchError,
+    PrecisionError,
+    PrecisionWarning,
+    TorchstowWarning,
+    UnsupportedError,
+)
+from torchstow.export import ExportCheck, ExportReport, export
+from torchstow.formats import Foreign
+from torchstow.models import (
+    LayerReport,
+    QuantizationReport,
+    checkpoint_dtype,
+    load_model,
+    load_optimizer,
+    quantize_,
+    to_dtype,
+)
+from torchstow.quant.config import IntxConfig
+from torchstow.quant.ops import kernel_path
+from torchstow.quant.tensor import IntxTensor
+from torchstow.views import compact
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "DamagedFileError",
+    "Difference",
+    "ExportCheck",
+    "ExportError",
+    "ExportReport",
+    "Foreign",
+    "IntxConfig",
+    "IntxTensor",
+    "KeyMatchError",
+    "LayerReport",
+    "PrecisionError",
+    "PrecisionWarning",
+    "QuantizationReport",
+    "Report",
+    "TensorInfo",
+    "TorchstowWarning",
+    "UnsupportedError",
+    "Verification",
+    "checkpoint_dtype",
+    "compact",
+    "convert",
+    "diff",
+    "export",
+    "inspect",
+    "kernel_path",
+    "load",
+    "load_model",
+    "load_optimizer",
+    "quantize_",
+    "save",
+    "to_dtype",
+    "verify",
+]

@@ -15,6 +15,7 @@ from torchstow.models.dtypes import Origin, Override
 from torchstow.models.keys import Matched
 from torchstow.models.slots import Held
 from torchstow.quant.casting import cast, is_castable
+from torchstow.quant.tensor import IntxTensor
 
 
 class Fitting:
@@ -203,7 +204,8 @@ def _kind(dtype: torch.dtype) -> str:
 
 def agreed(values: dict[str, Tensor]) -> Tensor:
     """The one value of a tie."""
-    first, *others = values.values()
+    # torchao ties a weight-only embedding to a head that rounds its inputs. Only the head minds which.
+    first, *others = sorted(values.values(), key=lambda v: isinstance(v, IntxTensor) and v.config.weight_only)
     if not all(slots.same_values(first, other) for other in others):
         raise KeyMatchError(
             f"The model ties {listing(values)}, but the checkpoint gives them different values. "

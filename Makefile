@@ -1,0 +1,81 @@
+# `make help` lists the targets. Each one first brings its virtual environment up to date.
+PYTHON ?= python3
+PINNED := $(shell sed -n 's/^torch==//p' constraints.txt)
+TORCH ?= $(PINNED)
+JOBS ?= 2
+
+ifeq ($(TORCH),$(PINNED))
+VENV := .venv
+SITE := build/html
+BOUND := --group torch-bound
+SELECT := not site
+else
+# torchao and ExecuTorch follow one torch release, so another release goes without them.
+VENV := .venv-$(TORCH)
+SITE := build/html-$(TORCH)
+SELECT := not site and not torch_bound
+endif
+
+# Absolute, and first on PATH, so that Jupyter kernels and torchrun use this environment too.
+BIN := $(CURDIR)/$(VENV)/bin
+export PATH := $(BIN):$(PATH)
+export SITE_DIR := $(SITE)
+SPHINX := "$(BIN)/sphinx-build" -c . source -W --keep-going
+PYTEST := "$(BIN)/pytest" -q -rs -n $(JOBS)
+
+.PHONY: help setup docs test quick lint lab bench clean
+.NOTPARALLEL:
+
+help:
+	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
+
+setup: $(VENV)/.built ## create the environment, and compile the kernels
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	grep -v '^torch==' constraints.txt > $(VENV)/constraints.txt
+	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --upgrade pip
+	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt torch==$(TORCH) --group site --group test $(BOUND)
+	touch $@
+
+$(VENV)/.built: $(VENV)/.installed $(shell find kernels -type f)
+	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt -e '.[lab]'
+	touch $@
+
+docs: setup ## run every tutorial and claim, and write the site to build/html
+	$(SPHINX) -E -d build/doctrees-$(TORCH) $(SITE)
+
+lint: setup ## ruff, mypy and the import layers
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy" --cache-dir $(VENV)/mypy-cache
+	"$(BIN)/lint-imports"
+
+quick: lint ## lint, and the tests that need no compiler, network or site
+	$(PYTEST) -m 'not slow and not hub and not torch_bound and not site'
+
+test: lint ## everything; TORCH=x.y.z runs it on another torch, in its own environment
+	$(if $(BOUND),,@echo "Not run on torch $(TORCH): what needs torchao or ExecuTorch.")
+	$(PYTEST) -m '$(SELECT)'
+	$(MAKE) docs
+	$(PYTEST) -m site
+
+lab: setup ## open the generated notebooks in JupyterLab
+	TUTORIALS=none $(SPHINX) -q build/lab
+	mkdir -p build/notebooks
+	for notebook in source/tutorials/*.ipynb; do \
+	  test -e "build/notebooks/$${notebook##*/}" || cp "$$notebook" build/notebooks; done
+	"$(BIN)/jupyter" lab build/notebooks
+
+# llama.cpp is compiled for this machine: a generic build would be no fair peer.
+$(VENV)/.peers: $(VENV)/.installed
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_CURL=OFF' \
+	  "$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --no-binary llama-cpp-python --group bench
+	touch $@
+
+BENCH ?= kernels files models quality export distributed
+bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
+	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
+
+clean: ## remove the site and the generated notebooks, edited ones too
+	rm -rf build source/tutorials source/generated
