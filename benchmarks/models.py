@@ -1,0 +1,63 @@
+"""What ``load_model`` costs in memory on the Hub's own files, beside the stock recipe.
+
+python -m benchmarks.models
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+
+import torchstow as stow
+from torchstow import lab
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIB = 1 << 20
+
+
+def build() -> Any:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(NAME, local_files_only=True)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def warm_up() -> None:
+    with torch.device("meta"):
+        build()
+
+
+def build_then_copy(path: Path) -> Any:
+    import safetensors.torch
+
+    model = build()
+    model.load_state_dict(safetensors.torch.load_file(path), strict=False)  # the file omits the tied head
+    return model
+
+
+def main() -> None:
+    source = Path(hf_hub_download(NAME, "model.safetensors"))
+    with tempfile.TemporaryDirectory() as folder:
+        packed = stow.convert(source, Path(folder) / "4bit.pt", quantize=stow.IntxConfig())
+        runs = {
+            "build, then load_state_dict": partial(build_then_copy, source),
+            "load_model": partial(stow.load_model, build, source),
+            "load_model(dtype=float32)": partial(stow.load_model, build, source, dtype=torch.float32),
+            "load_model(quantize=4 bits)": partial(
+                stow.load_model, build, source, quantize=stow.IntxConfig()
+            ),
+            "load_model of the 4-bit file": partial(stow.load_model, build, packed),
+        }
+        print(
+            f"files: {source.stat().st_size / 1e6:.1f} MB, and at 4 bits {packed.stat().st_size / 1e6:.1f} MB"
+        )
+        for name, run in runs.items():
+            usage = lab.probe(run, setup=warm_up)
+            print(f"{name:30} anonymous {usage.anonymous / MIB:6.1f} MiB  peak {usage.peak / MIB:6.1f} MiB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,198 @@
+"""
+Building on the meta device
+===========================
+
+Build a model without allocating its weights, hand it a checkpoint's tensors, and avoid the traps.
+
+**tl;dr** Build under ``torch.device("meta")``, load with ``assign=True``, and make the optimizer last.
+That recipe empties every buffer that the checkpoint lacks, and unties tied weights, without a word.
+:func:`torchstow.load_model` saves the same memory and gets those right.
+"""
+
+# %%
+# A tensor without data
+# ---------------------
+# The usual way to load does its work twice. The constructor allocates every weight and fills it with
+# random numbers, and then ``load_state_dict`` overwrites them all.
+#
+# A tensor on the *meta* device avoids that. It keeps a shape, a dtype, strides and ``requires_grad``, and
+# has no values, so this terabyte costs nothing. Operations work out the shape of their result. Asking
+# for a value is an error.
+
+import matplotlib.pyplot as plt
+import torch
+from torch import nn
+
+import torchstow as stow
+from torchstow import lab
+
+huge = torch.empty(500_000, 500_000, device="meta", requires_grad=True)
+print(huge.T, huge.T.stride(), lab.human(huge.nbytes))
+
+try:
+    huge[0, 0].item()
+except RuntimeError as error:
+    refusal = str(error)
+print(refusal)
+
+assert (huge.dtype, huge.T.stride(), huge.requires_grad) == (torch.float32, (1, 500_000), True)
+assert (huge @ huge[0]).shape == (500_000,) and "meta" in refusal
+
+# %%
+# The context manager sets a default
+# ----------------------------------
+# Inside ``with torch.device("meta")``, whatever names no device goes to meta. An explicit ``device=``
+# wins, which is how a constructor keeps one tensor real.
+
+with torch.device("meta"):
+    default = nn.Linear(4, 4)
+    explicit = nn.Linear(4, 4, device="cpu")
+
+assert default.weight.is_meta and not explicit.weight.is_meta
+
+# %%
+# Assign, don't copy
+# ------------------
+# ``load_state_dict`` normally copies values into the model's tensors, and a meta tensor has nowhere to put
+# them. With ``assign=True`` the model takes the checkpoint's tensors themselves. If those are mapped
+# (:doc:`plot_01_mmap`), nothing is allocated at all.
+
+SIZES = {"vocab": 8192, "width": 512, "depth": 6}
+path = lab.scratch() / "model.pt"
+original = lab.tiny_transformer(**SIZES)
+torch.save(original.state_dict(), path)
+
+
+def build():
+    return lab.Transformer(**SIZES)
+
+
+def usual():
+    model = build()
+    model.load_state_dict(torch.load(path))
+    return model
+
+
+def assigned():
+    with torch.device("meta"):
+        model = build()
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    return model
+
+
+def warm_up():
+    """The first meta operations import a large part of PyTorch. Keep that out of the measurement."""
+    with torch.device("meta"):
+        lab.Transformer()
+
+
+runs = {
+    "build, then copy": lab.probe(usual),
+    "meta, then assign": lab.probe(assigned, setup=warm_up),
+    "stow.load_model": lab.probe(lambda: stow.load_model(build, path)),
+}
+size = path.stat().st_size
+
+fig, ax = lab.figure(
+    "Bar chart of peak memory while loading a 92 MB model. Building and copying takes twice its size. "
+    "Building on meta and assigning, and stow.load_model, take almost nothing.",
+    height=2.4,
+)
+lab.bars(
+    ax,
+    {name: run.peak / 1e6 for name, run in runs.items()},
+    title=f"Loading a model of {lab.human(size)}",
+    xlabel="peak memory (MB)",
+    colors=[lab.ORANGE, lab.ORANGE, lab.BLUE],
+    label=lambda megabytes: lab.human(megabytes * 1e6),
+)
+plt.show()
+
+assert runs["build, then copy"].peak > 1.8 * size
+assert runs["meta, then assign"].anonymous < 0.1 * size and runs["stow.load_model"].anonymous < 0.1 * size
+
+# %%
+# The optimizer comes after
+# -------------------------
+# Assigning replaces the model's ``Parameter`` objects. An optimizer made earlier still holds the old ones,
+# so it trains nothing and raises nothing. Make it after loading. If you can't, ask PyTorch to swap the
+# contents of the existing objects instead.
+
+
+def early_optimizer_trains():
+    layer = nn.Linear(4, 1, device="meta")
+    optimizer = torch.optim.SGD(layer.parameters(), lr=1)
+    layer.load_state_dict({"weight": torch.zeros(1, 4), "bias": torch.zeros(1)}, assign=True)
+    layer(torch.ones(4)).backward()
+    optimizer.step()
+    return bool(layer.weight.any())
+
+
+assert not early_optimizer_trains()
+
+torch.__future__.set_swap_module_params_on_conversion(True)
+assert early_optimizer_trains()
+torch.__future__.set_swap_module_params_on_conversion(False)
+
+# %%
+# Three traps
+# -----------
+# All keys matched above, and yet that model is broken.
+#
+# **Buffers stay empty.** Its rotary frequencies are a non-persistent buffer: the constructor computes them,
+# so no checkpoint has them. They are still on meta. ``to_empty`` is no cure, as it gives them memory but no
+# values.
+#
+# **Ties come apart.** The embedding and the head were one ``Parameter``, and are now two over the same
+# memory. The model counts that matrix twice, and an optimizer steps it twice.
+#
+# **Constructors can't compute.** One that calls ``.item()``, as many do for a schedule of dropout rates,
+# fails with the error from the first section.
+
+
+def count(model):
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+broken = assigned()
+print("frequencies:", broken.frequencies)
+print(f"parameters: {count(broken):,} instead of {count(original):,}")
+
+assert broken.frequencies.is_meta
+assert broken.head.weight is not broken.embed.weight
+assert broken.head.weight.data_ptr() == broken.embed.weight.data_ptr()
+assert count(broken) == count(original) + original.embed.weight.numel()
+
+# %%
+# Only the parameters on meta
+# ---------------------------
+# The remedy is to put nothing but parameters on meta, and to assign one ``Parameter`` for each tie.
+# :func:`torchstow.load_model` does so for any module. Give it a function that builds the model.
+
+
+def build_with_schedule():
+    model = build()
+    model.rates = [rate.item() for rate in torch.linspace(0, 0.5, 3)]
+    return model
+
+
+model = stow.load_model(build_with_schedule, path)
+
+assert model.head.weight is model.embed.weight and count(model) == count(original)
+assert model.rates == [0, 0.25, 0.5]
+assert torch.equal(model(lab.tokens()), original(lab.tokens()))
+
+# %%
+# Exercise
+# --------
+# Repair ``broken`` with plain PyTorch, so that it gives the original's output and parameter count.
+#
+# Solution
+# ~~~~~~~~
+# Tie the head again, and compute the buffer again. Both need knowledge of this particular model.
+
+broken.head.weight = broken.embed.weight
+broken.frequencies = 10_000.0 ** (-torch.arange(0, 128, 2) / 128)
+
+assert count(broken) == count(original)
+assert torch.equal(broken(lab.tokens()), original(lab.tokens()))

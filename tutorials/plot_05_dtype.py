@@ -1,0 +1,159 @@
+"""
+Overriding the dtype
+====================
+
+Run a checkpoint in another float type, without damaging its buffers or changing how it quantizes.
+
+**tl;dr** ``model.to(dtype)`` casts too much and checks nothing. Override in one place, with
+``load_model(dtype=...)`` or :func:`torchstow.to_dtype`. Quantize from the checkpoint's own values, and cast
+afterwards.
+"""
+
+# %%
+# Two ways to spend 16 bits
+# -------------------------
+# bfloat16 has nearly the range of float32, and under three decimal digits. float16 has one digit more, and
+# ends at 65,504. Neither holds all of the other's values, so a cast in either direction can lose some.
+
+import warnings
+
+import matplotlib.pyplot as plt
+import torch
+
+import torchstow as stow
+from torchstow import lab
+
+for dtype in (torch.float32, torch.bfloat16, torch.float16):
+    print(f"{dtype!s:15} step after 1: {torch.finfo(dtype).eps:.1e}  largest: {torch.finfo(dtype).max:.3g}")
+
+assert torch.tensor(257.0, dtype=torch.float16).bfloat16() == 256
+assert torch.tensor(1e5, dtype=torch.bfloat16).half().isinf()
+
+# %%
+# Casting too much
+# ----------------
+# ``model.to(dtype)`` casts every float buffer, also those that the constructor computed in float32 on
+# purpose. This model multiplies each token's position by its rotary ``frequencies`` to get angles. Rounding
+# a frequency by a fraction of a percent moves the angle at position 4,000 by whole radians, so the model
+# works on short tests and degrades on long texts.
+#
+# :func:`torchstow.to_dtype` casts only what a checkpoint holds, and tells you when that rounds values.
+
+exact = lab.tiny_transformer()
+stock = lab.tiny_transformer().to(torch.bfloat16)
+with warnings.catch_warnings(record=True) as caught:
+    ours = stow.to_dtype(lab.tiny_transformer(), torch.bfloat16)
+print(caught[0].message)
+
+positions = torch.arange(4096)
+
+
+def cosine_error(model):
+    """The worst error in any rotary cosine, up to each position."""
+    wanted, got = ((positions[:, None] * m.frequencies.float()).cos() for m in (exact, model))
+    return (got - wanted).abs().amax(1).cummax(0).values
+
+
+fig, ax = lab.figure(
+    "Line chart of the worst error in the rotary cosines against position. After model.to(bfloat16) it "
+    "climbs steadily to about 1. After stow.to_dtype it stays at zero."
+)
+ax.plot(positions, cosine_error(stock), color=lab.ORANGE, label="model.to(bfloat16)")
+ax.plot(positions, cosine_error(ours), color=lab.BLUE, label="stow.to_dtype(model, bfloat16)")
+ax.set(title="Error in the rotary cosines", xlabel="position (tokens)", ylabel="worst absolute error so far")
+ax.legend()
+plt.show()
+
+assert cosine_error(stock)[16] < 0.02 and cosine_error(stock)[-1] > 0.5
+assert cosine_error(ours)[-1] == 0
+assert ours(lab.tokens()).dtype == torch.bfloat16 and caught[0].category is stow.PrecisionWarning
+
+# %%
+# Checking nothing
+# ----------------
+# A value beyond float16's range silently becomes infinity, and then every output is NaN. Torchstow
+# refuses, and leaves the model as it was.
+
+stock, ours = lab.tiny_transformer(), lab.tiny_transformer()
+stock.blocks[0].down.bias.data[0] = ours.blocks[0].down.bias.data[0] = 1e5
+
+try:
+    stow.to_dtype(ours, torch.float16)
+except stow.PrecisionError as error:
+    refusal = str(error)
+print(refusal)
+
+assert stock.half()(lab.tokens()).isnan().all()
+assert "blocks.0.down.bias" in refusal and ours.embed.weight.dtype == torch.float32
+
+# %%
+# The checkpoint's dtype is the default
+# -------------------------------------
+# Plain ``load_state_dict`` casts to whatever dtype the constructor happened to use.
+# :func:`torchstow.load_model` keeps the checkpoint's unless you override it, and
+# :func:`torchstow.checkpoint_dtype` remembers it if you do.
+
+folder = lab.scratch()
+torch.save(lab.tiny_transformer().bfloat16().state_dict(), folder / "bf16.pt")
+
+plain = lab.Transformer()
+plain.load_state_dict(torch.load(folder / "bf16.pt"))
+kept = stow.load_model(lab.Transformer, folder / "bf16.pt")
+widened = stow.load_model(lab.Transformer, folder / "bf16.pt", dtype=torch.float32)
+
+assert plain.embed.weight.dtype == torch.float32 and kept.embed.weight.dtype == torch.bfloat16
+assert widened.embed.weight.dtype == torch.float32 and stow.checkpoint_dtype(widened) == torch.bfloat16
+
+# %%
+# Why it matters to quantization
+# ------------------------------
+# Quantizing rounds each weight to the nearest code. A cast before it rounds once more, and pushes some
+# weights over the boundary between two codes. The finer the codes, the more of them. So the same
+# checkpoint and the same config give different models, depending on the order of two lines.
+
+
+def codes(matrix, bits):
+    groups = matrix.float().unflatten(1, (-1, 32))
+    return (groups / groups.abs().amax(-1, keepdim=True) * (2 ** (bits - 1) - 1)).round()
+
+
+weight = exact.embed.weight.detach()
+changed = {bits: (codes(weight, bits) != codes(weight.bfloat16(), bits)).float().mean() for bits in (4, 8)}
+for bits, share in changed.items():
+    print(f"{bits} bits: a cast to bfloat16 changes {share:.1%} of the codes")
+
+assert 0 < changed[4] < 0.02 and changed[8] > 0.05
+
+# %%
+# Codes from the checkpoint alone
+# -------------------------------
+# Torchstow chooses codes in float32, from the values in the file. A quantized weight's dtype only says
+# what it computes in. Even if you narrow first, :func:`torchstow.quantize_` goes back to the mapped file.
+
+warnings.simplefilter("ignore", stow.PrecisionWarning)  # biases and norms are rounded, as we asked
+path, config = folder / "fp32.pt", stow.IntxConfig(bits=8)
+stow.save(exact, path)
+
+in_float32 = stow.load_model(lab.Transformer, path, quantize=config)
+in_one_call = stow.load_model(lab.Transformer, path, quantize=config, dtype=torch.bfloat16)
+cast_first = stow.load_model(lab.Transformer, path, dtype=torch.bfloat16)
+stow.quantize_(cast_first, config)
+
+for model in (in_one_call, cast_first):
+    assert torch.equal(model.embed.weight.codes, in_float32.embed.weight.codes)
+    assert model(lab.tokens()).dtype == torch.bfloat16
+
+# %%
+# Exercise
+# --------
+# A bfloat16 checkpoint is widened to float32 and then quantized. Do its codes differ from those of the
+# same checkpoint quantized as it is?
+#
+# Solution
+# ~~~~~~~~
+# No. Widening changes no value, and only values count.
+
+for model in (kept, widened):
+    stow.quantize_(model, config)
+
+assert torch.equal(kept.embed.weight.codes, widened.embed.weight.codes)

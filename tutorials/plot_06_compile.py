@@ -1,0 +1,148 @@
+"""
+One model for eager, compile and export
+=======================================
+
+The same quantized object runs as it is, under ``torch.compile``, and through ``torch.export``.
+
+**tl;dr** There is nothing to unwrap or convert. Pass the quantized model to
+``torch.compile(fullgraph=True)`` or ``torch.export.export``, and declare which dimensions may vary.
+"""
+
+# %%
+# Three ways to run a model
+# -------------------------
+# *Eager* mode runs your Python, one operation at a time. ``torch.compile`` records those operations as a
+# graph on the first call, and generates fused code for it. ``torch.export`` records a graph too, but hands
+# it to you, to be run without your Python.
+#
+# A graph can hold only tensor operations. Here is a hand-made quantized layer that looks at a value in
+# Python to choose a shortcut. It is fine in eager, and it can't be exported.
+
+import matplotlib.pyplot as plt
+import torch
+from torch import nn
+
+import torchstow as stow
+from torchstow import lab
+
+
+class HandMade(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.ones(4, 4, dtype=torch.int8))
+
+    def forward(self, x):
+        scale = x.abs().max() / 127
+        if scale == 0:
+            return x
+        return (x / scale).round() @ self.codes.float() * scale
+
+
+try:
+    torch.export.export(HandMade(), (torch.ones(1, 4),), strict=True)
+except Exception as error:
+    refusal = str(error).splitlines()[0]
+print(refusal)
+
+assert HandMade()(torch.ones(1, 4)).allclose(torch.tensor(4.0)) and "Data-dependent" in refusal
+
+# %%
+# Eager
+# -----
+# A Torchstow weight does all of that inside one registered operator, which tracers treat as a single
+# step. So we quantize once, and use this one object for the rest of the page.
+
+original = lab.tiny_transformer(depth=1).requires_grad_(False)
+model = lab.tiny_transformer(depth=1).requires_grad_(False)
+stow.quantize_(model, stow.IntxConfig(bits=4))
+weight = model.head.weight
+
+assert model(lab.tokens(2, 16)).shape == (2, 16, 512)
+
+# %%
+# Compile
+# -------
+# ``fullgraph=True`` makes it an error if any part has to fall back to Python. ``dynamic=True`` compiles
+# for all sizes at once; the stance below turns a second compilation into an error, to prove it.
+
+compiled = torch.compile(model, fullgraph=True, dynamic=True)
+compiled(lab.tokens(2, 16))
+
+with torch.compiler.set_stance("fail_on_recompile"):
+    assert compiled(lab.tokens(3, 40)).shape == (3, 40, 512)
+
+# %%
+# Export
+# ------
+# An exported program accepts only the example's sizes, unless you name the ones that vary. After
+# ``run_decompositions`` the subclass is gone from the graph: its codes and scales are ordinary inputs of
+# our operator, still packed. To write a program to a file, see :doc:`plot_14_deploy`.
+
+shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=256)},)
+program = torch.export.export(model, (lab.tokens(2, 16),), dynamic_shapes=shapes).run_decompositions()
+exported = program.module()
+
+calls = [node for node in program.graph.nodes if "torchstow" in str(node.target)]
+for node in calls:
+    print(node.target, "on", node.args[1].meta["val"].dtype, "codes")
+
+assert len(calls) == 6 and all(node.args[1].meta["val"].dtype == torch.uint8 for node in calls)
+assert exported(lab.tokens(5, 7)).shape == (5, 7, 512)
+assert model.head.weight is weight and isinstance(weight, stow.IntxTensor)
+
+# %%
+# Do they agree?
+# --------------
+# Not always to the last bit. Fused code adds floats in another order, and now and then that tips an
+# activation over to the next int8 value. The difference stays far below what quantization itself changes,
+# so compare with a tolerance.
+
+
+def distance(run, reference, length):
+    tokens = lab.tokens(4, length)
+    return float((run(tokens) - reference(tokens)).norm() / reference(tokens).norm())
+
+
+worst = {
+    name: max(distance(run, reference, length) for length in (2, 17, 128))
+    for name, run, reference in [
+        ("4-bit eager against float", model, original),
+        ("compiled against eager", compiled, model),
+        ("exported against eager", exported, model),
+    ]
+}
+
+fig, ax = lab.figure(
+    "Bar chart of the relative difference in logits. Quantizing to 4 bits changes them by over ten "
+    "percent. Compiling and exporting the quantized model change them by a fraction of a percent at most.",
+    height=2.4,
+)
+lab.bars(
+    ax,
+    {name: 100 * value for name, value in worst.items()},
+    title="Worst of three lengths",
+    xlabel="difference in the logits (% of their norm)",
+    colors=[lab.GREY, lab.BLUE, lab.BLUE],
+    label="{:.2f}%".format,
+)
+plt.show()
+
+quantizing, compiling, exporting = worst.values()
+assert max(compiling, exporting) < 0.01 < 0.1 < quantizing
+
+# %%
+# Exercise
+# --------
+# What does the exported program do with 300 tokens? And the compiled model?
+#
+# Solution
+# ~~~~~~~~
+# We promised export at most 256, and it holds us to that. The compiled model has no such bound.
+
+try:
+    exported(lab.tokens(2, 300))
+except (AssertionError, RuntimeError) as error:
+    refusal = str(error)
+print(refusal)
+
+assert "256" in refusal and compiled(lab.tokens(2, 300)).shape == (2, 300, 512)
