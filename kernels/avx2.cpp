@@ -22,8 +22,14 @@ struct Isa {
   static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
     return dot_unsigned(sum, codes, weights);
   }
-  static STOW_INLINE Ints widen(Sum sum) {
-    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) {
+    return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(factor)));
+  }
+  static STOW_INLINE __m256i in_both_halves(const uint8_t* from) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+  static STOW_INLINE Words look_up(const uint8_t* table, Words nibbles) {
+    return Words(_mm256_shuffle_epi8(in_both_halves(table), __m256i(nibbles)));
   }
   static STOW_INLINE Ints round(Floats x) { return Ints(_mm256_cvtps_epi32(__m256(x))); }
 
@@ -36,9 +42,7 @@ struct Isa {
   static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
     const Words spread = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
-    return Floats(_mm256_shuffle_epi8(
-        _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))),
-        __m256i(spread)));
+    return Floats(look_up(from, spread));
   }
   static STOW_INLINE Floats load_int8(const int8_t* from) {
     return Floats(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))));

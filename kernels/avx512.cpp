@@ -2,7 +2,9 @@
 // Tests build this file against SIMDe, to check it on CPUs that lack the instructions.
 #if defined(STOW_EMULATE_AVX512)
 #define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
+#include <simde/x86/avx512/shuffle.h>
 #else
 #include <immintrin.h>
 #endif
@@ -29,7 +31,13 @@ struct Isa {
   static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
     return dot_unsigned(sum, codes, weights);
   }
-  static STOW_INLINE Ints widen(Sum sum) { return sum; }
+  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) { return sum * factor; }
+  // The mask keeps every lane; without one, GCC 12 warns about its own header.
+  static STOW_INLINE Words look_up(const uint8_t* table, Words nibbles) {
+    return Words(_mm512_shuffle_epi8(
+        _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
+        __m512i(nibbles)));
+  }
 
   // Floats near 1.5 * 2^23 are whole numbers, so adding it rounds, and leaves the integer in the low bits.
   static STOW_INLINE Ints round(Floats x) {

@@ -75,15 +75,22 @@ static STOW_INLINE void choose_bits(int bits, F&& f) {
 
 static constexpr uint32_t each_byte(uint32_t byte) { return byte * 0x01010101u; }
 
+// A line of bytes with the low n bits set, for each n. The table is defined out of the compiler's sight,
+// which would otherwise rebuild each mask from a scalar whenever it runs out of registers.
+struct alignas(kLineBytes) LowBits {
+  uint8_t mask[9][kLineBytes];
+};
+extern __attribute__((visibility("hidden"))) const LowBits kLowBits;
+
 // Bits [First, First + Count) of every byte position's bit string, as one unsigned byte each.
 // `Lanes` is uint32_t for one row, or a vector of it for several; `chunk` points at the first of them.
 template <int First, int Count, class Lanes>
 static STOW_INLINE Lanes extract(const uint8_t* chunk) {
   constexpr int line = First / 8, shift = First % 8;
-  constexpr uint32_t all = (1u << Count) - 1, low = all & (0xffu >> shift);
-  Lanes field = (load<Lanes>(chunk + line * kLineBytes) >> shift) & each_byte(low);
-  if constexpr (low != all) {
-    field |= (load<Lanes>(chunk + (line + 1) * kLineBytes) << (8 - shift)) & each_byte(all ^ low);
+  constexpr int low = Count < 8 - shift ? Count : 8 - shift;  // bits in the first line
+  Lanes field = (load<Lanes>(chunk + line * kLineBytes) >> shift) & load<Lanes>(&kLowBits.mask[low]);
+  if constexpr (low < Count) {
+    field |= (load<Lanes>(chunk + (line + 1) * kLineBytes) & load<Lanes>(&kLowBits.mask[Count - low])) << low;
   }
   return field;
 }

@@ -21,7 +21,10 @@ struct Isa {
   static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
     return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(codes)));
   }
-  static STOW_INLINE Ints widen(Sum sum) { return sum; }
+  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) { return sum * factor; }
+  static STOW_INLINE Words look_up(const uint8_t* table, Words nibbles) {
+    return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+  }
   static STOW_INLINE Ints round(Floats x) { return Ints(vcvtnq_s32_f32(float32x4_t(x))); }
 
   static STOW_INLINE uint32_t low_bytes(Ints x) {

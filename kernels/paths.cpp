@@ -46,6 +46,14 @@ std::atomic<const Path*>& chosen() {
 
 }  // namespace
 
+const LowBits kLowBits = [] {
+  LowBits table = {};
+  for (int n = 0; n <= 8; ++n) {
+    for (uint8_t& byte : table.mask[n]) byte = uint8_t((1 << n) - 1);
+  }
+  return table;
+}();
+
 const Path& current_path() { return *chosen().load(); }
 const char* path_name() { return current_path().name; }
 

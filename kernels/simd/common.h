@@ -8,7 +8,8 @@
 //   Words, Ints, Floats, Bytes, Sum    vectors of uint32, int32, float, uint8, and of partial sums
 //   dot_unsigned(sum, weights, codes)  adds four products to each lane; the weights are unsigned bytes
 //   dot_signed(sum, weights, codes)    the same for signed weights
-//   widen(sum)         the partial sums as Ints
+//   widen(sum, factor) the partial sums as Ints, optionally times a factor
+//   look_up(table, nibbles)            a byte of a 16-byte table for each byte
 //   round(floats)      to the nearest integer, ties to even
 //   low_bytes(ints)    the low byte of each lane, for storing
 //   load_bfloat16(p), load_int8(p)     kLanes values, as Floats
