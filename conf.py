@@ -62,7 +62,7 @@ html_title = project
 html_static_path = ["source/_static"]
 html_css_files = ["site.css"]
 html_favicon = html_logo = "source/_static/logo.svg"
-html_copy_source = False
+html_copy_source = html_use_index = html_domain_indices = False
 html_sidebars: dict[str, list[str]] = {
     page: [] for page in ("index", "troubleshooting", "benchmarks", "claims", "contributing")
 }

@@ -62,7 +62,7 @@ def test_every_page_loads_cleanly_and_fits_a_phone(site, site_url, page):
         widths = "[document.documentElement, document.querySelector('.bd-article-container')]"
         if excess := page.evaluate(f"Math.max(...{widths}.map(box => box.scrollWidth - box.clientWidth))"):
             faults.append((page.url, f"scrolls sideways by {excess}px"))
-    assert not faults
+    assert not faults, "\n".join(map(str, faults))
 
 
 def test_search_finds_a_pasted_error(site_url, page):
@@ -85,7 +85,8 @@ def test_every_known_error_finds_its_own_entry(site, site_url, page):
     assert len(sections) >= 20
     page.goto(site_url + "troubleshooting.html")
     for section in sections:
-        page.fill("#pasted-error", " ".join(span.text for span in section.select(".go, .gr")))
+        lines = section.pre.text.splitlines()
+        page.fill("#pasted-error", "\n".join(line for line in lines if not line.startswith((">>> ", "... "))))
         links = [link.get_attribute("href") for link in page.locator("#symptom-matches a").all()]
         assert f"troubleshooting.html#{section['id']}" in links[:2]
     page.fill("#pasted-error", "ZeroDivisionError: division by zero")

@@ -9,7 +9,7 @@ from sphinx.util.typing import ExtensionMetadata
 import torchstow
 
 PAGE = """\
-{name}
+{title}
 {rule}
 
 .. currentmodule:: torchstow
@@ -55,7 +55,8 @@ def write_pages(app: Sphinx) -> None:
         old.unlink()
     kinds = {name: kind_of(name) for name in torchstow.__all__ if not name.startswith("_")}
     for name, kind in kinds.items():
-        page = PAGE.format(name=name, rule="=" * len(name), kind=kind, options=OPTIONS[kind])
+        title = name.replace("_", r"\_")  # a final underscore would make it a link
+        page = PAGE.format(name=name, title=title, rule="=" * len(title), kind=kind, options=OPTIONS[kind])
         (folder / f"torchstow.{name}.rst").write_text(page)
     groups = []
     for kind, title in GROUPS.items():
