@@ -1,8 +1,8 @@
 """Opening, saving and converting checkpoints, beside the stock tools.
 
-python -m benchmarks.files [open] [save] [convert] [large] [million] [--folder DIR]
+python -m benchmarks.files [open] [save] [save-small] [convert] [large] [million] [--folder DIR]
 
-The first three are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
+The first four are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def many(count: int) -> dict[str, torch.Tensor]:
 
 def bench_open(folder: Path) -> None:
     print("open: microseconds a tensor")
-    for count, rounds in ((1_000, 9), (10_000, 7), (100_000, 3)):
+    for count, rounds in ((10_000, 5), (100_000, 2)):
         state, zipped, flat = many(count), folder / "many.pt", folder / "many.safetensors"
         torch.save(state, zipped)
         safetensors.torch.save_file(state, flat)
@@ -74,29 +74,24 @@ def synced(save: Callable[[Any, Path], Any], state: Any, path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def bench_save(folder: Path) -> None:
-    print("save: seconds, to a new file")
-
+def bench_save(folder: Path, small: bool = False) -> None:
     def clear() -> None:
         for path in folder.glob("out.*"):
             path.unlink()
         os.sync()
         gc.collect()
 
-    cases = {
-        "1 GiB in 32": {f"w{i}": torch.randn(MATRIX) for i in range(32)},
-        "10,000 of 1 KiB": many(10_000),
+    state = many(10_000) if small else {f"w{i}": torch.randn(MATRIX) for i in range(16)}
+    zipped, flat = folder / "out.pt", folder / "out.safetensors"
+    runners: dict[str, Callable[[], Any]] = {
+        "torch.save + fsync": partial(synced, torch.save, state, zipped),
+        "stow.save .pt": partial(stow.save, state, zipped),
+        "save_file + fsync": partial(synced, safetensors.torch.save_file, state, flat),
+        "stow.save .safetensors": partial(stow.save, state, flat),
     }
-    for label, state in cases.items():
-        zipped, flat = folder / "out.pt", folder / "out.safetensors"
-        runners: dict[str, Callable[[], Any]] = {
-            "torch.save + fsync": partial(synced, torch.save, state, zipped),
-            "stow.save .pt": partial(stow.save, state, zipped),
-            "save_file + fsync": partial(synced, safetensors.torch.save_file, state, flat),
-            "stow.save .safetensors": partial(stow.save, state, flat),
-        }
-        times = race(runners, 5, clear)
-        print(f"  {label}: " + ", ".join(f"{name} {t:.3f}" for name, t in times.items()), flush=True)
+    times = race(runners, 5, clear)
+    print(f"save {'10,000 tensors of 1 KiB' if small else '16 tensors of 32 MiB'}: seconds, to a new file")
+    print("  " + ", ".join(f"{name} {t:.3f}" for name, t in times.items()), flush=True)
     clear()
 
 
@@ -127,7 +122,7 @@ def bench_convert(folder: Path, gibibytes: int = 1) -> None:
         cases["stow.convert, 4 bits"] = partial(our_convert, quantize=stow.IntxConfig())
     for label, convert in cases.items():
         usage = lab.probe(convert, source, target)
-        print(f"  {label}: {usage.peak / MIB:,.0f} MiB, {usage.seconds:.1f} s", flush=True)
+        print(f"  {label}: {usage.peak / MIB:,.0f} MiB", flush=True)
         target.unlink()
     source.unlink()
 
@@ -147,6 +142,7 @@ def main() -> None:
     parts: dict[str, Callable[[Path], None]] = {
         "open": bench_open,
         "save": bench_save,
+        "save-small": partial(bench_save, small=True),
         "convert": bench_convert,
     }
     default = list(parts)

@@ -6,7 +6,7 @@ Cast, quantize, shard and merge a checkpoint while holding one tensor at a time.
 
 **tl;dr** Load, change, save needs memory for the whole model, and more. Nothing about the job requires
 that: a file's header can be worked out from shapes alone, and the tensors streamed after it.
-:func:`torchstow.convert` needs memory only for the largest tensor.
+:func:`torchstow.convert` holds at most one tensor at a time.
 """
 
 # %%

@@ -1,4 +1,5 @@
 import weakref
+import zipfile
 
 import pytest
 import safetensors
@@ -7,8 +8,15 @@ import torch
 import transformers
 
 import torchstow as stow
-from sample_trees import SUFFIXES, assert_same, portable, sharing, tied_model, training_state
-from torchstow.errors import KeyMatchError, PrecisionError, PrecisionWarning, TorchstowWarning
+from sample_trees import SUFFIXES, assert_same, portable, rezip, sharing, tied_model, training_state
+from torchstow.errors import (
+    DamagedFileError,
+    KeyMatchError,
+    PrecisionError,
+    PrecisionWarning,
+    TorchstowWarning,
+)
+from torchstow.formats import blocks
 from torchstow.formats.blocks import FileBlock
 from torchstow.lab.model import tiny_transformer
 
@@ -124,11 +132,28 @@ def test_casting_a_quantized_file_keeps_its_codes(saved, tmp_path):
     assert_same([back.codes, back.scales], [weight.codes, weight.scales])
 
 
-@pytest.mark.parametrize(
-    "options", [{"dtype": torch.bfloat16}, {"quantize": stow.IntxConfig(), "max_shard_size": 2000}]
-)
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_cast_never_holds_a_whole_tensor(saved, tmp_path, monkeypatch, compression):
+    tree = {"w": torch.randn(1000)}
+    source = rezip(saved(tree), tmp_path / "again.pt", compression=compression)
+    monkeypatch.setattr(blocks, "CHUNK", 101)  # pieces that end in the middle of a number
+    with monkeypatch.context() as patch:
+        patch.setattr(FileBlock, "read", None)
+        stow.convert(source, tmp_path / "x.pt", dtype=torch.float16)
+    assert_same(stow.load(tmp_path / "x.pt", verify=True), {"w": tree["w"].half()})
+
+
+def test_damage_that_overflows_is_called_damage(saved, tmp_path):
+    source, one = saved({"w": torch.ones(1)}), torch.ones(1).numpy().tobytes()
+    source.write_bytes(source.read_bytes().replace(one, torch.full((1,), 1e30).numpy().tobytes()))
+    with pytest.raises(DamagedFileError, match="'w'"):
+        stow.convert(source, tmp_path / "x.pt", dtype=torch.float16)
+
+
+@pytest.mark.parametrize("shard", [None, 2000])
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_each_tensor_is_read_once_and_let_go(saved, tmp_path, monkeypatch, suffix, options):
+def test_each_tensor_is_read_once_and_let_go(saved, tmp_path, monkeypatch, suffix, shard):
+    options = {"quantize": stow.IntxConfig(), "max_shard_size": shard}
     source, reads, read = saved({f"{i}.weight": torch.randn(16, 64) for i in range(8)}), [], FileBlock.read
 
     def watched(block, start, stop):

@@ -53,9 +53,9 @@ def test_stock_torch_and_we_read_each_other(tmp_path, tree):
     assert_same(stow.load(theirs), tree)
     stow.load(ours, device="meta")
     assert stow.inspect(ours).checksums
-    jagged = getattr(tree, "layout", None) is torch.jagged  # stock safe mode wants dynamo imported for these
+    nested = getattr(tree, "is_nested", False)  # stock safe mode refuses these, whoever wrote them
     for mmap in (False, True):
-        assert_same(torch.load(ours, weights_only=not jagged, mmap=mmap), tree)
+        assert_same(torch.load(ours, weights_only=not nested, mmap=mmap), tree)
 
 
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])

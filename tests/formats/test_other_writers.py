@@ -144,6 +144,8 @@ def test_torchscript_of_this_torch(tmp_path):
     traced.save(tmp_path / "traced.pt")
     back = stow.load(tmp_path / "traced.pt", verify=True)
     assert_same({name: t.detach() for name, t in back.items()}, dict(model.state_dict()))
+    torch.jit.script(rnn := torch.nn.LSTM(2, 2)).save(tmp_path / "rnn.pt")
+    assert list(stow.load(tmp_path / "rnn.pt")) == list(rnn.state_dict())
     torch.jit.freeze(traced).save(tmp_path / "frozen.pt")
     assert any(torch.equal(t, model[0].weight) for t in stow.load(tmp_path / "frozen.pt").values())
 
@@ -158,6 +160,12 @@ def test_a_pickled_module_gives_its_state_dict(tmp_path, zipped):
     assert_same({name: t.detach() for name, t in back.items()}, dict(model.state_dict()))
     assert back["0.weight"] is back["2.weight"]
     assert "torch.nn.modules.linear.Linear" in stow.inspect(tmp_path / "x").foreign
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, torch.nn.DataParallel, torch.fx.symbolic_trace])
+def test_a_wrapped_module_gives_its_state_dict(tmp_path, wrap):
+    torch.save(model := wrap(torch.nn.Sequential(torch.nn.Linear(2, 2))), tmp_path / "x")
+    assert_same({name: t.detach() for name, t in stow.load(tmp_path / "x").items()}, dict(model.state_dict()))
 
 
 class Settings(dict):

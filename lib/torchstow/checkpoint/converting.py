@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,8 @@ from torch import nn
 
 from torchstow.checkpoint.reading import check_headers, decode, is_weight, open_checkpoint
 from torchstow.checkpoint.subtree import Key, pick
-from torchstow.errors import KeyMatchError, PrecisionWarning, TorchstowWarning, listing
-from torchstow.formats.blocks import Block
+from torchstow.errors import KeyMatchError, PrecisionError, PrecisionWarning, TorchstowWarning, listing
+from torchstow.formats.blocks import CHUNK, Block, ComputedBlock, as_buffer
 from torchstow.formats.index import Composite, Stored
 from torchstow.formats.opening import File, naming
 from torchstow.formats.packing import pack
@@ -38,7 +39,7 @@ def convert(
     model: nn.Module | None = None,
     progress: Meter | None = None,
 ) -> Path:
-    """Rewrite a checkpoint one tensor at a time, in little more memory than its largest tensor needs.
+    """Rewrite a checkpoint one tensor at a time, in memory that depends only on its largest tensor.
 
     Every byte that is read is compared with its checksum. ``target`` is replaced only when all is
     written, and may be ``source`` itself.
@@ -171,8 +172,30 @@ def _relabelled(name: str, node: dict[str, Any], dtype: torch.dtype) -> dict[str
     }
 
 
-def _cast_block(name: str, flat: Stored, dtype: torch.dtype) -> torch.Tensor:
-    return cast(name, read_tensor(flat), dtype)
+class _CastBlock(ComputedBlock):
+    """Another block's elements in a new dtype. It is written a piece at a time, however large it is."""
+
+    def __init__(self, name: str, block: Block, old: torch.dtype, new: torch.dtype) -> None:
+        flat = Stored(block, old, (block.nbytes // old.itemsize,), (1,))
+        super().__init__(flat.shape[0] * new.itemsize, lambda: cast(name, read_tensor(flat), new), [block])
+        self._name, self._old, self._new = name, old, new
+
+    def pieces(self) -> Iterator[memoryview]:
+        pending = bytearray()
+        for data in self.inputs[0].pieces():
+            for at in range(0, len(data), CHUNK):
+                pending += data[at : at + CHUNK]
+                if count := len(pending) // self._old.itemsize:
+                    yield self._cast(torch.frombuffer(pending, dtype=self._old, count=count))
+                    pending = pending[count * self._old.itemsize :]
+
+    def _cast(self, values: torch.Tensor) -> memoryview:
+        try:
+            return as_buffer(cast(self._name, values, self._new).view(torch.uint8))
+        except PrecisionError:
+            for stretch in self.stored_in():  # a flipped exponent overflows too; then say that instead
+                stretch.check()
+            raise
 
 
 def _cast(tree: Any, dtype: torch.dtype) -> Any:
@@ -186,9 +209,7 @@ def _cast(tree: Any, dtype: torch.dtype) -> Any:
         if type(node) is not Stored or not is_castable(node.dtype) or node.dtype == dtype:
             return node
         if (node.block, node.dtype) not in blocks:
-            flat = Stored(node.block, node.dtype, (node.block.nbytes // node.dtype.itemsize,), (1,))
-            compute = partial(_cast_block, name, flat, dtype)
-            blocks[node.block, node.dtype] = Stored.lazy(dtype, flat.shape, compute, [node.block]).block
+            blocks[node.block, node.dtype] = _CastBlock(name, node.block, node.dtype, dtype)
         if loses_precision(node.dtype, dtype):
             rounded.add(node.dtype)
         return Stored(

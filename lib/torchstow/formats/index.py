@@ -175,6 +175,8 @@ class Index:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.close()
-        if isinstance(error, ChecksumError) and error.block.source in self.sources:
-            raise self.damage([error.block]) from None
+        try:  # a distributed folder may have to be read further, to name a tensor
+            if isinstance(error, ChecksumError) and error.block.source in self.sources:
+                raise self.damage([error.block]) from None
+        finally:
+            self.close()

@@ -14,9 +14,11 @@ def _is_scripted(node: Any) -> bool:
 
 
 def _attributes(node: Call) -> dict[Any, Any]:
+    if node.name.endswith(".OptimizedModule") and node.args:  # from torch.compile
+        return {"_modules": {"_orig_mod": node.args[0]}}
     # torch.fx and torch.package pass the attributes as an argument instead.
     for candidate in (node.state, *node.args[:2]):
-        if isinstance(candidate, dict) and "_parameters" in candidate and "_modules" in candidate:
+        if isinstance(candidate, dict) and isinstance(dict.get(candidate, "_modules"), dict):
             return dict(dict.items(candidate))
     return {}
 
@@ -44,9 +46,11 @@ def module_weights(
         if module in seen and (budget := budget - 1 - len(own) - len(below)) < 0:
             raise UnsupportedError("Its modules repeat one another without end. Save a state dict instead.")
         seen.add(module)
+        named = {id(revive(value)) for _, value in own}
         for name, value in own:
             for path, leaf in walk(revive(value), lambda node: is_tensor(node) or _wraps_tensors(node)):
-                if is_tensor(leaf) or _wraps_tensors(leaf):
+                # A scripted RNN keeps its parameters a second time, in a list.
+                if (is_tensor(leaf) or _wraps_tensors(leaf)) and not (path and id(leaf) in named):
                     yield prefix + dotted((name, *path) if name != "" else path), leaf
         above = (*above, module)
         stack.extend((f"{prefix}{name}.", child, above) for name, child in below[::-1] if child not in above)
@@ -64,7 +68,7 @@ Members = tuple[list[tuple[Any, Any]], list[tuple[Any, Call]]]
 def _eager(module: Call, revive: Callable[[Any], Any]) -> Members:
     attributes = _attributes(module)
     transient = revive(attributes.get("_non_persistent_buffers_set")) or ()
-    own = _items(attributes["_parameters"])
+    own = _items(attributes.get("_parameters"))
     own += [(name, value) for name, value in _items(attributes.get("_buffers")) if name not in transient]
     if "_packed_params" in attributes:  # where torch's quantized layers keep their weights
         own.append(("_packed_params", attributes["_packed_params"]))
