@@ -41,15 +41,20 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
   const double work = double(w.rows) * double(w.columns) * double(job.tokens + 3);
   const int64_t workers = workers_for(pool, work, 1 << 18);
 
-  // Tasks are long enough to stream memory at full speed, and come in equal shares per worker.
+  // Tasks are long enough to stream memory at full speed, and each worker gets as many.
   const int64_t shares = workers == 1 ? 1 : int64_t(std::clamp(work / double(workers << 23), 1.0, 64.0));
   const int64_t batches =
       std::max(ceil_div(job.tokens, kMostTokens), std::min(job.tokens, workers / w.blocks));
   const int64_t batch_tokens = ceil_div(job.tokens, batches);
   const int64_t bands = std::min(w.blocks, workers * ceil_div(shares, batches));
+  // Where workers take several bands each, the bands shrink, so that nobody waits long for the last.
+  const auto edge = [&](int64_t band) {
+    const int64_t left = bands - band;
+    return w.blocks - (bands >= 2 * workers ? w.blocks * left * left / bands : w.blocks * left) / bands;
+  };
   run_tasks(pool, workers, ceil_div(job.tokens, batch_tokens) * bands, [&](int64_t task, int64_t) {
     const int64_t band = task % bands, first_token = task / bands * batch_tokens;
-    path.multiply(job, w.blocks * band / bands, w.blocks * (band + 1) / bands, first_token,
+    path.multiply(job, edge(band), edge(band + 1), first_token,
                   std::min(job.tokens, first_token + batch_tokens));
   });
 }

@@ -59,7 +59,7 @@ def compare(
             if runner := built[name, copies]:
                 passes[name] = runner(x), copies
                 _check(name, runner(x[-1:]), expected)
-        yield tokens, _race(passes, memory, rounds)
+        yield tokens, _race(passes, memory, rounds * 3 if tokens == 1 else rounds)  # short passes are noisier
 
 
 def _check(name: str, run: Pass, expected: Tensor) -> None:

@@ -67,21 +67,47 @@ def test_lengths_are_checked(decoder):
         decoder.step(2)
 
 
+@pytest.fixture
+def programs(monkeypatch):
+    """Runs the exported layers as they are, which saves waiting for a compiler, and lists them."""
+    exported = []
+
+    def interpret(program, direct):
+        exported.append(module := program.module())
+        return lambda inputs: [module(*inputs[:4], inputs[4:])]
+
+    monkeypatch.setattr("torchstow.lab.decode.compile_flat", interpret)
+    return exported
+
+
+def test_only_layers_that_are_alike_share_code(programs):
+    config = transformers.SmolLM3Config(**SIZES, no_rope_layers=[1, 0, 1], pad_token_id=0, bos_token_id=1)
+    model = transformers.SmolLM3ForCausalLM(config).eval()
+    decoder = Decoder(model, max_length=16)
+    assert len(programs) == 2
+    with pytest.raises(ValueError, match="call start"):
+        decoder.step(1)
+    decoder.start([4, 5, 6])
+    torch.testing.assert_close(
+        decoder.step(7), model(torch.tensor([[4, 5, 6, 7]])).logits[0, -1], atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
         (transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2), "not built like Llama"),
         (transformers.MistralConfig(**SIZES, sliding_window=8), "not sliding_window"),
-        (transformers.GraniteConfig(**SIZES, logits_scaling=4.0), "logits are off by"),
+        (transformers.GraniteConfig(**SIZES, logits_scaling=4.0), "step is off by"),
+        (transformers.GraniteConfig(**SIZES, embedding_multiplier=12.0), "step is off by"),
+        (
+            transformers.LlamaConfig(**SIZES, rope_parameters={"rope_type": "dynamic", "factor": 2.0}),
+            "rotations change",
+        ),
     ],
-    ids=["gpt2", "sliding", "scaled"],
+    ids=["gpt2", "sliding", "scaled logits", "scaled embedding", "dynamic rotation"],
 )
-def test_other_architectures_are_refused_and_left_working(config, message, monkeypatch):
-    def interpret(program, direct):
-        module = program.module()
-        return lambda inputs: [module(*inputs[:4], inputs[4:])]
-
-    monkeypatch.setattr("torchstow.lab.decode.compile_flat", interpret)  # no need to wait for a compiler
+def test_other_architectures_are_refused_and_left_working(config, message, programs):
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     tokens = torch.tensor([[1, 2, 3]])
     before = model(tokens).logits

@@ -50,7 +50,7 @@ def _attend(
 
 
 def _flatten(layer: nn.Module) -> tuple[list[Tensor], tuple[Any, ...]]:
-    """A layer's weights as plain tensors, and a form: layers of one form can share compiled code."""
+    """A layer's weights as plain tensors, and the form that puts them together again."""
     tensors, form = [], []
     for name, weight in itertools.chain(layer.named_parameters(), layer.named_buffers()):
         fields, context = weight.__tensor_flatten__() if isinstance(weight, IntxTensor) else ([], None)
@@ -58,6 +58,16 @@ def _flatten(layer: nn.Module) -> tuple[list[Tensor], tuple[Any, ...]]:
         tensors += parts
         form.append((name, tuple(fields), context, tuple((p.shape, p.stride(), p.dtype) for p in parts)))
     return tensors, tuple(form)
+
+
+def _settings(layer: nn.Module) -> tuple[Any, ...]:
+    """What else compiling bakes in. Some models, for example, leave rotation out of every fourth layer."""
+    return tuple(
+        (type(module), name, value)
+        for module in layer.modules()
+        for name, value in vars(module).items()
+        if name != "layer_idx" and not name.startswith("_") and isinstance(value, int | float | str | None)
+    )
 
 
 class _LayerStep(nn.Module):
@@ -101,6 +111,8 @@ class Decoder:
         self._model, self._body, self.max_length = model, model.base_model, max_length
         if not all(hasattr(self._body, part) for part in ("embed_tokens", "rotary_emb", "layers", "norm")):
             raise ValueError(f"{type(model).__name__} is not built like Llama; use model.generate()")
+        if getattr(self._body.rotary_emb, "rope_type", None) in ("dynamic", "longrope"):
+            raise ValueError("this model's rotations change with the text's length; use model.generate()")
         self._positions = torch.arange(max_length)
         like = torch.empty(0, dtype=model.dtype)
         self._cos, self._sin = (
@@ -116,9 +128,10 @@ class Decoder:
         for layer, state in zip(self._body.layers, self._states, strict=False):
             tensors, form = _flatten(layer)
             state += tensors
-            if form not in compiled:
-                compiled[form] = self._compile(_LayerStep(layer, form), state)
-            self._steps.append(compiled[form])
+            kind = (form, _settings(layer))
+            if kind not in compiled:
+                compiled[kind] = self._compile(_LayerStep(layer, form), state)
+            self._steps.append(compiled[kind])
         self._check()
 
     def generate(self, prompt: Sequence[int], max_new_tokens: int, stop: int | None = None) -> list[int]:
@@ -159,14 +172,23 @@ class Decoder:
     @torch.inference_mode()
     def step(self, token: int) -> Tensor:
         """Add a token to the text, and return the float32 logits of the next."""
-        at = self._length
-        if at >= self.max_length:
+        if self._length == 0:
+            raise ValueError("call start() with a prompt first")
+        if self._length >= self.max_length:
             raise ValueError(f"the text has reached max_length={self.max_length}; raise it")
-        hidden = self._body.embed_tokens(torch.tensor([[token]]))
-        shared = (self._cos[at], self._sin[at], self._positions[: at + 1])
+        hidden, place = self._embed(token), self._place(self._length)
         for run, state in zip(self._steps, self._states, strict=True):
-            (hidden,) = run([hidden, *shared, *state])
+            (hidden,) = run([hidden, *place, *state])
         self._length += 1
+        return self._logits(hidden)
+
+    def _embed(self, token: int) -> Tensor:
+        return self._body.embed_tokens(torch.tensor([[token]]))
+
+    def _place(self, position: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self._cos[position], self._sin[position], self._positions[: position + 1]
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         return self._model.lm_head(self._body.norm(hidden))[0, 0].float()
 
     def _read(self, prompt: Sequence[int]) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
@@ -178,8 +200,7 @@ class Decoder:
     def _compile(self, step: _LayerStep, state: list[Tensor]) -> Any:
         import transformers
 
-        hidden = self._body.embed_tokens(torch.tensor([[0]]))
-        example = (hidden, self._cos[0], self._sin[0], torch.arange(min(128, self.max_length - 1)), state)
+        example = (self._embed(0), *self._place(min(128, self.max_length - 2)), state)
         length = torch.export.Dim("length", min=2, max=self.max_length)
         shapes = (None, None, None, {0: length}, [None] * len(state))
         transformers.AttentionInterface.register(_ATTENTION, _attend)
@@ -192,12 +213,30 @@ class Decoder:
         return compile_flat(program, direct=bool(native.available_paths()))
 
     def _check(self) -> None:
-        """Some models also scale or cap values between the parts that we call."""
-        expected, _ = self._read([1, 2, 3])
-        self.start([1, 2])
-        error = float((self.step(3) - expected).norm() / expected.norm())
-        if not error < 0.1:
-            raise ValueError(
-                f"{type(self._model).__name__} is not built like Llama: its compiled logits are off by "
-                f"{error:.0%}; use model.generate()"
-            )
+        """Refuse a model that does more than call these parts in turn, such as scaling its logits.
+
+        Each part starts from the model's own values: over many layers, rounding differences grow large.
+        """
+        outputs: list[Tensor] = []
+        hooks = [
+            layer.register_forward_hook(lambda _, __, out: outputs.append(out[:, -1:]))
+            for layer in self._body.layers
+        ]
+        try:
+            logits = self.start([1, 2, 3])
+        finally:
+            for hook in hooks:
+                hook.remove()
+        self._length = 0
+        inputs = [self._embed(3), *outputs]
+        found = [
+            run([hidden, *self._place(2), *state])[0]
+            for run, hidden, state in zip(self._steps, inputs, self._states, strict=False)
+        ]
+        for got, expected in zip([*found, self._logits(inputs[-1])], [*outputs, logits], strict=True):
+            error = float((got - expected).float().norm() / expected.float().norm())
+            if not error < 0.1:
+                raise ValueError(
+                    f"{type(self._model).__name__} is not built like Llama: a compiled step is off by "
+                    f"{error:.0%}; use model.generate()"
+                )
