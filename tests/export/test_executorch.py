@@ -106,12 +106,11 @@ def test_others_are_refused_with_the_config_that_works(tmp_path, config, reason,
 
 
 @pytest.mark.parametrize(
-    ("config", "message"),
-    [(IntxConfig(), "does not run"), (IntxConfig(zero_point=True), "does not compute what the model does")],
+    "config", [IntxConfig(), IntxConfig(zero_point=True)], ids=["negative scales", "zeros"]
 )
-def test_what_we_refuse_does_go_wrong_and_the_check_would_catch_it(tmp_path, monkeypatch, config, message):
+def test_what_we_refuse_does_go_wrong_and_the_check_would_catch_it(tmp_path, monkeypatch, config):
     monkeypatch.setattr(executorch, "_objection", lambda weight: None)
-    with pytest.raises(stow.ExportError, match=message):
+    with pytest.raises(stow.ExportError, match="does not compute what the model does"):
         export(mlp(config)[:1], torch.randn(4, 64), tmp_path)
 
 

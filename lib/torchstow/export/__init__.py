@@ -164,6 +164,7 @@ def _isolated() -> Iterator[None]:
     ):
         # PyTorch warns of its own deprecated class each time that it copies a program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        warnings.filterwarnings("ignore", "Mutation on a buffer")  # ExecuTorch's, whose advice we follow
         yield
 
 

@@ -55,7 +55,7 @@ def _objection(weight: Weight) -> str | None:
     if tensor.zeros is not None and tensor.zeros.any():
         return "it would drop the zero points without a word"
     if (tensor.scales < 0).any():
-        return "it refuses negative scales"
+        return "it would compute wrongly with negative scales"
     if config.group_size and (tensor.scales.bfloat16() != tensor.scales).any():
         return "it would round the float32 scales of groups to bfloat16"
     return None
@@ -86,7 +86,7 @@ def _for_xnnpack(weight: Weight) -> dict[str, Tensor]:
         raise _refusal(weight, reason)
     codes, scales, _ = weight.tensor.unpack()
     codes = F.pad(codes, (0, _width(weight) - codes.shape[1]))
-    # A group of zeros has a scale of zero, which XNNPACK refuses. Zero codes say the same.
+    # A group of zeros has a scale of zero, which ExecuTorch refuses. Zero codes say the same.
     vanishing = scales < _TINY
     codes = codes.unflatten(1, (scales.shape[1], -1)).masked_fill(vanishing[..., None], 0).flatten(1)
     scales = scales.float().masked_fill(vanishing, 1.0)

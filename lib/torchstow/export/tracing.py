@@ -88,7 +88,9 @@ def _constants(program: ExportedProgram) -> Callable[[Weight, str, Callable[[], 
         target = f"{weight.name}_{part}"
         if target in made:
             return made[target]
-        tensor = _own_storage(make().contiguous())
+        tensor = make()
+        # Through one dimension: contiguous() leaves odd strides on sizes of 1, which ExecuTorch misreads.
+        tensor = _own_storage(tensor.contiguous().flatten().view(tensor.shape))
         # Parameters come first among a program's inputs. The stand-in being replaced is still there.
         nodes = [node for node, _ in _placeholders(program)]
         fake_mode = next(n.meta["val"].fake_mode for n in nodes if isinstance(n.meta.get("val"), Tensor))

@@ -26,7 +26,7 @@ class IntxConfig:
         zero_point: Also store an int8 zero point per group, which fits lopsided groups better.
         scale_dtype: ``torch.bfloat16`` or ``torch.float32``. Codes are chosen after the scale has been
             rounded, so the narrow one costs next to no accuracy.
-        positive_scales: Never use a negative scale, for runtimes that refuse them. A free sign lets a
+        positive_scales: Never use a negative scale, for runtimes that misread them. A free sign lets a
             group's largest weight take the extra negative code, so this costs some accuracy.
         weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. The weight
             stays packed, but a linear layer has no kernel for this: it unpacks on every call, slowly.
@@ -64,8 +64,9 @@ class IntxConfig:
     def for_executorch(cls, bits: int = 4, group_size: int | None = 32) -> "IntxConfig":
         """A config that ExecuTorch's XNNPACK backend computes exactly.
 
-        XNNPACK refuses negative scales, rounds the scales of groups to bfloat16, and ignores zero points.
-        Only linear layers need this config: an embedding that is not tied to one can have any.
+        Without a word, XNNPACK computes wrongly with negative scales, rounds the scales of groups to
+        bfloat16, and ignores zero points. Only linear layers need this config: an embedding that is not
+        tied to one can have any.
 
         Args:
             bits: 4, or 8 with ``group_size=None``.
