@@ -60,7 +60,7 @@ def test_the_readme_example_runs(tmp_path, packaged):
         cwd=tmp_path,
     )
     shutil.rmtree(source)
-    # Borrow torch and the other dependencies. A plain path does not activate this checkout's editable install.
+    # Borrow the dependencies. A plain path does not activate this checkout's editable install.
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     run(python, "-c", CHECK, ROOT / "README.md", cwd=tmp_path)

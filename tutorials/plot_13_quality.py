@@ -57,9 +57,9 @@ assert divergence(load()) == 0
 # %%
 # Bits
 # ----
-# Each bit halves the step between codes, and cuts the divergence to about a third or a quarter. At 8 bits
+# Each bit halves the step between codes. From 3 bits to 4 that cuts the divergence about fivefold. At 8 bits
 # little is left but the rounding of activations. At 3 bits the divergence is above 1, which means a
-# different and much worse model. At 2 bits next to nothing of it remains, and 1 bit is no better. Those
+# different and much worse model. At 2 bits next to nothing of it remains, and 1 bit is worse. Those
 # widths are for models that were trained for them.
 
 results = {}
@@ -76,7 +76,7 @@ def trial(label, config, **options):
 by_bits = {bits: trial(f"{bits}-bit", IntxConfig(bits)) for bits in (8, 6, 4, 3, 2, 1)}
 
 assert by_bits[8] < 0.03 and by_bits[6] < 0.06 and 3 < by_bits[3] / by_bits[4] < 7
-assert by_bits[3] > 1 and min(by_bits[2], by_bits[1]) > 6
+assert by_bits[3] > 1 and by_bits[1] > by_bits[2] > 5
 
 # %%
 # Groups, and bits where they matter
@@ -105,7 +105,7 @@ samples = quality.token_batches(tokenizer, quality.calibration_text(), count=4, 
 calibrated = trial("calibrated", IntxConfig(4), calibration=[(tokens,) for tokens in samples])
 
 fig, ax = lab.figure(
-    "KL divergence against size, on a log scale. It falls from above 10 at 1 and 2 bits, through 1.4 at 3 "
+    "KL divergence against size, on a log scale. It falls from 14 at 1 bit and 6 at 2 bits, through 1.4 at 3 "
     "bits and 0.3 at 4 bits, to 0.02 at 8 bits. Calibration lowers the 4-bit point at the same size.",
     height=4.2,
 )

@@ -131,3 +131,14 @@ def test_quantized_weights_stay_mapped_and_are_checked_for_overflow(tmp_path):
     assert is_mapped(stow.load_model(model, tmp_path / "q.pt", dtype=torch.bfloat16).weight.codes)
     with pytest.raises(stow.PrecisionError, match="overflows"):
         stow.to_dtype(model, torch.float16)
+
+
+def test_the_override_reaches_weights_that_are_already_quantized(saved):
+    model = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8, bias=False))
+    stow.quantize_(model, {"0": stow.IntxConfig(8)})
+    fresh = nn.Sequential(nn.Embedding(8, 8), nn.Linear(8, 8, bias=False))
+    stow.load_model(fresh, saved(model.state_dict()), dtype=torch.bfloat16, quantize=stow.IntxConfig(4))
+    assert [(p.config.bits, p.dtype) for p in fresh.parameters()] == [
+        (8, torch.bfloat16),
+        (4, torch.bfloat16),
+    ]

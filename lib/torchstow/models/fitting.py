@@ -15,6 +15,7 @@ from torchstow.models.dtypes import Origin, Override
 from torchstow.models.keys import Matched
 from torchstow.models.slots import Held
 from torchstow.quant.casting import cast, is_castable
+from torchstow.quant.config import COMPUTE_DTYPES
 from torchstow.quant.tensor import IntxTensor
 
 
@@ -113,7 +114,8 @@ class Fitting:
         if _kind(value.dtype) != _kind(target.dtype) or _kind(value.dtype) == "integer":
             value = value.to(target.dtype)
         source = None
-        if id(target) not in self.exempt:
+        quantizable = value.dtype in COMPUTE_DTYPES and not isinstance(value, IntxTensor)
+        if not (quantizable and id(target) in self.exempt):
             value, source = self.override(name, value)
         if slots.is_plain(value) and slots.is_plain(target) and value.shape == target.shape:
             value = self._own_memory(value.resolve_conj().resolve_neg(), target)
