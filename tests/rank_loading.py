@@ -123,7 +123,7 @@ def keys_are_matched_as_on_one_machine(folder):
     state = reference().state_dict()
     untied = written(folder / "untied.pt", {**state, "head.weight": state["head.weight"].clone()})
     assert_holds(stow.load_model(shard(on_meta()), untied), state)
-    with pytest.raises(KeyMatchError, match="size mismatch for embed.weight"):
+    with pytest.raises(KeyMatchError, match=r"size mismatch for embed\.weight"):
         stow.load_model(shard(on_meta(vocab=40)), untied)
     other = state["head.weight"].clone()
     other[-1, -1] += 1  # only the last rank sees it
@@ -132,14 +132,17 @@ def keys_are_matched_as_on_one_machine(folder):
     path = written(folder / "two.pt", {"ema": {"w": torch.ones(3, 2), "x": torch.ones(1)}, "raw": {}})
     with pytest.raises(KeyMatchError, match=r"lacks 1 of the model's keys \('bias'\)"):
         stow.load_model(meta_linear(2, 3), path, key="ema", rename={"w": "weight", "x": None})
+
+    def build():
+        layer = nn.Linear(2, 3)
+        real.append([name for name, parameter in layer.named_parameters() if not parameter.is_meta])
+        return fully_shard(layer, mesh=mesh())
+
+    real = []
     with pytest.warns(TorchstowWarning, match="Loaded in part"):
-        model = stow.load_model(
-            lambda: fully_shard(nn.Linear(2, 3), mesh=mesh()),
-            path,
-            key="ema",
-            rename={"w": "weight"},
-            strict=False,
-        )
+        model = stow.load_model(build, path, key="ema", rename={"w": "weight"}, strict=False)
+    assert real == [[], ["bias"]]  # only what the file lacks is ever whole on a rank
+    model(torch.ones(2)).sum().backward()
     assert torch.equal(model.weight.full_tensor(), torch.ones(3, 2))
     assert 0 < model.bias.full_tensor().abs().max() < 1
 
@@ -228,8 +231,7 @@ def a_rank_reads_only_its_slice(folder):
             model, before = holder(values.shape, Shard(dim)), bytes_read()
             stow.load_model(model, path, rename={"optimizer": None})
             share = (bytes_read() - before) / values.nbytes * dist.get_world_size()
-            # A chunk that is the whole slice is read twice: once for its checksum.
-            assert 1 - 0.01 < share < (2.1 if (path.is_dir(), dim) == (True, 0) else 1.1), (path, dim, share)
+            assert 0.99 < share < 1.1, (path, dim, share)
             assert torch.equal(model.weight.to_local(), spread(values, Shard(dim)).to_local())
 
 
@@ -275,7 +277,7 @@ def meshes_of_two_dimensions_load_and_save(folder):
             folder / ("absent" if dist.get_rank() == 3 else "grid"),
         )
     stage = spread(torch.full((4,), float(grid["dp"].get_local_rank())), Shard(0), over=grid["tp"])
-    with pytest.raises(stow.CheckpointError, match="different things under 'w'.*pipeline stage"):
+    with pytest.raises(stow.CheckpointError, match=r"different things under 'w'.*pipeline stage"):
         stow.save({"w": stage}, folder / "stages")
     stow.save({f"w{grid['dp'].get_local_rank()}": stage}, folder / "stages")
     assert {key: value.tolist() for key, value in stow.load(folder / "stages").items()} == {

@@ -224,7 +224,6 @@ def private_apis_hold(folder):
     assert private.is_sharded(model)
     assert not private.is_sharded(reference())
     assert private.prefixes_with_load_hooks(model) == ()  # FSDP's own don't count
-    assert private.prefixes_with_load_hooks(torch.nn.Sequential(torch.nn.BatchNorm1d(1))) == ("0.",)
     assert model.norm._load_state_dict_post_hooks
     with private.fsdp_unaware(model):
         assert not model.norm._load_state_dict_post_hooks

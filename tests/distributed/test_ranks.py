@@ -73,7 +73,7 @@ def test_meshes_of_two_dimensions(tmp_path):
     launch(4, tmp_path, loading.meshes_of_two_dimensions_load_and_save)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, 1], ids=["the coordinator", "another"])
 def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, victim):
     folder = shutil.copytree(GOLDEN, tmp_path / "run")
     with pytest.raises(RuntimeError, match="SIGKILL"):

@@ -174,8 +174,8 @@ def _merge(mine: Any, theirs: Any, path: KeyPath = ()) -> Any:
 def _conflict(keys: list[str]) -> UnsupportedError:
     return UnsupportedError(
         f"The ranks hold different things under {listing(keys)}, and a checkpoint has one of each key. Put "
-        "the rank or the pipeline stage in the key. For an optimizer, "
-        "torch.distributed.checkpoint.state_dict.get_optimizer_state_dict gives each state its parameter's name."
+        "the rank or the pipeline stage in the key. For an optimizer, get_optimizer_state_dict in "
+        "torch.distributed.checkpoint.state_dict gives each state its parameter's name."
     )
 
 

@@ -73,7 +73,7 @@ def refuse_parts(names: Sequence[str]) -> None:
     if parts := [name for name in names if name.endswith(SUFFIX)]:
         raise DamagedFileError(
             f"The folder has the ranks' files, {listing(parts, 2)}, but no {METADATA}. Either the save did "
-            "not finish, or a copy left that hidden file out. Copy it too, or go back to an earlier checkpoint."
+            "not finish, or a copy left that hidden file out. Copy it too, or use an earlier checkpoint."
         )
 
 

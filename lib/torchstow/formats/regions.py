@@ -113,6 +113,11 @@ def read_box(node: Stored, box: Box, out: torch.Tensor) -> None:
     if not isinstance(block, FileBlock) or block.deflated is not None or block.swap > 1:
         out.copy_(read_tensor(part))
         return
+    if out.nbytes == block.nbytes and _verbatim(part, out):
+        buffer = _bytes_of(out)
+        for piece in block.chunks():  # checked on the way
+            buffer[: len(piece)], buffer = piece, buffer[len(piece) :]
+        return
     if out.nbytes >= block.nbytes:
         block.check()
     _read_bands(block, part, out)
@@ -121,9 +126,8 @@ def read_box(node: Stored, box: Box, out: torch.Tensor) -> None:
 def _read_bands(block: FileBlock, part: Stored, out: torch.Tensor) -> None:
     """Read along the outermost dimension, a few rows at a time, skipping what lies between them."""
     itemsize, start = part.dtype.itemsize, block.offset + part.view.start
-    signs = {"conj": part.traits.conj and out.is_complex(), "neg": part.traits.neg}
-    if out.is_contiguous() and out.nbytes == part.view.span and _row_major(part) and not any(signs.values()):
-        block.source.read_into(as_buffer(out.as_strided((out.numel(),), (1,)).view(torch.uint8)), start)
+    if _verbatim(part, out):
+        block.source.read_into(_bytes_of(out), start)
         return
     shape, stride = part.shape or (1,), part.stride or (1,)
     out = out if part.shape else out.unsqueeze(0)
@@ -149,10 +153,16 @@ def _read_bands(block: FileBlock, part: Stored, out: torch.Tensor) -> None:
                 block.source.read_into(buffer[i * row : (i + 1) * row], start + (first + i) * step)
         target = out.narrow(dim, first, count)
         band = data.view(part.dtype).as_strided(target.shape, packed)
-        set_lazy_signs(band, **signs)
+        set_lazy_signs(band, conj=part.traits.conj and band.is_complex(), neg=part.traits.neg)
         target.copy_(band)
 
 
-def _row_major(node: Stored) -> bool:
+def _verbatim(node: Stored, out: torch.Tensor) -> bool:
+    """Whether ``out`` is to have one run of the file's bytes, as they are."""
     steps = zip(node.shape, node.stride, row_major(node.shape), strict=True)
-    return all(size == 1 or step == wanted for size, step, wanted in steps)
+    plain = not (node.traits.conj or node.traits.neg)
+    return plain and out.is_contiguous() and all(size == 1 or step == wanted for size, step, wanted in steps)
+
+
+def _bytes_of(out: torch.Tensor) -> memoryview:
+    return as_buffer(out.as_strided((out.numel(),), (1,)).view(torch.uint8))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
 import torch.distributed as dist
 
 from torchstow.lab.memory import Usage, _measure
@@ -28,17 +29,13 @@ def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 
     Raises:
         RuntimeError: with the ranks' output, if one fails.
     """
-    with socket.socket() as free:
-        free.bind((_LOOPBACK, 0))
-        port = free.getsockname()[1]
     interface = "lo" if sys.platform == "linux" else "lo0"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((sys.path, cloudpickle.dumps((work, args)))))
-        command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"]
-        command += [f"--master-addr={_LOOPBACK}", f"--master-port={port}", "--no-python"]
-        command += [sys.executable, "-c", f"from {__name__} import _rank; _rank({name!r})"]
+        (folder / "rank.py").write_text(f"from {__name__} import _rank\n_rank({name!r})\n")
+        command = [sys.executable, "-c", f"from {__name__} import _torchrun; _torchrun({name!r}, {count})"]
         with subprocess.Popen(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
         ) as launcher:
@@ -58,11 +55,30 @@ def measure(work: Callable[..., Any], *args: Any) -> Usage:
     return _measure(work, args, None, None)
 
 
-def _rank(name: str) -> None:
+def _job(name: str) -> Any:
     sys.path[:], job = pickle.loads(Path(name, "job").read_bytes())
-    work, args = pickle.loads(job)
+    return pickle.loads(job)
+
+
+def _torchrun(name: str, count: int) -> None:
+    """Imports take longer than most jobs, so on Linux they are done once and torchrun forks the ranks."""
+    from torch.distributed.run import main
+
+    forks = sys.platform == "linux"
+    if forks:
+        _job(name)
+        torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports the compiler
+    with socket.socket() as free:
+        free.bind((_LOOPBACK, 0))
+        port = free.getsockname()[1]
+    options = [f"--nproc-per-node={count}", f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
+    options += [f"--log-dir={name}/logs"]
+    main([*options, f"--start-method={'fork' if forks else 'spawn'}", "--run-path", f"{name}/rank.py"])
+
+
+def _rank(name: str) -> None:
+    work, args = _job(name)
     dist.init_process_group("gloo", timeout=timedelta(minutes=5))
     Path(name, str(dist.get_rank())).write_bytes(cloudpickle.dumps(work(*args)))
     dist.barrier()
     dist.destroy_process_group()
-    os._exit(0)  # tearing down the interpreter takes a second, and gloo's threads can abort it

@@ -6,4 +6,12 @@ from torchstow.models.optimizers import load_optimizer
 from torchstow.models.quantizing import quantize_
 from torchstow.models.report import LayerReport, QuantizationReport
 
-__all__ = ["LayerReport", "QuantizationReport", "checkpoint_dtype", "load_model", "load_optimizer", "quantize_", "to_dtype"]
+__all__ = [
+    "LayerReport",
+    "QuantizationReport",
+    "checkpoint_dtype",
+    "load_model",
+    "load_optimizer",
+    "quantize_",
+    "to_dtype",
+]

@@ -144,7 +144,8 @@ def _built_and_fitted(build: Callable[[], nn.Module], fit: Callable[[Any], Fitti
                 raise
             break  # a load hook needs a parameter's values
         aliased = [tensor for tensor in fitting.aliased() if tensor.is_meta]
-        unfilled = attempt.numbers([*fitting.left_on_meta().values(), *aliased])
+        left = [sharded.as_built(tensor, fitting, attempt) for tensor in fitting.left_on_meta().values()]
+        unfilled = attempt.numbers([*left, *aliased])
         if unfilled is None:
             break
         if not needed and not unfilled:

@@ -27,6 +27,7 @@ from torchstow.models import slots
 from torchstow.models.dtypes import Origin, Override
 from torchstow.models.fitting import Fitting, agreed
 from torchstow.models.keys import Matched
+from torchstow.models.skeleton import Skeleton
 from torchstow.models.slots import Held
 from torchstow.quant.casting import cast
 from torchstow.quant.tensor import IntxTensor
@@ -34,8 +35,9 @@ from torchstow.quant.tensor import IntxTensor
 
 def needs_slices(model: nn.Module, path: File) -> bool:
     """Whether the model or the checkpoint is spread over ranks."""
-    is_path = isinstance(path, str | os.PathLike)
-    return private.is_sharded(model) or (is_path and (Path(path).expanduser() / METADATA).exists())  # type: ignore[arg-type]
+    if private.is_sharded(model):
+        return True
+    return isinstance(path, str | os.PathLike) and (Path(path).expanduser() / METADATA).exists()
 
 
 def refuse_quantizing(model: nn.Module) -> None:
@@ -47,8 +49,16 @@ def refuse_quantizing(model: nn.Module) -> None:
         )
 
 
+def as_built(tensor: Tensor, fitting: Fitting, attempt: Skeleton) -> Tensor:
+    """The stand-in that a DTensor was sharded from, so that it alone need be built again with values."""
+    if not is_dtensor(tensor) or id(tensor) not in fitting.held:
+        return tensor
+    slot = fitting.held[id(tensor)].slots[0]
+    return attempt.unsharded.get((id(slot.module), slot.leaf), tensor)
+
+
 class SlicedFitting(Fitting):
-    """A :class:`Fitting` that reads each value as its target needs it. :meth:`load` runs in :meth:`reading`."""
+    """Reads each value as its target needs it. :meth:`load` runs in :meth:`reading`."""
 
     _slices: Slices
 

@@ -73,6 +73,8 @@ class Skeleton:
         self.real = real
         self._stands: list[_Stand] = []
         self._by_storage: dict[int, _Stand] = {}
+        # What each slot was last given, before sharding put a DTensor there. A module's id is its key.
+        self.unsharded: dict[tuple[int, str], Tensor] = {}
 
     def build(self, build: Callable[[], nn.Module]) -> nn.Module:
         with _active(self), _SkipInitialisers():
@@ -134,7 +136,12 @@ def suspended() -> Iterator[None]:
 
 def _on_registration(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
     skeleton = getattr(_thread, "skeleton", None)
-    return None if skeleton is None else skeleton.stand_in(parameter)
+    if skeleton is None:
+        return None
+    stand_in = skeleton.stand_in(parameter)
+    if stand_in is not parameter:
+        skeleton.unsharded[id(module), name] = stand_in
+    return stand_in
 
 
 # PyTorch keeps these hooks in one process-wide dict. Adding and removing ours around each build would
