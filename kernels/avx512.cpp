@@ -5,8 +5,10 @@
 #include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/shuffle.h>
+#define STOW_INSTRUCTION __attribute__((noinline))  // inlining the emulation takes minutes to compile
 #else
 #include <immintrin.h>
+#define STOW_INSTRUCTION STOW_INLINE
 #endif
 
 #include "layout.h"
@@ -25,7 +27,7 @@ struct Isa {
   typedef int8_t LaneBytes __attribute__((vector_size(16)));
   using Sum = Ints;
 
-  static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
+  static STOW_INSTRUCTION Sum dot_unsigned(Sum sum, Words weights, Words codes) {
     return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
   }
   static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
@@ -33,7 +35,7 @@ struct Isa {
   }
   static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) { return sum * factor; }
   // The mask keeps every lane; without one, GCC 12 warns about its own header.
-  static STOW_INLINE Words look_up(const uint8_t* table, Words nibbles) {
+  static STOW_INSTRUCTION Words look_up(const uint8_t* table, Words nibbles) {
     return Words(_mm512_shuffle_epi8(
         _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
         __m512i(nibbles)));

@@ -209,7 +209,7 @@ assert 0 < from_tokens < from_weights / 5
 # ``Decoder`` is a short recipe that removes that for Llama-style models in transformers. It keeps keys and
 # values in buffers that are allocated once, and compiles one decoder layer with AOTInductor. The
 # weights are inputs of that code, so it serves every layer, and they stay mapped. Compiling takes half
-# a minute, so the recipe is run on the :doc:`/benchmarks` page, which compares it with llama.cpp.
+# a minute, so the recipe is run under :ref:`fast-decoding`, beside llama.cpp.
 #
 # Exercise
 # --------
