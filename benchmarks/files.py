@@ -89,7 +89,7 @@ def bench_save(folder: Path, small: bool = False) -> None:
         "save_file + fsync": partial(synced, safetensors.torch.save_file, state, flat),
         "stow.save .safetensors": partial(stow.save, state, flat),
     }
-    times = race(runners, 5, clear)
+    times = race(runners, 9 if small else 5, clear)
     print(f"save {'10,000 tensors of 1 KiB' if small else '16 tensors of 32 MiB'}: seconds, to a new file")
     print("  " + ", ".join(f"{name} {t:.3f}" for name, t in times.items()), flush=True)
     clear()

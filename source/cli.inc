@@ -140,7 +140,7 @@ These hold for the library too. They bound the memory and the depth that a small
 made for the purpose can still be slow to open, so a service should also set a time limit.
 
 =============================== ===============================================================
-Header (pickle, JSON, zip list) 512 MiB; a million tensors take about 150 MiB
+Header (pickle, JSON, zip list) 512 MiB; a million tensors take about 100 MiB of JSON
 Tensors in one file             4,000,000
 Dimensions of a tensor          64
 Nesting                         200 levels

@@ -2,7 +2,7 @@
 
 from torchstow.errors import UnsupportedError
 
-MAX_HEADER_BYTES = 512 << 20  # a million tensors take about 150 MiB
+MAX_HEADER_BYTES = 512 << 20  # a million tensors take about 100 MiB of JSON
 MAX_TENSORS = 4_000_000
 MAX_DIMENSIONS = 64
 MAX_NAMES = 10_000  # distinct classes and functions that one pickle mentions

@@ -22,10 +22,6 @@ from torchstow.views.trees import too_deep
 File = PathLike | IO[bytes]
 
 _READERS = {"zip": torchzip.read, "legacy": legacy.read, "safetensors": safetensors.read}
-# Formats that are a whole folder, by the file that marks one. The reader gets that file, open.
-FOLDER_READERS: dict[str, Callable[[Source], Index]] = {
-    distcp.METADATA: lambda source: distcp.read(source, reading)
-}
 _USUAL_NAMES = ("model.safetensors", "pytorch_model.bin")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
 # How a parser fails on a header that is not shaped as it should be.
@@ -63,6 +59,12 @@ def reading(name: str) -> Iterator[None]:
             raise damaged(
                 f"its header is malformed ({type(error).__name__}: {str(error)[:200]!r})"
             ) from error
+
+
+# Formats that are a whole folder, by the file that marks one. The reader gets that file, open.
+FOLDER_READERS: dict[str, Callable[[Source], Index]] = {
+    distcp.METADATA: lambda source: distcp.read(source, reading)
+}
 
 
 @contextmanager

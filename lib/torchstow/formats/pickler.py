@@ -69,6 +69,8 @@ class _Finder(pickle.Pickler):
 def _hidden(tree: Any) -> dict[int, Any]:
     finder = _Finder()
     for path, node in walk(tree, lambda node: is_tensor(node) or type(node) is Foreign):
+        if type(node) is Stored:
+            continue
         if type(node) is Foreign:
             raise refuse_foreign(path, node)
         if isinstance(node, torch.Tensor) and (is_dense(node) or torch.nn.parameter.is_lazy(node)):
