@@ -105,6 +105,8 @@ def fill(outline: Any, flat: dict[str, Any]) -> Any:
             new = copy.copy(node)
             new.update({key: filled(child) for key, child in node.items()})
             return new
-        return {list: list, tuple: tuple}[type(node)](map(filled, node))
+        if type(node) not in (list, tuple):
+            raise damaged("the outline of its tree is malformed")
+        return type(node)(map(filled, node))
 
     return filled(outline)
