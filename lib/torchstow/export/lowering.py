@@ -108,15 +108,16 @@ def _linear(add: Builder, weight: Weight, x: Node, bias: Node | None, lowering: 
 
 def _view_flips(user: Node, node: Node) -> bool | None:
     """If ``user`` is still the whole weight, whether it is transposed; otherwise None."""
-    op, args = user.target, user.args
+    op = user.target
+    args: tuple[Any, ...] = user.args
     if not args or args[0] is not node:
         return None
     if op in (aten.t.default, aten.numpy_T.default, aten.mT.default):
         return True
     if op is aten.transpose.int:
-        return args[1] % 2 != args[2] % 2  # type: ignore[operator]
+        return args[1] % 2 != args[2] % 2
     if op is aten.permute.default:
-        return args[1][0] % 2 == 1  # type: ignore[index, operator]
+        return args[1][0] % 2 == 1
     same = (aten.detach, aten.alias, aten.clone, aten.to, aten.type_as)
     if getattr(op, "overloadpacket", None) in same and user.meta["val"].dtype in COMPUTE_DTYPES:
         return False

@@ -98,7 +98,7 @@ def _is_theirs(node: Any) -> bool:
     """Whether it is a tensor of torchao's, and not a config or the like."""
     if type(node) is not Foreign or not node.name.startswith("torchao."):
         return False
-    return bool(node.args) and any(isinstance(arg, torch.dtype | Stored) for arg in node.args[:1])
+    return any(isinstance(arg, torch.dtype | Stored) for arg in (node.args or ())[:1])
 
 
 def _foreign_names(tree: Any) -> set[str]:
@@ -180,8 +180,8 @@ def _read(node: Foreign) -> _Saved:
         bits = {getattr(torch, f"int{n}"): n for n in range(1, 9)}
         target = fields.get("target_dtype")
         width = bits.get(target) if isinstance(target, torch.dtype) else None
-        parts = (fields.get(name) for name in ("qdata", "scale", "zero_point"))
-        return _Saved(*parts, width, fields.get("block_size"), dtype, activations is not None)  # type: ignore[call-arg]
+        parts = fields.get("qdata"), fields.get("scale"), fields.get("zero_point")
+        return _Saved(*parts, width, fields.get("block_size"), dtype, activations is not None)
     if _class_of(node) == "LinearActivationQuantizedTensor":
         function = _class_of(fields.get("input_quant_func"))
         if function != "_int8_asymm_per_token_quant" or fields.get("quant_kwargs"):

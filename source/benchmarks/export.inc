@@ -1,0 +1,24 @@
+Export
+------
+
+.. code-block:: bash
+
+   python -m benchmarks.export   # --targets and --steps choose a part
+
+This exports the whole of SmolLM2-135M-Instruct: its bfloat16 checkpoint, loaded in float32 with
+``IntxConfig.for_executorch()``, embedding included, with a dynamic length of up to 256 tokens and no
+key-value cache. :func:`torchstow.export` checks each artifact against eager on 32 and 33 tokens. A fresh
+process, which has no model class, then runs it on 100 tokens of other text. An error is the norm of the
+difference in logits over the norm of eager's.
+
+Measured on one core of an AMD EPYC (AVX2) in a shared virtual machine, with torch 2.13.0 and ExecuTorch 1.4.1.
+No artifact was run on a phone or a GPU.
+
+.. csv-table:: SmolLM2-135M at 4 bits, against the same quantized model in eager
+   :header: Target, File (MB), Error at export, Error in a fresh process, KL, Same top token, Export (CPU s)
+
+   ``torch``, 78.9, 0, 0, 0, 100 of 100, 44
+
+Export allows this model an error of 0.16. In 30 layers, one activation that rounds to the other int8 step
+changes the rounding of those after it, so two correct runtimes can differ by several percent. A fault that
+moves the logits by less than that passes the check.
