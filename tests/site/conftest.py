@@ -62,7 +62,9 @@ def browser():
     names = ("chromium", "chromium-browser", "google-chrome")
     path = next(filter(None, map(shutil.which, names)), None)
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH: apt install chromium")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "Chromium is not on PATH: apt install chromium"
+        )
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path)
 

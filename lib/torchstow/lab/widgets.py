@@ -74,7 +74,8 @@ def draw_slice(rows: tuple[int, int], columns: tuple[int, int], row_step: int) -
     )
     alt = "Two grids of a table's cells. torch.save writes every cell; stow.save writes only the slice."
     fig, axes = figure(alt, ncols=2, height=3.7, sharey=True)
-    for ax, name, save in zip(axes, ("torch.save", "stow.save"), (torch.save, stow.save), strict=True):
+    savers: dict[str, Callable[..., None]] = {"torch.save": torch.save, "stow.save": stow.save}
+    for ax, (name, save) in zip(axes, savers.items(), strict=True):
         with tempfile.TemporaryDirectory() as folder:
             save(view, path := Path(folder, "view.pt"))
             size, storage = path.stat().st_size, torch.load(path).untyped_storage()
