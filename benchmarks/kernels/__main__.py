@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from benchmarks.kernels import layers, models, timing
 
 import torchstow as stow
+from benchmarks.kernels import layers, models, timing
 
 LARGE = (4096, 4096)
 # (outputs, inputs): Llama-3-8B's MLP, SmolLM2-135M's head, MLP and attention, then odd and tiny ones.

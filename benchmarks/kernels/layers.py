@@ -35,7 +35,7 @@ def _each(layers: list[Any], dtype: torch.dtype) -> Runner:
 
 
 def _module(weight: Tensor) -> nn.Linear:
-    layer = nn.Linear(*weight.shape[::-1], bias=False, device="meta")
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
     layer.weight = nn.Parameter(weight, requires_grad=False)
     return layer
 
@@ -97,7 +97,7 @@ def torchao(weight: Tensor, copies: int) -> Runner | None:
     if weight.shape[1] % GROUP:
         return None
     layer = _module(weight.clone())
-    quantize_(layer, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(GROUP)))
+    quantize_(layer, Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(GROUP)))  # type: ignore[attr-defined]
     return _each([copy.deepcopy(layer) for _ in range(copies)], torch.float32)
 
 

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
-from benchmarks.kernels.layers import Pass, Runner
 from torch import Tensor
+
+from benchmarks.kernels.layers import Pass, Runner
 
 PASS_BYTES = 128e6  # of weights, in a pass of one token
 MOST_COPIES = 256

@@ -40,7 +40,8 @@ def _with_warning(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 _library = torch.library.Library("torchstow", "FRAGMENT")
-for _name, _reference in {"linear": reference.linear, "embedding": reference.embedding}.items():
+for _name in SIGNATURES:
+    _reference = getattr(reference, _name)
     if not native.available_paths():  # otherwise the kernels have defined the op, and serve the CPU
         _library.define(_name + SIGNATURES[_name], tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(_name, _with_warning(_reference), "CPU")
