@@ -18,6 +18,7 @@ No artifact was run on a phone or a GPU.
    :header: Target, File (MB), Error at export, Error in a fresh process, KL, Same top token, Export (CPU s)
 
    ``torch``, 78.9, 0, 0, 0, 100 of 100, 44
+   ``aoti``, 79.5, 0.038, 0.051, 0.023, 90 of 100, 128
 
 Export allows this model an error of 0.16. In 30 layers, one activation that rounds to the other int8 step
 changes the rounding of those after it, so two correct runtimes can differ by several percent. A fault that
