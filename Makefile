@@ -23,7 +23,7 @@ export SITE_DIR := $(SITE)
 SPHINX := "$(BIN)/sphinx-build" -c . source -W --keep-going
 PYTEST := "$(BIN)/pytest" -q -rs -n $(JOBS)
 
-.PHONY: help setup docs test quick lint lab bench clean
+.PHONY: help setup docs test quick lint lab bench fuzz clean
 .NOTPARALLEL:
 
 help:
@@ -76,6 +76,11 @@ $(VENV)/.peers: $(VENV)/.installed
 BENCH ?= kernels files models quality export distributed
 bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
 	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
+
+TARGET ?= whole_file
+fuzz: setup ## fuzz a parser for ten minutes; tests/fuzz lists each TARGET
+	"$(BIN)/python" -m pip install -q --group fuzz
+	cd tests && "$(BIN)/python" -m fuzz $(TARGET) -max_total_time=600
 
 clean: ## remove the site and the generated notebooks, edited ones too
 	rm -rf build source/tutorials source/generated

@@ -25,7 +25,9 @@ def with_torchao(model: Any, zero_point: bool) -> None:
 
     mapping = MappingType.ASYMMETRIC if zero_point else MappingType.SYMMETRIC
     config = Int8DynamicActivationIntxWeightConfig(
-        weight_dtype=torch.int4, weight_granularity=PerGroup(32), weight_mapping_type=mapping
+        weight_dtype=torch.int4,  # type: ignore[attr-defined]
+        weight_granularity=PerGroup(32),
+        weight_mapping_type=mapping,
     )
     quantize_(model, config)
 

@@ -18,6 +18,8 @@ The same quantized object runs as it is, under ``torch.compile``, and through ``
 # A graph can hold only tensor operations. Here is a hand-made quantized layer that looks at a value in
 # Python to choose a shortcut. It is fine in eager, and it can't be exported.
 
+import warnings
+
 import matplotlib.pyplot as plt
 import torch
 from torch import nn
@@ -77,6 +79,8 @@ with torch.compiler.set_stance("fail_on_recompile"):
 # An exported program accepts only the example's sizes, unless you name the ones that vary. After
 # ``run_decompositions`` the subclass is gone from the graph: its codes and scales are ordinary inputs of
 # our operator, still packed. To write a program to a file, see :doc:`plot_14_deploy`.
+
+warnings.filterwarnings("ignore", ".*LeafSpec")  # PyTorch warns of its own internals
 
 shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=256)},)
 program = torch.export.export(model, (lab.tokens(2, 16),), dynamic_shapes=shapes).run_decompositions()

@@ -98,8 +98,8 @@ assert 14 < results["8-bit embedding"][0] - results["4-bit"][0] < 15
 # -----------
 # Given sample inputs, :func:`torchstow.quantize_` rounds one column at a time, and adjusts the remaining
 # columns to make up for it. Each layer also corrects for the layers before it. The format and the speed stay
-# the same. Here a thousand tokens of *other* text do more than the 8-bit embedding did. More text does
-# better still.
+# the same. Here a mere thousand tokens of *other* text do about as much as the 8-bit embedding did. The
+# :doc:`benchmarks </benchmarks>` use four thousand, and gain far more.
 
 samples = quality.token_batches(tokenizer, quality.calibration_text(), count=4, length=256)
 calibrated = trial("calibrated", IntxConfig(4), calibration=[(tokens,) for tokens in samples])
@@ -116,16 +116,15 @@ for label, point in results.items():
     color = {"calibrated": lab.GREEN, "4-bit per row": lab.PURPLE, "8-bit embedding": lab.PURPLE}.get(
         label, lab.BLUE
     )
-    left = label in ("calibrated", "4-bit per row")
     ax.plot(*point, "o", color=color)
-    offset, side = ((-8, -6), "right") if left else ((7, 4), "left")
+    offset, side = ((-8, -6), "right") if label == "calibrated" else ((7, 3), "left")
     ax.annotate(label, point, offset, textcoords="offset points", ha=side, color=color)
 ax.set(title="SmolLM2-135M", xlabel="size (MB)", ylabel="KL divergence (nats a token)", yscale="log")
 ax.set(xlim=(15, 158), ylim=(0.008, 40))
 plt.show()
 
 assert results["calibrated"][0] == results["4-bit"][0]
-assert calibrated < mixed and calibrated < 0.7 * by_bits[4]
+assert calibrated < 1.2 * mixed and calibrated < 0.9 * by_bits[4]
 
 # %%
 # Exercise

@@ -1,7 +1,7 @@
 import pytest
 import torch
-from packed_weights import random_weight
 
+from packed_weights import random_weight
 from torchstow._private.compiled_step import compile_flat
 from torchstow.quant import ops
 

@@ -17,7 +17,9 @@ _DIRECT_LINEAR = (
 )
 
 
-def compile_flat(program: torch.export.ExportedProgram, *, direct: bool) -> Callable[[list[Tensor]], list[Tensor]]:
+def compile_flat(
+    program: torch.export.ExportedProgram, *, direct: bool
+) -> Callable[[list[Tensor]], list[Tensor]]:
     """Compile ``program`` into a function from its flattened inputs to its flattened outputs.
 
     That skips the public wrapper, whose flattening takes as long as a small transformer layer. With
@@ -27,7 +29,9 @@ def compile_flat(program: torch.export.ExportedProgram, *, direct: bool) -> Call
 
     settings: dict[str, Any] = {"cpp.min_chunk_size": 4096}  # less work than this is not worth a thread
     if direct:
-        settings["aot_inductor.custom_ops_to_c_shims"] = {torch.ops.torchstow.linear.default: [_DIRECT_LINEAR]}
+        settings["aot_inductor.custom_ops_to_c_shims"] = {
+            torch.ops.torchstow.linear.default: [_DIRECT_LINEAR]
+        }
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "step.pt2"))
         torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)

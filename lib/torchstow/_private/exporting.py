@@ -44,7 +44,9 @@ def upper_bound(size: int | torch.SymInt) -> float:
 
 def other_shapes(traced: Sequence[Any]) -> Iterator[list[tuple[int, ...] | None]]:
     """For a program's traced inputs, shapes other than the example's that satisfy all it assumes."""
-    sizes = [n for t in traced if isinstance(t, Tensor) for n in t.shape if isinstance(n, torch.SymInt)]
+    sizes: list[Any] = [
+        n for t in traced if isinstance(t, Tensor) for n in t.shape if isinstance(n, torch.SymInt)
+    ]
     if not sizes:
         return
     env = sizes[0].node.shape_env

@@ -124,7 +124,7 @@ class Fitting:
     def _own_memory(self, value: Tensor, target: Tensor) -> Tensor:
         """Copy a value only if its strides are not the model's, or an untied tensor has its bytes too."""
         # The model's order of dimensions, such as channels last, without any gaps or repeats.
-        order = sorted(range(target.ndim), key=lambda dim: -target.stride(dim))
+        order = sorted(range(target.ndim), key=lambda dim: -target.stride()[dim])
         if not value.permute(order).is_contiguous():
             dense = torch.empty_permuted(value.shape, order, dtype=value.dtype, device=value.device)
             return dense.copy_(value)

@@ -146,4 +146,4 @@ def _on_registration(module: nn.Module, name: str, parameter: Tensor) -> Tensor 
 
 # PyTorch keeps these hooks in one process-wide dict. Adding and removing ours around each build would
 # break another thread that is iterating over it, so it stays, and is inert outside `Skeleton.build`.
-nn.modules.module.register_module_parameter_registration_hook(_on_registration)
+nn.modules.module.register_module_parameter_registration_hook(_on_registration)  # type: ignore[arg-type]

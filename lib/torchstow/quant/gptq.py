@@ -61,7 +61,7 @@ def quantize(weight: Tensor, config: IntxConfig, transposed: bool, statistics: S
     restore = order.argsort()
     importance = rounding.grouped(spread.diagonal().pow(-2)[None, restore], config)
     group_of = order // rounding.group_width(columns, config)
-    for rows in row_slices(*matrix.shape, values=1 << 22):
+    for rows in row_slices(len(matrix), columns, values=1 << 22):
         target = matrix[rows][:, order] + matrix[rows] @ refit
         groups = rounding.grouped(target[:, restore], config)
         grid = Grid(*(part.squeeze(-1) for part in rounding.choose_grid(groups, config, importance)))
