@@ -2,7 +2,6 @@
 PYTHON ?= python3
 PINNED := $(shell sed -n 's/^torch==//p' constraints.txt)
 TORCH ?= $(PINNED)
-JOBS ?= 2
 
 ifeq ($(TORCH),$(PINNED))
 VENV := .venv
@@ -21,10 +20,9 @@ BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
 export SITE_DIR := $(SITE)
 SPHINX := "$(BIN)/sphinx-build" -c . source -W --keep-going
-PYTEST := "$(BIN)/pytest" -q -rs -n $(JOBS)
+PYTEST := "$(BIN)/pytest" -q -rs
 
-.PHONY: help setup docs test quick lint lab bench fuzz clean
-.NOTPARALLEL:
+.PHONY: help setup docs test test-library test-site quick lint lab bench fuzz clean
 
 help:
 	@sed -n 's/^\([a-z]*\):.*## /make \1: /p' Makefile
@@ -52,13 +50,18 @@ lint: setup ## ruff, mypy and the import layers
 	"$(BIN)/lint-imports"
 
 quick: lint ## lint, and the tests that need no compiler, network or site
-	$(PYTEST) -m 'not slow and not hub and not torch_bound and not site'
+	$(PYTEST) -n 2 -m 'not slow and not hub and not torch_bound and not site'
 
 test: lint ## everything; TORCH=x.y.z runs it on another torch, in its own environment
 	$(if $(BOUND),,@echo "Not run on torch $(TORCH): what needs torchao or ExecuTorch.")
-	$(PYTEST) -m '$(SELECT)'
-	$(MAKE) docs
-	$(PYTEST) -m site
+	OMP_WAIT_POLICY=PASSIVE $(MAKE) -j2 $(if $(filter output-sync,$(.FEATURES)),-Otarget) test-library test-site
+
+# The two halves take about as long, and run side by side. Idle threads must sleep, or they starve the other.
+test-library: setup
+	$(PYTEST) --durations=10 -m '$(SELECT)'
+
+test-site: docs
+	$(PYTEST) --durations=10 -m site
 
 lab: setup ## open the generated notebooks in JupyterLab
 	TUTORIALS=none $(SPHINX) -q build/lab

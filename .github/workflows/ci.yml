@@ -29,6 +29,9 @@ jobs:
           key: hub-models
       - name: make test
         run: .ci/run
+      - name: Build the site alone, so that its timings are undisturbed
+        if: github.event_name == 'push'
+        run: make docs
       - uses: actions/upload-pages-artifact@v3
         with:
           path: build/html

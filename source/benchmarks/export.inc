@@ -19,7 +19,9 @@ No artifact was run on a phone or a GPU.
 
    ``torch``, 78.9, 0, 0, 0, 100 of 100, 44
    ``aoti``, 79.5, 0.038, 0.051, 0.023, 90 of 100, 128
+   ``executorch``, 92.6, 0.042, 0.055, 0.027, 91 of 100, 742
 
 Export allows this model an error of 0.16. In 30 layers, one activation that rounds to the other int8 step
 changes the rounding of those after it, so two correct runtimes can differ by several percent. A fault that
-moves the logits by less than that passes the check.
+moves the logits by less than that passes the check. The ``.pte`` is larger because it holds the packed
+embedding twice: ExecuTorch cannot look up rows in the copy that XNNPACK keeps for the head.
