@@ -56,7 +56,7 @@ def cosine_error(model):
 
 fig, ax = lab.figure(
     "Line chart of the worst error in the rotary cosines against position. After model.to(bfloat16) it "
-    "climbs steadily to about 1. After stow.to_dtype it stays at zero."
+    "climbs steadily to 0.7. After stow.to_dtype it stays at zero."
 )
 ax.plot(positions, cosine_error(stock), color=lab.ORANGE, label="model.to(bfloat16)")
 ax.plot(positions, cosine_error(ours), color=lab.BLUE, label="stow.to_dtype(model, bfloat16)")

@@ -23,3 +23,16 @@ a code in a byte. Torchstow quantizes the embedding too, and shares it with the 
    "Torchstow, no data, zero points", 80.2, 0.262, 70.1%, 5
    "Torchstow, no data, 8-bit embedding", 90.0, 0.218, 75.6%, 5
    "Torchstow, calibrated", 75.9, **0.119**, **81.5%**, 215
+
+.. csv-table:: SmolLM2-360M
+   :header: Method, File (MB), KL, Same top token, CPU seconds
+
+   "torchao, symmetric", 513.0, 0.332, 70.2%, 3
+   "torchao, zero points", 513.0, 0.231, 76.6%, 2
+   "Torchstow, no data", 203.8, 0.264, 75.1%, 8
+   "Torchstow, no data, zero points", 215.2, 0.216, 76.1%, 11
+   "Torchstow, no data, 8-bit embedding", 227.4, 0.179, 79.2%, 11
+   "Torchstow, calibrated", 203.8, **0.122**, **83.4%**, 597
+
+Torchstow's default beats torchao's on both. torchao with zero points and a float embedding equals it on the
+small model and is ahead on the larger one, in a file over twice the size.
