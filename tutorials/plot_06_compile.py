@@ -18,6 +18,8 @@ The same quantized object runs as it is, under ``torch.compile``, and through ``
 # A graph can hold only tensor operations. Here is a hand-made quantized layer that looks at a value in
 # Python to choose a shortcut. It is fine in eager, and it can't be exported.
 
+import contextlib
+import io
 import warnings
 
 import matplotlib.pyplot as plt
@@ -41,7 +43,8 @@ class HandMade(nn.Module):
 
 
 try:
-    torch.export.export(HandMade(), (torch.ones(1, 4),), strict=True)
+    with contextlib.redirect_stderr(io.StringIO()):  # it also prints the graph so far
+        torch.export.export(HandMade(), (torch.ones(1, 4),), strict=True)
 except Exception as error:
     refusal = str(error).splitlines()[0]
 print(refusal)

@@ -47,3 +47,9 @@ def test_notebook_runs(script, site, tmp_path, monkeypatch):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs), "no plot was shown"
     assert not list(tmp_path.iterdir()), "files were left beside the notebook"
+
+
+@each_script
+def test_page_shows_no_path_of_the_checkout(script, site):
+    page = (site / "tutorials" / f"{script.stem}.html").read_text()
+    assert not [path for path in (f"{script.parent}/", "/site-packages/") if path in page]

@@ -27,6 +27,9 @@ from torchstow.lab import folders
 logger = logging.getLogger(__name__)
 not_run: dict[str, str] = {}  # the reason, by the script's stem
 
+# What torchao and ExecuTorch log about the machine as they start, which says nothing about the page.
+_CHATTER = re.compile(r"^ +(Failed to load \S+/torchao/|\[cpuinfo_utils\.cpp:).*\n", re.MULTILINE)
+
 
 def requirements(script: Path) -> tuple[list[str], str | None]:
     """The packages and the Hub model in the script's ``lab.require`` call."""
@@ -127,7 +130,7 @@ def finish_page(app: Sphinx, docname: str, source: list[str]) -> None:
         )
     else:
         top += f" Run on torch {TORCH}."
-    text = source[0].partition(".. _sphx_glr_download_")[0]
+    text = _CHATTER.sub("", source[0].partition(".. _sphx_glr_download_")[0])
     text = re.sub(r"\.\. only:: html\n\n +\.\. note::\n(?: .*\n|\n)*", "", text, count=1)
     source[0] = re.sub(r"^===+\n", lambda rule: f"{rule[0]}\n{top}\n", text, count=1, flags=re.MULTILINE)
 
