@@ -230,12 +230,13 @@ def private_apis_hold(folder):
     assert model.norm._load_state_dict_post_hooks
 
 
-def die_in_mid_save(folder, victim):
+def die_in_mid_save(folder, victim, last_words):
     """Save over a checkpoint. One rank is killed after the first of its tensors is written."""
     save, calls = torch.save, []
 
     def dying(*args, **options):
         if calls:
+            last_words.write_text(f"rank {dist.get_rank()}")
             os.kill(os.getpid(), signal.SIGKILL)
         calls.append(save(*args, **options))
 

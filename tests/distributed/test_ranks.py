@@ -74,10 +74,13 @@ def test_meshes_of_two_dimensions(tmp_path):
 
 
 @pytest.mark.parametrize("victim", [0, 1], ids=["the coordinator", "another"])
-def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, victim):
+def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, tmp_path_factory, victim):
     folder = shutil.copytree(GOLDEN, tmp_path / "run")
-    with pytest.raises(RuntimeError, match="SIGKILL"):
-        on_ranks(2, saving.die_in_mid_save, folder, victim)
+    last_words = tmp_path_factory.mktemp("victim") / "last-words"
+    # torchrun reports whichever it notices first: the kill, or the survivor's lost connection.
+    with pytest.raises(RuntimeError, match="torchrun ended"):
+        on_ranks(2, saving.die_in_mid_save, folder, victim, last_words)
+    assert last_words.read_text() == f"rank {victim}"
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == {
         file.name: file.read_bytes() for file in GOLDEN.iterdir()
     }
