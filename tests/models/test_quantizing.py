@@ -211,3 +211,11 @@ def test_calibration_keeps_its_statistics_within_the_budget(monkeypatch):
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(24)))
     stow.quantize_(model, IntxConfig(), calibration=[torch.randn(64, 32)])
     assert held == [16_384] * 12
+
+
+@pytest.mark.parametrize("widen", [nn.Module.double, lambda model: stow.to_dtype(model, torch.float64)])
+def test_a_model_widened_to_float64_saves_and_loads(tmp_path, quantized, widen):
+    stow.save(widen(quantized), tmp_path / "q.pt")
+    weight = stow.load_model(Transformer, tmp_path / "q.pt").head.weight
+    assert (type(weight), weight.dtype) == (IntxTensor, torch.float64)
+    assert torch.equal(weight, quantized.head.weight)

@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ import torchstow as stow
 from torchstow import IntxConfig, IntxTensor
 from torchstow.quant import reference
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
 def quantized(rows=20, columns=70, transposed=False, **config):
@@ -56,7 +57,9 @@ def test_other_reads_see_the_dequantized_values(transposed, mode):
         lambda w: w * 2,
         lambda w: w.sum(0),
         lambda w: torch.cat([w, w]),
-        lambda w: w.double(),
+        lambda w: w.to(torch.complex64),
+        lambda w: torch.from_numpy(np.asarray(w)),
+        torch.from_dlpack,
         lambda w: w.reshape(-1),
         lambda w: torch.tensor(w.tolist()),
         lambda w: F.embedding(torch.tensor([1, 1, 7]), w),
@@ -72,6 +75,7 @@ def test_other_reads_see_the_dequantized_values(transposed, mode):
     [
         lambda w: w.zero_(),
         lambda w: w.data.mul_(2),
+        lambda w: setattr(w, "data", torch.ones(20, 70)),
         lambda w: w.__setitem__(0, 1.0),
         lambda w: nn.init.normal_(w),
         lambda w: torch.add(torch.ones(20, 70), 1, out=w),
@@ -149,3 +153,12 @@ def test_weights_must_be_finite(bad):
     matrix[39, 39] = bad
     with pytest.raises(stow.PrecisionError, match="'head' holds NaN or infinite"):
         IntxTensor.from_float(matrix, IntxConfig(), name="head")
+
+
+def test_sharing_memory_shares_the_packed_parts():
+    weight = quantized(zero_point=True)
+    before = weight.dequantize()
+    assert not weight.is_shared()
+    assert weight.share_memory_() is weight
+    assert all(each.is_shared() for each in (weight, weight.codes, weight.scales, weight.zeros))
+    assert torch.equal(weight, before)

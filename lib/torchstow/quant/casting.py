@@ -4,24 +4,22 @@ import torch
 from torch import Tensor
 
 from torchstow.errors import PrecisionError
-from torchstow.quant.config import COMPUTE_DTYPES
+from torchstow.quant.config import FLOAT_DTYPES
 from torchstow.quant.tensor import IntxTensor, row_slices
-
-_TARGETS = (*COMPUTE_DTYPES, torch.float64)
 
 
 def check_target(dtype: object) -> None:
     """Refuse a dtype that a model cannot be cast to."""
-    if dtype not in _TARGETS:
+    if dtype not in FLOAT_DTYPES:
         raise ValueError(
-            f"dtype must be one of {', '.join(map(str, _TARGETS))}, not {dtype!r}. "
+            f"dtype must be one of {', '.join(map(str, FLOAT_DTYPES))}, not {dtype!r}. "
             f"For weights of 8 bits or fewer, quantize with an IntxConfig."
         )
 
 
 def is_castable(dtype: torch.dtype) -> bool:
     """Whether an override applies. 8-bit floats are codes that come with scales, so they stay."""
-    return dtype in _TARGETS
+    return dtype in FLOAT_DTYPES
 
 
 def loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
@@ -54,8 +52,6 @@ def _values(tensor: Tensor) -> Tensor:
 
 def _relabel(name: str, tensor: IntxTensor, dtype: torch.dtype, may_overflow: bool) -> IntxTensor:
     """Only the dtype that it reports changes: codes and scales are shared, and so stay mapped."""
-    if dtype not in COMPUTE_DTYPES:
-        raise ValueError(f"{name!r} is quantized, so it runs in float32, bfloat16 or float16, not {dtype}")
     # A code is less than 256 from its zero point, so small scales settle it without reading the codes.
     if may_overflow and tensor.numel() and float(tensor.scales.abs().max()) * 256 > torch.finfo(dtype).max:
         for rows in row_slices(*(tensor.T if tensor.transposed else tensor).shape):

@@ -7,8 +7,10 @@ import torch
 
 __all__ = ["IntxConfig"]
 
-#: The dtypes that a quantized model can run in.
+#: The dtypes that can be quantized: float32 holds their values exactly.
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+#: The dtypes that a model, quantized or not, can be cast to.
+FLOAT_DTYPES = (*COMPUTE_DTYPES, torch.float64)
 SCALE_DTYPES = (torch.bfloat16, torch.float32)
 
 

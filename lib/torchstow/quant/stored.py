@@ -6,14 +6,14 @@ import torch
 
 from torchstow.errors import DamagedFileError, UnsupportedError
 from torchstow.quant import packing
-from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
+from torchstow.quant.config import FLOAT_DTYPES, IntxConfig
 from torchstow.quant.tensor import IntxTensor
 
 #: The key that marks the dict. Its value is the format's version.
 MARKER = "torchstow.intx"
 VERSION = 1
 
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in COMPUTE_DTYPES}
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 
 def encode(tensor: IntxTensor) -> dict[str, Any]:

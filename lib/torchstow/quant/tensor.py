@@ -10,7 +10,7 @@ from torch import Tensor
 from torchstow._private import subclass
 from torchstow.errors import PrecisionError
 from torchstow.quant import ops, packing, reference, rounding
-from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
+from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES, IntxConfig
 
 __all__ = ["IntxTensor"]
 
@@ -283,10 +283,21 @@ def _set_item(target: Tensor, index: Any, value: Any) -> None:
         raise _read_only("item assignment")
 
 
+def _set_data(target: Tensor, value: Tensor) -> None:
+    raise _read_only("assigning to .data")  # which would change the wrapper, and keep the old codes
+
+
+def _share_memory(self: IntxTensor) -> Tensor:
+    # The wrapper's own storage has a size and no data. PyTorch would copy it, and crash.
+    for part in self._parts().values():
+        part.share_memory_()
+    return self
+
+
 def _to_copy(
     self: IntxTensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
 ) -> Tensor | None:
-    if dtype not in (None, *COMPUTE_DTYPES):
+    if dtype not in (None, *FLOAT_DTYPES):
         return None
     return self._remade(lambda part: part.to(device=device, copy=True), dtype)
 
@@ -340,6 +351,11 @@ _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     Tensor.detach: lambda self: self._remade(torch.detach),
     # Codes cannot learn. load_state_dict would unfreeze them, and torch.export then fails on the result.
     Tensor.requires_grad_: lambda self, requires_grad=True: self if requires_grad else None,
+    Tensor.share_memory_: _share_memory,
+    Tensor.is_shared: lambda self: self.codes.is_shared(),
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.__array__: lambda self, *args, **options: self.dequantize().__array__(*args, **options),
+    Tensor.__dlpack__: lambda self, **options: self.dequantize().__dlpack__(**options),
     Tensor.tolist: lambda self: self.dequantize().tolist(),
     Tensor.numpy: lambda self, **options: self.dequantize().numpy(**options),
 }
