@@ -174,12 +174,11 @@ void multiply_block(const Job& job, int64_t block, int64_t first_token, int64_t 
     if (w.zeros || w.bits == 1) subtract_zeros(job, block, column, first_token, tokens, panel, totals);
   }
 
-  const Block bias = load_bias(job, block);
-  for (int64_t t = 0; t < tokens; ++t) {
-    const float zero = float(job.grids[first_token + t].zero + code_offset(job));
-    for (int p = 0; p < kParts; ++p) totals[t].part[p] -= row_sums.part[p] * zero;
-    store_outputs(job, block, first_token + t, totals[t], bias);
-  }
+  const Grid* grids = job.grids + first_token;
+  const int32_t offset = code_offset(job);
+  store_outputs(job, block, first_token, tokens, [&](int64_t t, int p) STOW_LAMBDA {
+    return totals[t].part[p] - row_sums.part[p] * float(grids[t].zero + offset);
+  });
 }
 
 void blocked(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t end_token) {

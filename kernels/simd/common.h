@@ -89,29 +89,45 @@ STOW_INLINE void prefetch(const void* from, int64_t ahead) {
 }
 
 STOW_INLINE Block load_bias(const Job& job, int64_t block) {
+  const int64_t row = block * kBlockRows, count = job.weight.rows - row;
+  if (!job.bias) return {};
   float bias[kBlockRows] = {};
-  if (job.bias) {
-    const int64_t row = block * kBlockRows, count = job.weight.rows - row;
-    if (count >= kBlockRows) {
-      read_floats(job.bias, job.bias_type, row, kBlockRows, bias);
-    } else {
-      read_floats(job.bias, job.bias_type, row, count, bias);
-    }
+  if (count >= kBlockRows) {
+    read_floats(job.bias, job.bias_type, row, kBlockRows, bias);
+  } else {
+    read_floats(job.bias, job.bias_type, row, count, bias);
   }
   return load<Block>(bias);
 }
 
-// Writes one token's outputs for a block. A whole block has a constant size, and so is vectorized.
-STOW_INLINE void store_outputs(const Job& job, int64_t block, int64_t token, const Block& totals,
-                               const Block& bias) {
-  float y[kBlockRows];
-  for (int p = 0; p < kParts; ++p)
-    store(y + p * kLanes, totals.part[p] * job.grids[token].scale + bias.part[p]);
-  const int64_t row = block * kBlockRows, count = job.weight.rows - row;
-  if (count >= kBlockRows) {
-    write_floats(job.out, job.type, token * job.weight.rows + row, kBlockRows, y);
-  } else {
-    write_floats(job.out, job.type, token * job.weight.rows + row, count, y);
+// Scales a block's totals for a run of tokens, adds the bias, and writes them out. `total(t, p)` is part p
+// of the t-th token's. A whole block has a constant size, and so is vectorized.
+template <class Total>
+STOW_INLINE void store_outputs(const Job& job, int64_t block, int64_t first_token, int64_t tokens,
+                               Total total) {
+  const Block bias = load_bias(job, block);
+  const Grid* grids = job.grids + first_token;
+  const int64_t rows = job.weight.rows, count = rows - block * kBlockRows;
+  const int64_t first = first_token * rows + block * kBlockRows;
+  const auto finish = [&](int64_t t, void* to) STOW_LAMBDA {
+    const float scale = grids[t].scale;
+    unroll<kParts>([&](auto p) STOW_LAMBDA {
+      store(static_cast<uint8_t*>(to) + p * sizeof(Floats), total(t, p) * scale + bias.part[p]);
+    });
+  };
+  if (count >= kBlockRows && job.type == Type::kFloat32) {
+    uint8_t* out = static_cast<uint8_t*>(job.out);
+    for (int64_t t = 0; t < tokens; ++t) finish(t, out + (first + t * rows) * sizeof(float));
+    return;
+  }
+  for (int64_t t = 0; t < tokens; ++t) {
+    float y[kBlockRows];
+    finish(t, y);
+    if (count >= kBlockRows) {
+      write_floats(job.out, job.type, first + t * rows, kBlockRows, y);
+    } else {
+      write_floats(job.out, job.type, first + t * rows, count, y);
+    }
   }
 }
 

@@ -154,7 +154,8 @@ void stream(const Job& job, int64_t first_block, int64_t end_block) {
     Block totals[kStreams] = {};
     kernel(job, block, gap, count, totals);
     for (int64_t i = 0; i < count; ++i) {
-      store_outputs(job, block + i * gap, 0, totals[i], load_bias(job, block + i * gap));
+      const auto total = [&](int64_t, int p) STOW_LAMBDA { return totals[i].part[p]; };
+      store_outputs(job, block + i * gap, 0, 1, total);
     }
   }
 }
