@@ -1,4 +1,4 @@
-"""``torch.ops.torchstow.linear`` and ``embedding``: fake kernels, other devices and gradients."""
+"""``torch.ops.torchstow.linear`` and ``embedding``: calling them, fake kernels, other devices."""
 
 import functools
 import warnings
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstow._private import dispatch
 from torchstow.errors import TorchstowWarning
-from torchstow.quant import native, packing, reference
+from torchstow.quant import gradients, native, packing, reference
 
 __all__ = ["kernel_path"]
 
@@ -77,39 +78,13 @@ def linear(
     columns: int,
 ) -> Tensor:
     """``x`` times a packed weight, plus ``bias``. Gradients pass straight through the rounding of ``x``."""
+    arguments = (x, codes, scales, zeros, bias, bits, group_size, rows, columns)
     # An autograd kernel registered on the op would put Python into every call, even from compiled code.
+    if dispatch.is_transformed():
+        return gradients.Transformable.apply(*arguments)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return _StraightThrough.apply(x, codes, scales, zeros, bias, bits, group_size, rows, columns)
-    return _linear(x, codes, scales, zeros, bias, bits, group_size, rows, columns)
-
-
-class _StraightThrough(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        codes: Tensor,
-        scales: Tensor,
-        zeros: Tensor | None,
-        bias: Tensor | None,
-        bits: int,
-        group_size: int,
-        rows: int,
-        columns: int,
-    ) -> Tensor:
-        # Nothing writes to packed tensors, so they need no version check; and unlike
-        # save_for_backward, attributes accept tensors that were loaded in inference mode.
-        ctx.weight = (codes, scales, zeros, bits, group_size, rows, columns)
-        return _linear(x, codes, scales, zeros, bias, bits, group_size, rows, columns)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x = grad_bias = None
-        if ctx.needs_input_grad[0]:
-            grad_x = (grad.float() @ reference.dequantize(*ctx.weight)).to(grad.dtype)
-        if ctx.needs_input_grad[4]:
-            grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-        return grad_x, None, None, None, grad_bias, None, None, None, None
+        return gradients.StraightThrough.apply(*arguments)
+    return _linear(*arguments)
 
 
 @torch.library.register_fake("torchstow::linear", lib=_library)
@@ -145,6 +120,28 @@ def _fake_embedding(
     reference.check_embedding(indices)
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     return codes.new_empty((*indices.shape, columns), dtype=torch.float32)
+
+
+def _batched(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
+    """The rule for ``torch.vmap``. Both ops take any leading dimensions on their first argument."""
+
+    def rule(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
+        first, *rest = (
+            arg if dim is None else arg.movedim(dim, 0) for arg, dim in zip(args, dims, strict=True)
+        )
+        if all(dim is None for dim in dims[1:]):
+            return op(first, *rest), 0
+        samples = (
+            [arg if dim is None else arg[i] for arg, dim in zip((first, *rest), dims, strict=True)]
+            for i in range(info.batch_size)
+        )
+        return torch.stack([op(*sample) for sample in samples]), 0
+
+    return rule
+
+
+for _op in (_linear, embedding):
+    torch.library.register_vmap(_op, _batched(_op), lib=_library)
 
 
 def _check_devices(*tensors: Tensor | None) -> None:
