@@ -42,8 +42,8 @@ if(STOW_DRIVER)
   add_executable(driver ${STOW_DRIVER} ${sources})
   target_include_directories(driver PRIVATE .)
 else()
-  # PyTorch's symbols stay undefined until torchstow.quant.native loads the library.
-  add_library(torchstow_kernels MODULE binding.cpp ${sources})
+  # PyTorch's and Python's symbols stay undefined until torchstow.quant.native loads the library.
+  add_library(torchstow_kernels MODULE binding.cpp direct.cpp ${sources})
   set_target_properties(torchstow_kernels PROPERTIES SUFFIX ".so")
   if(APPLE)
     target_link_options(torchstow_kernels PRIVATE "LINKER:-undefined,dynamic_lookup")

@@ -1,28 +1,15 @@
 // Binds the kernels to PyTorch as torch.ops.torchstow.*, through its stable C interface.
 #include <algorithm>
 #include <cstdio>
-#include <memory>
-#include <stdexcept>
 
+#include "binding.h"
 #include "kernels.h"
-#include "shim.h"
+#include "scratch.h"
 
-#define STOW_EXPORT extern "C" __attribute__((visibility("default")))
-
+namespace stow {
 namespace {
 
-using stow::Type;
-
 constexpr uint64_t kBuiltForTorch = uint64_t{2} << 56 | uint64_t{13} << 48;
-
-void ok(AOTITorchError error) {
-  if (error) throw std::runtime_error(torch_exception_get_what_without_backtrace());
-}
-
-struct Release {
-  void operator()(AtenTensorHandle tensor) const { aoti_torch_delete_tensor_object(tensor); }
-};
-using Tensor = std::unique_ptr<AtenTensorOpaque, Release>;
 
 // A boxed function owns its arguments. An optional one arrives in a box of its own, or as null.
 Tensor take(StableIValue value) { return Tensor(reinterpret_cast<AtenTensorHandle>(value)); }
@@ -35,14 +22,17 @@ Tensor take_optional(StableIValue value) {
   return tensor;
 }
 
-Tensor empty(const std::vector<int64_t>& shape, int32_t dtype) {
-  std::vector<int64_t> strides(shape.size(), 1);
-  for (size_t i = shape.size(); i-- > 1;) {
+// A contiguous tensor whose shape is the first `leading` sizes of `like`, and then `last`.
+Tensor empty(const Array& like, int64_t leading, int64_t last, int32_t dtype) {
+  Scratch<int64_t, 16> memory(2 * (leading + 1));
+  int64_t *shape = memory.get(), *strides = shape + leading + 1;
+  *std::copy_n(like.shape, leading, shape) = last;
+  strides[leading] = 1;
+  for (int64_t i = leading; i > 0; --i) {
     strides[i - 1] = int64_t(uint64_t(strides[i]) * uint64_t(std::max<int64_t>(shape[i], 1)));
   }
   AtenTensorHandle tensor;
-  ok(aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype, aoti_torch_device_type_cpu(),
-                              0, &tensor));
+  ok(aoti_torch_empty_strided(leading + 1, shape, strides, dtype, aoti_torch_device_type_cpu(), 0, &tensor));
   return Tensor(tensor);
 }
 
@@ -65,56 +55,42 @@ Type type_of(int32_t dtype) {
 }
 
 // A borrowed tensor, or null, as the kernels see it. Only a tensor that is not contiguous is copied.
-struct Argument : stow::Array {
+struct Argument : Array {
   int32_t dtype = 0;
   Tensor copy;
 
   Argument(AtenTensorHandle tensor) {
     if (!tensor) return;
-    int32_t device;
     int64_t* sizes;
     bool contiguous;
-    ok(aoti_torch_get_device_type(tensor, &device));
-    if (device != aoti_torch_device_type_cpu())
-      throw std::invalid_argument("all tensors must be on one device");
+    if (!on_cpu(tensor)) throw std::invalid_argument("all tensors must be on one device");
     ok(aoti_torch_get_dim(tensor, &dims));
     ok(aoti_torch_get_sizes(tensor, &sizes));
     ok(aoti_torch_get_dtype(tensor, &dtype));
     ok(aoti_torch_is_contiguous(tensor, &contiguous));
     shape = sizes;
     type = type_of(dtype);
-    if (!contiguous) {
-      copy = empty({shape, shape + dims}, dtype);
+    if (!contiguous) {  // and so not a scalar
+      copy = empty(*this, dims - 1, shape[dims - 1], dtype);
       ok(aoti_torch_copy_(copy.get(), tensor, 0));
     }
     ok(torch_get_const_data_ptr(contiguous ? tensor : copy.get(), &data));
   }
 };
 
-stow::Pool torch_pool() {
+Pool torch_pool() {
   uint32_t threads;
   ok(torch_get_num_threads(&threads));
-  return {threads, [](int64_t count, stow::Pool::Body body, void* context) {
+  return {threads, [](int64_t count, Pool::Body body, void* context) {
             ok(torch_parallel_for(0, count, 1, body, context));
           }};
-}
-
-Tensor linear(const Argument& x, const Argument& codes, const Argument& scales, const Argument& zeros,
-              const Argument& bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns) {
-  const stow::Packed weight{codes, scales, zeros, bits, group_size, rows, columns};
-  stow::check_linear(x, weight, bias);
-  std::vector<int64_t> shape(x.shape, x.shape + x.dims);
-  shape.back() = rows;
-  Tensor out = empty(shape, x.dtype);
-  stow::linear(x, weight, bias, data_of(out), torch_pool());
-  return out;
 }
 
 void boxed_linear(StableIValue* stack, uint64_t, uint64_t) {
   const Tensor x = take(stack[0]), codes = take(stack[1]), scales = take(stack[2]);
   const Tensor zeros = take_optional(stack[3]), bias = take_optional(stack[4]);
-  Tensor out = linear(x.get(), codes.get(), scales.get(), zeros.get(), bias.get(), stack[5], stack[6],
-                      stack[7], stack[8]);
+  Tensor out = linear_op(x.get(), codes.get(), scales.get(), zeros.get(), bias.get(), stack[5], stack[6],
+                         stack[7], stack[8]);
   stack[0] = reinterpret_cast<StableIValue>(out.release());
 }
 
@@ -122,14 +98,11 @@ void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
   const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3])};
   const Argument indices = owned[0].get(), codes = owned[1].get(), scales = owned[2].get(),
                  zeros = owned[3].get();
-  const stow::Packed weight{
+  const Packed weight{
       codes, scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7])};
-  stow::check_embedding(indices, weight);
-
-  std::vector<int64_t> shape(indices.shape, indices.shape + indices.dims);
-  shape.push_back(weight.columns);
-  Tensor out = empty(shape, aoti_torch_dtype_float32());
-  stow::embedding(indices, weight, static_cast<float*>(data_of(out)), torch_pool());
+  check_embedding(indices, weight);
+  Tensor out = empty(indices, indices.dims, weight.columns, aoti_torch_dtype_float32());
+  embedding(indices, weight, static_cast<float*>(data_of(out)), torch_pool());
   stack[0] = reinterpret_cast<StableIValue>(out.release());
 }
 
@@ -154,6 +127,22 @@ bool register_ops() {
 
 }  // namespace
 
+bool on_cpu(AtenTensorHandle tensor) {
+  int32_t device;
+  ok(aoti_torch_get_device_type(tensor, &device));
+  return device == aoti_torch_device_type_cpu();
+}
+
+Tensor linear_op(AtenTensorHandle x, AtenTensorHandle codes, AtenTensorHandle scales, AtenTensorHandle zeros,
+                 AtenTensorHandle bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns) {
+  const Argument input = x, addend = bias, parts[] = {codes, scales, zeros};
+  const Packed weight{parts[0], parts[1], parts[2], bits, group_size, rows, columns};
+  check_linear(input, weight, addend);
+  Tensor out = empty(input, input.dims - 1, rows, input.dtype);
+  linear(input, weight, addend, data_of(out), torch_pool());
+  return out;
+}
+
 // Defines the ops, once however often it is called. Returns whether that worked.
 STOW_EXPORT bool torchstow_register() {
   static const bool registered = register_ops();
@@ -167,8 +156,8 @@ STOW_EXPORT AOTITorchError torchstow_linear(AtenTensorHandle x, AtenTensorHandle
                                             AtenTensorHandle* bias, int64_t bits, int64_t group_size,
                                             int64_t rows, int64_t columns, AtenTensorHandle* out) {
   try {
-    *out = linear(x, codes, scales, zeros ? *zeros : nullptr, bias ? *bias : nullptr, bits, group_size, rows,
-                  columns)
+    *out = linear_op(x, codes, scales, zeros ? *zeros : nullptr, bias ? *bias : nullptr, bits, group_size,
+                     rows, columns)
                .release();
     return 0;
   } catch (const std::exception& error) {
@@ -179,9 +168,11 @@ STOW_EXPORT AOTITorchError torchstow_linear(AtenTensorHandle x, AtenTensorHandle
 
 // The name of the index-th path that this CPU can run, fastest first, or null after the last.
 STOW_EXPORT const char* torchstow_available_path(int index) {
-  const auto names = stow::path_names();
+  const auto names = path_names();
   return size_t(index) < names.size() ? names[index] : nullptr;
 }
 
-STOW_EXPORT const char* torchstow_current_path() { return stow::path_name(); }
-STOW_EXPORT bool torchstow_use_path(const char* name) { return stow::use_path(name); }
+STOW_EXPORT const char* torchstow_current_path() { return path_name(); }
+STOW_EXPORT bool torchstow_use_path(const char* name) { return use_path(name); }
+
+}  // namespace stow

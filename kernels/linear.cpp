@@ -1,23 +1,10 @@
 // Linear: quantize every token, then share blocks of rows among the threads.
-#include <memory>
-
 #include "path.h"
+#include "scratch.h"
 #include "tasks.h"
 
 namespace stow {
 namespace {
-
-// Uninitialized memory, on the stack if it is small: a small layer takes only microseconds.
-template <class T, int Small>
-class Scratch {
- public:
-  explicit Scratch(int64_t count) : large_(count > Small ? new T[count] : nullptr) {}
-  T* get() { return large_ ? large_.get() : small_; }
-
- private:
-  std::unique_ptr<T[]> large_;
-  alignas(64) T small_[Small];
-};
 
 void quantize_tokens(const Path& path, const Job& job, const Pool& pool) {
   constexpr int64_t kTokensPerTask = 8;

@@ -28,15 +28,20 @@ def library_file() -> Path:
     raise FileNotFoundError(f"this installation has no {LIBRARY_NAME}")
 
 
+def torch_library(stem: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
+    """One of PyTorch's own shared libraries."""
+    name = stem + (".dylib" if sys.platform == "darwin" else ".so")
+    beside_torch = Path(torch.__file__).parent / "lib" / name
+    return ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name, mode=mode)
+
+
 @functools.cache
 def load() -> ctypes.CDLL | OSError:
     """Load the kernels and let them define the ops. If that can't be done, return the reason."""
     try:
         file = library_file()
         # The kernels leave PyTorch's symbols undefined, and Python loaded those privately.
-        name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
-        beside_torch = Path(torch.__file__).parent / "lib" / name
-        ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name, mode=ctypes.RTLD_GLOBAL)
+        torch_library("libtorch_cpu", ctypes.RTLD_GLOBAL)
         library = ctypes.CDLL(str(file), mode=ctypes.RTLD_GLOBAL)  # for compiled code that calls it directly
     except OSError as error:
         return error

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchstow._private import subclass
 from torchstow.errors import PrecisionError
-from torchstow.quant import ops, packing, reference, rounding
+from torchstow.quant import direct, ops, packing, reference, rounding
 from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES, IntxConfig
 
 __all__ = ["IntxTensor"]
@@ -216,8 +217,11 @@ class IntxTensor(Tensor):
     ) -> Any:
         # What nn.Linear calls goes first: for a small layer, the general route costs more than the kernel.
         if func is F.linear and len(args) == 3:
-            result = _product(args[0], args[1], args[2], False)
-            if result is not None:
+            x, w, bias = args
+            result = None
+            if type(w) is cls and not (w.transposed or w.config.weight_only or is_dynamo_compiling()):
+                result = direct.linear(x, w.codes, w.scales, w.zeros, bias, w._geometry)
+            if result is not None or (result := _FUNCTIONS[func](x, w, bias)) is not None:
                 return result
         kwargs = kwargs or {}
         with subclass.plain_calls():
@@ -245,9 +249,13 @@ class IntxTensor(Tensor):
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
-    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or isinstance(x, IntxTensor):
+    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or weight.config.weight_only:
         return None
-    if weight.config.weight_only:
+    if not is_dynamo_compiling():
+        result = direct.linear(x, weight.codes, weight.scales, weight.zeros, bias, weight._geometry)
+        if result is not None:
+            return result
+    if isinstance(x, IntxTensor):
         return None
     if bias is not None and bias.shape != weight._geometry[2:3]:
         return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias
