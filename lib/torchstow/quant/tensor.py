@@ -11,11 +11,13 @@ from torch.compiler import is_dynamo_compiling
 from torchstow._private import subclass
 from torchstow.errors import PrecisionError
 from torchstow.quant import direct, ops, packing, reference, rounding
-from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES, IntxConfig
+from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
 
 __all__ = ["IntxTensor"]
 
-aten = torch.ops.aten
+#: Handlers for ``__torch_function__`` and ``__torch_dispatch__``. :mod:`torchstow.quant.handlers` adds them.
+FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {}
+OPERATORS: dict[Any, Callable[..., Tensor | None]] = {}
 
 # Weights are worked on in slices of about this many values, which stay in cache and bound memory.
 _SLICE = 1 << 18
@@ -221,11 +223,11 @@ class IntxTensor(Tensor):
             result = None
             if type(w) is cls and not (w.transposed or w.config.weight_only or is_dynamo_compiling()):
                 result = direct.linear(x, w.codes, w.scales, w.zeros, bias, w._geometry)
-            if result is not None or (result := _FUNCTIONS[func](x, w, bias)) is not None:
+            if result is not None or (result := FUNCTIONS[func](x, w, bias)) is not None:
                 return result
         kwargs = kwargs or {}
         with subclass.plain_calls():
-            handler = _FUNCTIONS.get(func)
+            handler = FUNCTIONS.get(func)
             result = None if handler is None else handler(*args, **kwargs)
             return func(*args, **kwargs) if result is None else result
 
@@ -236,7 +238,7 @@ class IntxTensor(Tensor):
         kwargs = kwargs or {}
         # A view must be the same kind of tensor as its base, whatever mode the caller is in.
         with subclass.inference_like(args[0] if func.is_view else None):
-            handler = _OPERATORS.get(func)
+            handler = OPERATORS.get(func)
             result = None if handler is None else handler(*args, **kwargs)
             if result is None:
                 # Inference mode hands over composite operators, such as `to`, whole.
@@ -244,92 +246,8 @@ class IntxTensor(Tensor):
             return _on_floats(func, args, kwargs) if result is NotImplemented else result
 
 
-# A handler returns None where it does not apply. The call then goes one level down: from a function to
-# the operators it is made of, and from an operator to the same operator on dequantized weights.
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
-    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or weight.config.weight_only:
-        return None
-    if not is_dynamo_compiling():
-        result = direct.linear(x, weight.codes, weight.scales, weight.zeros, bias, weight._geometry)
-        if result is not None:
-            return result
-    if isinstance(x, IntxTensor):
-        return None
-    if bias is not None and bias.shape != weight._geometry[2:3]:
-        return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias
-    return ops.linear(x, weight.codes, weight.scales, weight.zeros, bias, *weight._geometry)
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return _product(input, weight, bias, transposed=False)
-
-
-def _matmul(input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
-    return None if options else _product(input, other, None, transposed=True)
-
-
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
-    return None if options else _product(mat1, mat2, input, transposed=True)
-
-
-def _lookup(weight: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
-    if not isinstance(weight, IntxTensor) or weight.transposed:
-        return None
-    return ops.embedding(indices, weight.codes, weight.scales, weight.zeros, *weight._geometry).to(
-        weight.dtype
-    )
-
-
-def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
-    return _lookup(weight, input) if options.get("max_norm") is None else None
-
-
-def _set_item(target: Tensor, index: Any, value: Any) -> None:
-    if isinstance(target, IntxTensor):
-        raise _read_only("item assignment")
-
-
-def _set_data(target: Tensor, value: Tensor) -> None:
-    raise _read_only("assigning to .data")  # which would change the wrapper, and keep the old codes
-
-
-def _share_memory(self: IntxTensor) -> Tensor:
-    # The wrapper's own storage has a size and no data. PyTorch would copy it, and crash.
-    for part in self._parts().values():
-        part.share_memory_()
-    return self
-
-
-def _to_copy(
-    self: IntxTensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
-) -> Tensor | None:
-    if dtype not in (None, *FLOAT_DTYPES):
-        return None
-    return self._remade(lambda part: part.to(device=device, copy=True), dtype)
-
-
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
-    if not isinstance(target, IntxTensor):
-        return None
-    if not isinstance(source, IntxTensor):
-        source = IntxTensor.from_float(source.expand(target.shape), target.config, target.transposed)
-    if (source.config, source.shape, source.transposed) != (target.config, target.shape, target.transposed):
-        raise RuntimeError(
-            f"cannot copy {source!r} into {target!r}: their packing differs. "
-            f"Load with assign=True, which replaces the weight."
-        )
-    for name, part in target._parts().items():
-        part.copy_(getattr(source, name))
-    return target
-
-
-def _transpose(self: IntxTensor, first: int = 0, second: int = 1) -> Tensor:
-    return self._remade(torch.detach, flip=first % 2 != second % 2)
-
-
-def _read_only(operation: str) -> RuntimeError:
+def read_only(operation: str) -> RuntimeError:
+    """The error for an operation that would change a quantized weight."""
     return RuntimeError(
         f"{operation} would write into a quantized weight, which is read-only. "
         f"Change the float weight (or .dequantize()), then quantize again."
@@ -338,7 +256,7 @@ def _read_only(operation: str) -> RuntimeError:
 
 def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(isinstance(target, IntxTensor) for target in subclass.written_by(func, args, kwargs)):
-        raise _read_only(str(func))
+        raise read_only(str(func))
 
     def as_float(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -346,40 +264,3 @@ def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return value.dequantize() if isinstance(value, IntxTensor) else value
 
     return func(*as_float(args), **{name: as_float(value) for name, value in kwargs.items()})
-
-
-_FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
-    F.linear: _linear,
-    F.embedding: _embedding,
-    torch.addmm: _addmm,
-    torch.matmul: _matmul,
-    Tensor.matmul: _matmul,
-    Tensor.__setitem__: _set_item,
-    # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
-    Tensor.detach: lambda self: self._remade(torch.detach),
-    # Codes cannot learn. load_state_dict would unfreeze them, and torch.export then fails on the result.
-    Tensor.requires_grad_: lambda self, requires_grad=True: self if requires_grad else None,
-    Tensor.share_memory_: _share_memory,
-    Tensor.is_shared: lambda self: self.codes.is_shared(),
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-    Tensor.__array__: lambda self, *args, **options: self.dequantize().__array__(*args, **options),
-    Tensor.__dlpack__: lambda self, **options: self.dequantize().__dlpack__(**options),
-    Tensor.tolist: lambda self: self.dequantize().tolist(),
-    Tensor.numpy: lambda self, **options: self.dequantize().numpy(**options),
-}
-
-_OPERATORS: dict[Any, Callable[..., Tensor | None]] = {
-    aten.linear.default: _linear,
-    aten.matmul.default: _matmul,
-    aten.mm.default: _matmul,
-    aten.addmm.default: _addmm,
-    aten.embedding.default: _lookup,
-    aten.detach.default: lambda self: self._remade(torch.detach),
-    aten.alias.default: lambda self: self._remade(torch.detach),
-    aten.clone.default: lambda self, **options: self._remade(torch.clone),
-    aten.t.default: _transpose,
-    aten.transpose.int: _transpose,
-    aten.permute.default: lambda self, order: _transpose(self, 0, order[0]),
-    subclass.TO_COPY: _to_copy,
-    aten.copy_.default: _copy,
-}
