@@ -125,6 +125,24 @@ def test_a_model_guides_a_file_with_another_prefix(saved, tmp_path):
         stow.convert(saved({"other": torch.ones(2, 2)}), tmp_path / "x.pt", quantize=config)
 
 
+@pytest.mark.parametrize("wrapper", ["module", "_orig_mod", "_checkpoint_wrapped_module"])
+def test_a_model_guides_a_file_of_wrapped_blocks_as_load_model_reads_it(saved, tmp_path, wrapper):
+    model, config = gpt2(), stow.IntxConfig()
+    source = saved({k.replace(".h.0.", f".h.0.{wrapper}."): v for k, v in model.state_dict().items()})
+    converted = stow.load_model(gpt2, stow.convert(source, tmp_path / "x.pt", quantize=config, model=model))
+    stow.quantize_(model, config)
+    stow.save(converted, tmp_path / "converted.pt")
+    stow.save(model, tmp_path / "memory.pt")
+    assert stow.diff(tmp_path / "converted.pt", tmp_path / "memory.pt") == []
+
+
+def test_a_model_that_fits_two_parts_of_a_file_is_refused(saved, tmp_path):
+    model = gpt2()
+    source = saved({"model": model.state_dict(), "ema": model.state_dict()})
+    with pytest.raises(KeyMatchError, match=r"more than one way. Pick the weights with key="):
+        stow.convert(source, tmp_path / "x.pt", quantize=stow.IntxConfig(), model=model)
+
+
 def test_casting_a_quantized_file_keeps_its_codes(saved, tmp_path):
     weight = stow.IntxTensor.from_float(torch.randn(8, 32), stow.IntxConfig())
     back = stow.load(stow.convert(saved(weight), tmp_path / "x.pt", dtype=torch.float16))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchstow.checkpoint.keys import Matcher
 from torchstow.checkpoint.reading import check_headers, decode, is_weight, open_checkpoint
 from torchstow.checkpoint.subtree import Key, pick
 from torchstow.errors import KeyMatchError, PrecisionError, PrecisionWarning, TorchstowWarning, listing
@@ -75,45 +76,34 @@ def convert(
 
 
 def _plan(weights: dict[str, Stored], recipe: Recipe, model: nn.Module | None) -> dict[str, Choice]:
+    # Tied weights get one object, which is how ties are told.
+    shared = {w.identity: torch.empty(w.shape, dtype=w.dtype, device="meta") for w in weights.values()}
+    outlines = {name: shared[weight.identity] for name, weight in weights.items()}
     if model is None:
-        outlines: dict[Any, torch.Tensor] = {}  # tied weights get one object, which is how ties are told
-        for node in weights.values():
-            outlines[node.identity] = torch.empty(node.shape, dtype=node.dtype, device="meta")
-        return plan_file({name: outlines[node.identity] for name, node in weights.items()}, recipe)
-    wanted = plan_model(model, recipe)
-    shapes = {name: tuple(p.shape) for name, p in model.named_parameters(remove_duplicate=False)}
-    keys = _model_keys(weights, shapes)
-    plan = {name: wanted[keys[name]] for name in keys if keys[name] in wanted}
-    if wrong := [name for name in plan if weights[name].shape != shapes[keys[name]]]:
+        return plan_file(outlines, recipe)
+    own = dict(model.named_parameters(remove_duplicate=False))
+    saved_names, wanted = _saved_names(outlines, model, own), plan_model(model, recipe)
+    chosen = {key: name for key, name in saved_names.items() if key in wanted}
+    if wrong := [name for key, name in chosen.items() if outlines[name].shape != own[key].shape]:
         raise KeyMatchError(
             f"The shapes of {listing(wrong)} are not the model's. Pass the model that was saved."
         )
-    return plan
+    return {name: wanted[key] for key, name in chosen.items()}
 
 
-def _model_keys(weights: dict[str, Stored], shapes: dict[str, tuple[int, ...]]) -> dict[str, str]:
-    """The model's key for each of the file's, allowing for wrappers and one prefix on either side."""
-
-    def bare(name: str) -> str:
-        return f".{name}".replace("._orig_mod.", ".")[1:]
-
-    def prefixes(names: Any) -> list[str]:
-        found = {""}
-        for name in names:
-            parts = name.split(".")[:-1][:3]
-            found.update(".".join(parts[: i + 1]) + "." for i in range(len(parts)))
-        return sorted(found, key=lambda prefix: (len(prefix), prefix))[:64]
-
-    saved, own = {bare(name): name for name in weights}, {bare(name): name for name in shapes}
-    readings = [{saved[p + k]: own[k] for k in own if p + k in saved} for p in prefixes(saved)]
-    readings += [{saved[k]: own[p + k] for k in saved if p + k in own} for p in prefixes(own)[1:]]
-    best = max(readings, key=len)
-    if not best or sum(len(reading) == len(best) for reading in readings) > 1:
-        raise KeyMatchError(
-            f"Its keys ({listing(weights, 3)}) fit the model's ({listing(shapes, 3)}) in "
-            f"{'more than one way' if best else 'no way'}. Pick the weights with key=, or leave model= out."
-        )
-    return best
+def _saved_names(saved: dict[str, torch.Tensor], model: nn.Module, own: dict[str, Any]) -> dict[str, str]:
+    """The file's key for each of the model's, as ``load_model`` would read them."""
+    try:
+        names = Matcher(model, own).match(saved, "", None).saved_names
+        if names.keys() & own.keys():
+            return names
+        ways = "no way"
+    except KeyMatchError:  # its remedy is rename=, which only load_model has
+        ways = "more than one way"
+    raise KeyMatchError(
+        f"Its keys ({listing(saved, 3)}) fit the model's ({listing(own, 3)}) in {ways}. "
+        f"Pick the weights with key=, or leave model= out."
+    )
 
 
 class _Quantizer:

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchstow.checkpoint.keys import Matched
 from torchstow.errors import KeyMatchError, UnsupportedError, listing
 from torchstow.formats.index import Foreign
 from torchstow.models import dtypes, slots
 from torchstow.models.dtypes import Origin, Override
-from torchstow.models.keys import Matched
 from torchstow.models.slots import Held
 from torchstow.quant.casting import cast, is_castable
 from torchstow.quant.config import COMPUTE_DTYPES

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from torchstow import checkpoint
+from torchstow.checkpoint.keys import Matcher, Rename, mismatch
 from torchstow.checkpoint.subtree import Key, pick
 from torchstow.errors import KeyMatchError, TorchstowWarning, listing
 from torchstow.formats.opening import File
 from torchstow.models import dtypes, sharded, skeleton, slots
 from torchstow.models.dtypes import Override
 from torchstow.models.fitting import Fitting
-from torchstow.models.keys import Matcher, Rename, mismatch
 from torchstow.models.quantizing import prepare
 from torchstow.quant.casting import is_castable
 from torchstow.quant.config import Recipe

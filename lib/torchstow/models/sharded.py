@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from torchstow._private import distributed as private
 from torchstow._private.distributed import is_dtensor, local
+from torchstow.checkpoint.keys import Matched
 from torchstow.checkpoint.ranks import box_of, groups_of, together
 from torchstow.checkpoint.slices import Slices, open_slices, spread_like
 from torchstow.checkpoint.subtree import Key, pick
@@ -26,7 +27,6 @@ from torchstow.formats.opening import File
 from torchstow.models import slots
 from torchstow.models.dtypes import Origin, Override
 from torchstow.models.fitting import Fitting, agreed
-from torchstow.models.keys import Matched
 from torchstow.models.skeleton import Skeleton
 from torchstow.models.slots import Held
 from torchstow.quant.casting import cast
