@@ -25,7 +25,7 @@ from sample_trees import (
     tied_model,
     training_state,
 )
-from torchstow.checkpoint import drop_pages, is_mapped
+from torchstow.checkpoint import is_mapped
 from torchstow.formats.opening import collector_paused
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
@@ -142,10 +142,6 @@ def test_loading_maps_privately(tmp_path, suffix):
     tree["w"].zero_()
     assert path.read_bytes() == saved
     assert stow.load(path)["w"].all()
-    drop_pages(tree["w"])
-    assert tree["w"][4096] == 1  # the private copy of that page is gone
-    drop_pages(ordinary := torch.ones(8192))
-    assert ordinary.all()
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

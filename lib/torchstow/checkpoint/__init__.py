@@ -6,7 +6,6 @@ from torchstow.checkpoint.inspecting import inspect
 from torchstow.checkpoint.reading import Verification, load, verify
 from torchstow.checkpoint.report import Report, TensorInfo
 from torchstow.checkpoint.saving import save
-from torchstow.formats.mapping import drop_pages as drop_pages
 from torchstow.formats.mapping import is_mapped as is_mapped
 
 __all__ = [

@@ -24,7 +24,6 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [*region, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.munmap.argtypes = region
-    libc.madvise.argtypes = [*region, ctypes.c_int]
     return libc
 
 
@@ -61,17 +60,3 @@ def is_mapped(tensor: torch.Tensor) -> bool:
         return False
     address, mappings = tensor.data_ptr(), (reference() for reference in _mappings.valuerefs())
     return any(mapping and 0 <= address - mapping.address < mapping.size for mapping in mappings)
-
-
-def drop_pages(tensor: torch.Tensor) -> None:
-    """Give back the resident pages of a mapped tensor's storage; do nothing for other tensors.
-
-    The tensor stays readable. In-place edits to its storage are lost, so this is only for tensors that
-    the caller has just loaded. Pages shared with a neighbour are left alone.
-    """
-    if is_mapped(tensor):
-        storage = tensor.untyped_storage()
-        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
-        stop = (storage.data_ptr() + storage.nbytes()) // mmap.PAGESIZE * mmap.PAGESIZE
-        if start < stop:
-            _libc().madvise(start, stop - start, mmap.MADV_DONTNEED)
