@@ -35,7 +35,6 @@ AOTITorchError aoti_torch_empty_strided(int64_t dims, const int64_t* sizes, cons
                                         int32_t dtype, int32_t device_type, int32_t device_index,
                                         AtenTensorHandle*);
 AOTITorchError aoti_torch_copy_(AtenTensorHandle to, AtenTensorHandle from, int32_t non_blocking);
-AOTITorchError aoti_torch_new_tensor_handle(AtenTensorHandle, AtenTensorHandle*);
 AOTITorchError aoti_torch_delete_tensor_object(AtenTensorHandle);
 bool aoti_torch_grad_mode_is_enabled();
 AOTITorchError torch_delete_stable_ivalue(StableIValue*);

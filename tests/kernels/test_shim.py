@@ -39,7 +39,7 @@ def test_our_prototypes_are_pythons():
         static_assert(sizeof(stow::FastMethod) == sizeof(PyMethodDef));
         static_assert(offsetof(stow::FastMethod, function) == offsetof(PyMethodDef, ml_meth));
         static_assert(offsetof(stow::FastMethod, flags) == offsetof(PyMethodDef, ml_flags));
-        static_assert(stow::FastMethod{}.flags == METH_FASTCALL);
+        static_assert(stow::FastMethod{}.flags == (METH_FASTCALL | METH_KEYWORDS));
     """
     assert errors_after("Python.h", r"Py\w+", header) == ""
     assert "conflicting" in errors_after("Python.h", r"Py\w+", header.replace("long long Py", "int Py"))

@@ -1,5 +1,9 @@
+"""The native front of ``__torch_function__``: when it answers, and that nobody can tell."""
+
 import ctypes
+import ctypes.util
 import functools
+import gc
 import sys
 import threading
 import weakref
@@ -13,11 +17,24 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchstow as stow
-from packed_weights import random_weight
 from torchstow._private import dispatch
 from torchstow.quant import direct, ops
 
 OP = torch.ops.torchstow.linear
+DECLINED = object()
+front = direct.in_front_of(lambda *arguments, **keywords: DECLINED)
+
+
+def answer(function, *args, **kwargs):
+    return front(stow.IntxTensor, function, (stow.IntxTensor,), args, kwargs)
+
+
+def quantized(**options):
+    return stow.IntxTensor.from_float(torch.randn(20, 40), stow.IntxConfig(bits=4, **options))
+
+
+def by_op(x, weight, bias):
+    return OP(x, weight.codes, weight.scales, weight.zeros, bias, 4, 32, 20, 40)
 
 
 @pytest.fixture
@@ -27,72 +44,107 @@ def layer():
     return layer
 
 
-def by_op(layer, x):
-    w = layer.weight
-    return OP(x, w.codes, w.scales, w.zeros, layer.bias, 4, 32, 20, 40)
-
-
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 @pytest.mark.parametrize("shape", [(40,), (3, 40), (0, 40), (1,) * 12 + (2, 40)])
 @pytest.mark.parametrize("optional", [False, True])
 def test_it_returns_what_the_op_does(mode, dtype, shape, optional):
-    tensors, sizes = random_weight(20, 40, zeros=optional)
-    bias = nn.Parameter(torch.randn(20), requires_grad=False) if optional else None
+    weight = quantized(zero_point=optional)
+    bias = nn.Parameter(torch.randn(20), requires_grad=mode is not torch.enable_grad) if optional else None
     x = torch.randn(*shape, 2).to(dtype)[..., 0] if optional else torch.randn(shape).to(dtype)
     with mode():
-        got, expected = direct.linear(x, *tensors, bias, sizes), OP(x, *tensors, bias, *sizes)
+        got, expected = answer(F.linear, x, weight, bias), by_op(x, weight, bias)
     torch.testing.assert_close(got, expected, rtol=0, atol=0, check_stride=True)
     assert (type(got), got.is_inference()) == (type(expected), expected.is_inference())
 
 
 def test_layers_take_it(layer, monkeypatch):
-    x = torch.randn(3, 40)
-    expected, flipped = by_op(layer, x), layer.weight.T
+    x, weight, bias = torch.randn(3, 40), layer.weight, layer.bias
     monkeypatch.setattr(ops, "linear", None)
-    assert torch.equal(layer(x), expected)
-    assert torch.equal(F.linear(x, layer.weight, bias=layer.bias), expected)
-    assert torch.equal(torch.addmm(layer.bias, x, flipped), expected)
+    assert torch.equal(layer(x), by_op(x, weight, bias))
+    assert torch.equal(F.linear(x, weight), by_op(x, weight, None))
+    assert torch.equal(torch.addmm(bias, x, weight.T), by_op(x, weight, bias))
+    with torch.device("cpu"):
+        assert torch.equal(layer(x), by_op(x, weight, bias))
 
 
 def test_it_follows_changes_to_the_parts(layer):
     x = torch.randn(40)
-    before = F.linear(x, layer.weight, None)
+    before = F.linear(x, layer.weight)
     layer.weight.scales = layer.weight.scales * 2
     layer.share_memory()
-    assert torch.equal(F.linear(x, layer.weight, None), 2 * before)
+    assert torch.equal(F.linear(x, layer.weight), 2 * before)
 
 
 class Marked(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize("position", [0, 4], ids=["x", "bias"])
+SPECIAL = {
+    "subclass": lambda t: t.as_subclass(Marked),
+    "meta": lambda t: t.to("meta"),
+    "sparse": lambda t: t.to_sparse(),
+    "learning": lambda t: t.requires_grad_(),
+    "negated": lambda t: torch.complex(t, t).conj().imag.as_strided(t.shape, (1,)),
+    "list": lambda t: t.tolist(),
+    "short": lambda t: t[1:],
+    "integer": lambda t: t.long(),
+}
+
+
+@pytest.mark.parametrize("position", [0, 2], ids=["x", "bias"])
+@pytest.mark.parametrize("kind", SPECIAL)
+def test_it_passes_on_special_tensors(position, kind):
+    args = [torch.randn(40), quantized(), torch.randn(20)]
+    assert answer(F.linear, *args) is not DECLINED
+    args[position] = SPECIAL[kind](args[position])
+    assert answer(F.linear, *args) is DECLINED
+
+
+def test_it_passes_on_other_products():
+    square = functools.partial(stow.IntxTensor.from_float, torch.randn(32, 32))
+    weight, x, bias = square(stow.IntxConfig()), torch.randn(32, 32), torch.randn(32)
+    answers = [
+        answer(F.linear, x, square(stow.IntxConfig(weight_only=True))),
+        answer(F.linear, x, weight.T),
+        answer(F.linear, weight, x),
+        answer(F.linear, weight, weight),
+        answer(F.linear, x, weight, bias=bias),
+        answer(F.linear, x),
+        answer(torch.addmm, bias, x, weight),
+        answer(torch.addmm, bias, x, weight.T, alpha=2),
+        answer(torch.addmm, x, weight.T),
+        answer(torch.matmul, x, weight),
+        front(stow.IntxTensor, F.linear, (), [x, weight]),
+        front(stow.IntxTensor, F.linear, (), (x, weight), kwargs={"bias": bias}),
+        front(),
+    ]
+    assert [i for i, result in enumerate(answers) if result is not DECLINED] == []
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("name", "damage"),
     [
-        lambda t: t.as_subclass(Marked),
-        lambda t: t.to("meta"),
-        lambda t: t.to_sparse(),
-        lambda t: t.requires_grad_(),
-        lambda t: torch.complex(t, t).conj().imag.as_strided(t.shape, (1,)),
-        lambda t: t.tolist(),
+        ("codes", lambda codes: codes[:1]),
+        ("codes", lambda codes: None),
+        ("scales", lambda scales: scales.half()),
+        ("_geometry", lambda sizes: sizes[:3]),
+        ("_geometry", lambda sizes: (*sizes[:3], "40")),
+        ("_geometry", lambda sizes: (*sizes[:2], 2**64, 40)),
+        ("_geometry", lambda sizes: (8, *sizes[1:])),
     ],
-    ids=["subclass", "meta", "sparse", "learning", "negated", "list"],
 )
-def test_it_leaves_special_tensors_to_the_op(position, change):
-    tensors, sizes = random_weight(20, 40)
-    arguments = [torch.randn(40), *tensors, torch.randn(20), sizes]
-    assert direct.linear(*arguments) is not None
-    arguments[position] = change(arguments[position])
-    assert direct.linear(*arguments) is None
+def test_it_passes_on_a_damaged_weight(name, damage):
+    weight = quantized()
+    setattr(weight, name, damage(getattr(weight, name)))
+    assert answer(F.linear, torch.randn(40), weight) is DECLINED
+    delattr(weight, name)
+    assert answer(F.linear, torch.randn(40), weight) is DECLINED
 
 
-@pytest.mark.parametrize("sizes", [None, (4, 32, 20), (4, 32, 20, "40"), (4, 32, 20, 2**64), [4, 32, 20, 40]])
-def test_it_declines_malformed_calls(sizes):
-    tensors, _ = random_weight(20, 40)
-    assert direct.linear(torch.randn(40), *tensors, None, sizes) is None
-    assert direct.linear() is None
+def test_errors_are_the_ops(layer):
+    with pytest.raises((ValueError, RuntimeError), match="last dimension must be 40"):
+        layer(torch.randn(39))
 
 
 def test_a_subclass_of_the_input_is_kept(layer):
@@ -124,18 +176,16 @@ def test_the_profiler_sees_the_op(layer):
 def test_a_tracer_records_the_op_and_not_its_result(layer, trace):
     traced = trace(lambda x: layer(x), torch.randn(3, 40))
     x = torch.randn(3, 40)
-    assert torch.equal(traced(x), by_op(layer, x))
+    assert torch.equal(traced(x), by_op(x, layer.weight, layer.bias))
 
 
 def test_each_thread_answers_for_itself():
-    tensors, sizes = random_weight(20, 40)
-    call = functools.partial(direct.linear, torch.randn(40), *tensors, None, sizes)
-    together = threading.Barrier(4)
+    x, weight, together = torch.randn(40), quantized(), threading.Barrier(4)
 
     def declines(watched):
         with FlopCounterMode(display=False) if watched else torch.no_grad():
             together.wait(60)
-            answers = {call() is None for _ in range(100)}
+            answers = {answer(F.linear, x, weight) is DECLINED for _ in range(100)}
             together.wait(60)
         return answers
 
@@ -144,27 +194,20 @@ def test_each_thread_answers_for_itself():
 
 
 def test_it_keeps_no_references():
-    tensors, sizes = random_weight(20, 40)
-    x = torch.randn(40)
-    result = weakref.ref(direct.linear(x, *tensors, None, sizes))
+    x, weight = torch.randn(40), quantized(zero_point=True)
+    result = weakref.ref(answer(F.linear, x, weight))
     assert result() is None
-    watched = [x, tensors[0], sizes, torch.Tensor]
+    watched = [x, weight, weight.codes, weight.scales, weight.zeros, weight._geometry, F.linear, torch.Tensor]
+    gc.collect()
     before = [sys.getrefcount(thing) for thing in watched]
     for _ in range(100):
-        direct.linear(x, *tensors, None, sizes)
-        direct.linear(x, *tensors, x, sizes)
+        answer(F.linear, x, weight)
+        answer(F.linear, x, weight, x)
     assert [sys.getrefcount(thing) for thing in watched] == before
 
 
 @pytest.mark.parametrize("need", ["thread_keys", "is_neg_function"])
-def test_a_pytorch_without_a_symbol_costs_only_speed(layer, monkeypatch, need):
-    real, other = (
-        getattr(dispatch, need),
-        ctypes.CDLL("libm.so.6" if sys.platform == "linux" else "libm.dylib"),
-    )
+def test_a_pytorch_without_a_symbol_costs_only_speed(monkeypatch, need):
+    real, other = getattr(dispatch, need), ctypes.CDLL(ctypes.util.find_library("m"))
     monkeypatch.setattr(dispatch, need, lambda library: real(other))
-    monkeypatch.setattr(direct, "linear", direct._bind())
-    tensors, sizes = random_weight(20, 40)
-    x = torch.randn(40)
-    assert direct.linear(x, *tensors, None, sizes) is None
-    assert torch.equal(layer(x), by_op(layer, x))
+    assert direct.in_front_of(print) is print

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from packed_weights import random_weight
-from torchstow.quant import direct, ops, reference
+from torchstow.quant import ops, reference
 
 
 @pytest.fixture(autouse=True)
@@ -106,16 +106,13 @@ DAMAGE = [
 
 
 @pytest.mark.parametrize(("name", "damage", "message"), DAMAGE)
-@pytest.mark.parametrize("kernel", ["native", "reference", "fake", "direct"])
+@pytest.mark.parametrize("kernel", ["native", "reference", "fake"])
 def test_arguments_that_do_not_fit_are_refused(kernel, name, damage, message):
     tensors, sizes = random_weight(20, 40, zeros=True)
     given = [torch.randn(3, 40), *tensors, torch.randn(20)]
     given = [tensor.to("meta" if kernel == "fake" else "cpu") for tensor in given] + list(sizes)
     position = ["x", "codes", "scales", "zeros", "bias", "bits", "group_size", "rows", "columns"].index(name)
     given[position] = damage(given[position])
-    if kernel == "direct":  # it leaves the wording to the op
-        assert direct.linear(*given[:5], tuple(given[5:])) is None
-        return
     # Which of the two a C++ exception becomes depends on PyTorch's version.
     with pytest.raises((ValueError, RuntimeError), match=message):
         (reference.linear if kernel == "reference" else ops.linear)(*given)
@@ -150,8 +147,6 @@ def test_calls_keep_no_reference_to_their_arguments():
     ops.embedding(index, *weight, 4, 32, 16, 32)
     with pytest.raises((ValueError, RuntimeError)):
         ops.linear(x, *weight, bias, 9, 32, 16, 32)
-    assert direct.linear(x, *weight, bias, (4, 32, 16, 32)) is not None
-    assert direct.linear(x, *weight, bias, (9, 32, 16, 32)) is None
     del x, weight, bias, index
     assert [sys.getrefcount(buffer) for buffer in memory] == before
 

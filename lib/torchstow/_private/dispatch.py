@@ -36,10 +36,10 @@ def is_neg_function(libtorch_cpu: ctypes.CDLL) -> Any:
 
 
 def object_layout(libtorch_python: ctypes.CDLL) -> tuple[int, Any]:
-    """Where a C++ tensor lies in its Python object, and the function that makes such an object.
+    """Where a C++ tensor lies in its Python object, and the function that moves one into a new object.
 
     This is for torch 2.13 alone. Later releases have stable C functions for both.
     """
     if not torch.__version__.startswith("2.13."):
         raise OSError(f"the layout of a tensor in torch {torch.__version__} is not known")
-    return object.__basicsize__, libtorch_python._Z16THPVariable_WrapRKN2at10TensorBaseE
+    return object.__basicsize__, libtorch_python._Z16THPVariable_WrapON2at10TensorBaseE

@@ -1,20 +1,17 @@
-"""The linear kernel without PyTorch's dispatcher, which takes longer than a small layer does.
-
-``linear(x, codes, scales, zeros, bias, (bits, group_size, rows, columns))`` returns what the op would, or
-None to leave the call to the op. It answers only for plain CPU tensors that fit together and need no
-gradient, while nothing intercepts or profiles operators; and never with a PyTorch that lacks what it needs.
-"""
+"""Connects kernels/direct.cpp, which runs plain linear layers with no Python and no dispatcher."""
 
 import ctypes
 import sys
 from collections.abc import Callable
 from ctypes import PYFUNCTYPE, c_ssize_t, c_uint64, c_void_p, py_object
+from typing import TypeVar
 
 import torch
 
 from torchstow._private import dispatch
 from torchstow.quant import native
 
+Function = TypeVar("Function", bound=Callable[..., object])
 _FindKeys = PYFUNCTYPE(c_void_p)
 
 
@@ -22,7 +19,8 @@ class _Host(ctypes.Structure):
     """``Host`` in kernels/direct.cpp."""
 
     _fields_ = (
-        ("objects", py_object * 5),
+        ("objects", py_object * 6),
+        ("names", py_object * 6),
         ("quiet", py_object * 3 * 2),
         ("thread_keys", _FindKeys),
         ("harmless_keys", c_uint64),
@@ -37,7 +35,8 @@ class _Host(ctypes.Structure):
 def _describe(library: ctypes.CDLL) -> _Host:
     dispatch.thread_keys(library)  # if that fails, it should be now
     host = _Host(
-        (None, False, torch.Tensor, torch.nn.Parameter, sys.intern("requires_grad")),
+        (None, False, torch.Tensor, torch.nn.Parameter, torch.nn.functional.linear, torch.addmm),
+        tuple(map(sys.intern, ("requires_grad", "codes", "scales", "zeros", "_geometry", "_direct_call"))),
         dispatch.QUIET_FLAGS,
         _FindKeys(lambda: ctypes.addressof(dispatch.thread_keys(library))),
         dispatch.HARMLESS_KEYS,
@@ -52,20 +51,19 @@ def _describe(library: ctypes.CDLL) -> _Host:
     return host
 
 
-def _bind() -> Callable[..., torch.Tensor | None]:
+def in_front_of(general: Function) -> Function:
+    """Speed up ``IntxTensor.__torch_function__``, without changing any of its results.
+
+    Native code then answers ``linear`` and ``addmm`` for plain CPU tensors that need no gradient, while
+    nothing intercepts or profiles operators. ``general`` gets every other call; and all of them, if the
+    kernels did not load or this PyTorch lacks something that they need.
+    """
     kernels = native.load()
     if isinstance(kernels, OSError):
-        return _decline
+        return general
     try:
         host = _describe(native.torch_library("libtorch_python"))  # which also finds what it links to
     except (OSError, AttributeError, ValueError):  # ctypes raises the last two for missing symbols
-        return _decline
-    make = PYFUNCTYPE(py_object, c_void_p, py_object)(("torchstow_direct_linear", kernels))
-    return make(ctypes.byref(host), host)
-
-
-def _decline(*arguments: object) -> None:
-    return None
-
-
-linear = _bind()
+        return general
+    make = PYFUNCTYPE(py_object, py_object, c_void_p, py_object)(("torchstow_in_front_of", kernels))
+    return make(general, ctypes.byref(host), host)

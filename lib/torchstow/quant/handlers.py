@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchstow._private import subclass
-from torchstow.quant import direct, ops
+from torchstow.quant import ops
 from torchstow.quant.config import FLOAT_DTYPES
 from torchstow.quant.tensor import FUNCTIONS, OPERATORS, IntxTensor, read_only
 
@@ -20,13 +19,9 @@ aten = torch.ops.aten
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
-    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or weight.config.weight_only:
+    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or isinstance(x, IntxTensor):
         return None
-    if not is_dynamo_compiling():
-        result = direct.linear(x, weight.codes, weight.scales, weight.zeros, bias, weight._geometry)
-        if result is not None:
-            return result
-    if isinstance(x, IntxTensor):
+    if weight.config.weight_only:
         return None
     if bias is not None and bias.shape != weight._geometry[2:3]:
         return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from torchstow._private import subclass
 from torchstow.errors import PrecisionError
@@ -68,6 +67,7 @@ class IntxTensor(Tensor):
     transposed: bool
     # bits, group size, rows, columns: the ops' trailing arguments, kept ready because calls are hot.
     _geometry: tuple[int, int, int, int]
+    _direct_call: Callable[..., Tensor] | None  # the function that kernels/direct.cpp may answer for it
 
     def __new__(
         cls,
@@ -84,6 +84,7 @@ class IntxTensor(Tensor):
         self.codes, self.scales, self.zeros = codes, scales, zeros
         self.config, self.transposed = config, transposed
         self._geometry = (config.bits, config.group_size or 0, rows, columns)
+        self._direct_call = None if config.weight_only else torch.addmm if transposed else F.linear
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -214,17 +215,13 @@ class IntxTensor(Tensor):
         )
 
     @classmethod
+    @direct.in_front_of
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        # What nn.Linear calls goes first: for a small layer, the general route costs more than the kernel.
-        if func is F.linear and len(args) == 3:
-            x, w, bias = args
-            result = None
-            if type(w) is cls and not (w.transposed or w.config.weight_only or is_dynamo_compiling()):
-                result = direct.linear(x, w.codes, w.scales, w.zeros, bias, w._geometry)
-            if result is not None or (result := FUNCTIONS[func](x, w, bias)) is not None:
-                return result
+        # With overrides still on, so that an input of another subclass sees the op.
+        if func is F.linear and len(args) == 3 and (result := FUNCTIONS[func](*args)) is not None:
+            return result
         kwargs = kwargs or {}
         with subclass.plain_calls():
             handler = FUNCTIONS.get(func)
