@@ -33,18 +33,20 @@ SHAPES = [
 def table(
     contenders: timing.Contenders, cases: Sequence[tuple[tuple[int, int], Sequence[int]]], rounds: int
 ) -> None:
-    """Microseconds a call. The first contender is ours, and is compared with the fastest other."""
+    """Microseconds a call. The first contender is ours, and is compared with the fastest others."""
     memory = timing.Memory()
     print(f"{'microseconds':>14} {'tokens':>6}", *(f"{name:>12}" for name in contenders))
     for (rows, columns), token_counts in cases:
-        for tokens, seconds in timing.compare(contenders, (rows, columns), token_counts, memory, rounds):
+        for tokens, times in timing.compare(contenders, (rows, columns), token_counts, memory, rounds):
+            seconds = timing.medians(times)
             cells = (
                 f"{seconds[name] * 1e6:12,.1f}" if name in seconds else f"{'-':>12}" for name in contenders
             )
-            ours, *others = seconds.values()
-            note, bandwidth = f"{min(others) / ours:.2f}x", memory.bandwidth()
+            ours, *others = times.values()
+            own = timing.lead(ours, (times[name] for name in layers.PYTORCH if name in times))
+            note, bandwidth = f"{timing.lead(ours, others):.2f}x ({own:.2f}x PyTorch's)", memory.bandwidth()
             if tokens == 1:
-                speed = rows * columns * next(iter(contenders.values()))[1] / ours
+                speed = rows * columns * next(iter(contenders.values()))[1] / next(iter(seconds.values()))
                 note += f", {speed / 1e9:.1f} GB/s, {speed / bandwidth:.0%} of {bandwidth / 1e9:.1f}"
             print(f"{f'{rows} x {columns}':>14} {tokens:6}", *cells, note, flush=True)
 
@@ -63,8 +65,8 @@ def widths(folder: Path, rounds: int) -> None:
     memory = timing.Memory()
     contenders |= {name: layers.PEERS[name] for name in ("bf16", "fp32")}
     print(f"{'tokens':>6}", *(f"{name:>9}" for name in contenders), " microseconds, 4096 x 4096")
-    for count, seconds in timing.compare(contenders, LARGE, (1, 8, 128), memory, rounds):
-        cells = (f"{time * 1e6:9,.0f}" for time in seconds.values())
+    for count, times in timing.compare(contenders, LARGE, (1, 8, 128), memory, rounds):
+        cells = (f"{time * 1e6:9,.0f}" for time in timing.medians(times).values())
         print(f"{count:6}", *cells, f" reading: {memory.bandwidth() / 1e9:.1f} GB/s", flush=True)
 
 

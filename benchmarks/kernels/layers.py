@@ -110,7 +110,7 @@ def onnx_runtime(weight: Tensor, copies: int) -> Runner:
     codes, scales = _round(weight, 4, GROUP)
     unsigned = (codes + 8).to(torch.uint8).numpy()
     packed = unsigned[..., ::2] | unsigned[..., 1::2] << 4
-    sizes = {"K": columns, "N": rows, "bits": 4, "block_size": GROUP, "accuracy_level": 4}
+    sizes: dict[str, Any] = {"K": columns, "N": rows, "bits": 4, "block_size": GROUP, "accuracy_level": 4}
     nodes, constants = [], []
     for i in range(copies):
         inputs = ["x", f"codes{i}", f"scales{i}"]
@@ -144,6 +144,7 @@ PEERS: dict[str, tuple[Callable[[Tensor, int], Runner | None], float]] = {
     "torchao": (torchao, 1),
     "ONNX Runtime": (onnx_runtime, 0.625),
 }
+PYTORCH = ("fp32", "bf16", "ATen int4", "ATen int8")  # those that are PyTorch's own ops
 
 
 def width(bits: int) -> tuple[Callable[[Tensor, int], Runner | None], float]:

@@ -31,7 +31,9 @@ def write_gguf(model: Any, path: Path) -> None:
     for name, weight in model.named_parameters():
         if "q_proj" in name or "k_proj" in name:
             weight = _pair_rotary_halves(weight, config.head_dim)
-        writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weight.detach().float().numpy())
+        if (known := names.get_name(name, try_suffixes=[".weight"])) is None:
+            raise ValueError(f"llama.cpp has no name for {name!r}")
+        writer.add_tensor(known, weight.detach().float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,9 +1,10 @@
 """Interleaved timing of layers whose weights come from memory, not from a cache."""
 
 import math
+import operator
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ MOST_COPIES = 256
 SLOW_SECONDS = 1.0  # a contender that has used this much on a case sits out its remaining rounds
 
 Contenders = Mapping[str, tuple[Callable[[Tensor, int], Runner | None], float]]
+Times = dict[str, list[float]]  # for each contender, the seconds a call in each round
 
 
 class Memory:
@@ -42,8 +44,8 @@ class Memory:
 
 def compare(
     contenders: Contenders, shape: tuple[int, int], token_counts: Sequence[int], memory: Memory, rounds: int
-) -> Iterator[tuple[int, dict[str, float]]]:
-    """For each number of tokens, the median seconds a call of every contender that takes the shape."""
+) -> Iterator[tuple[int, Times]]:
+    """For each number of tokens, the times of every contender that takes the shape."""
     weight = torch.randn(shape)
     built: dict[tuple[str, int], Runner | None] = {}
     for tokens in token_counts:
@@ -70,8 +72,8 @@ def _check(name: str, run: Pass, expected: Tensor) -> None:
         raise RuntimeError(f"{name} does not compute the layer: its cosine similarity is {similarity:.2f}")
 
 
-def _race(passes: Mapping[str, tuple[Pass, int]], memory: Memory, rounds: int) -> dict[str, float]:
-    seconds: dict[str, list[float]] = {name: [] for name in passes}
+def _race(passes: Mapping[str, tuple[Pass, int]], memory: Memory, rounds: int) -> Times:
+    seconds: Times = {name: [] for name in passes}
     for _ in range(rounds):
         for name, (run, _) in passes.items():
             if sum(seconds[name]) > SLOW_SECONDS:
@@ -82,4 +84,13 @@ def _race(passes: Mapping[str, tuple[Pass, int]], memory: Memory, rounds: int) -
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
-    return {name: statistics.median(seconds[name]) / copies for name, (_, copies) in passes.items()}
+    return {name: [each / copies for each in seconds[name]] for name, (_, copies) in passes.items()}
+
+
+def medians(times: Times) -> dict[str, float]:
+    return {name: statistics.median(rounds) for name, rounds in times.items()}
+
+
+def lead(ours: list[float], others: Iterable[list[float]]) -> float:
+    """The median of another's time over ours, round by round, for whichever other comes closest."""
+    return min(statistics.median(map(operator.truediv, theirs, ours)) for theirs in others)
