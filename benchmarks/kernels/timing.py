@@ -2,6 +2,7 @@
 
 import math
 import operator
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -74,8 +75,9 @@ def _check(name: str, run: Pass, expected: Tensor) -> None:
 
 def _race(passes: Mapping[str, tuple[Pass, int]], memory: Memory, rounds: int) -> Times:
     seconds: Times = {name: [] for name in passes}
+    order = random.Random(0)  # whoever follows ONNX Runtime runs about 2% slower on a tiny layer
     for _ in range(rounds):
-        for name, (run, _) in passes.items():
+        for name, (run, _) in order.sample(list(passes.items()), len(passes)):
             if sum(seconds[name]) > SLOW_SECONDS:
                 continue
             memory.sweep()
