@@ -11,8 +11,7 @@ llama.cpp in llama-cpp-python 0.3.38, compiled for the machine. Times there drif
 to the next, so compare figures only within a row, where the contenders took turns.
 
 Only the AVX2 path was timed. The AVX-512 VNNI path is tested through SIMDe's emulation and the NEON path
-under qemu; neither has run on hardware, and their speed is unmeasured. :func:`torchstow.kernel_path` names
-the path in use.
+under qemu; their speed is unmeasured. :func:`torchstow.kernel_path` names the path in use.
 
 One layer
 ~~~~~~~~~
@@ -21,54 +20,57 @@ Weights have 4 bits in groups of 32, and ours is called through ``nn.Linear`` wi
 ``_weight_int4pack_mm_for_cpu`` and ``_weight_int8pack_mm`` are called through a module, with bfloat16 input.
 Before each timed pass, a read of 256 MiB empties the cache and measures the bandwidth. A pass then runs through
 up to 128 MB of copies of the layer. ONNX Runtime has all its copies in one graph, which spares it the Python
-that the others pay for each layer. Figures are medians of 9 passes, or 27 for one token; a contender stops
-early once it has used a second.
+that the others pay for each layer. Figures are medians of 9 rounds, or 27 for one token, each in a shuffled
+order; a contender stops early once it has used a second.
 
 .. csv-table:: Milliseconds for a 4096 × 4096 weight
    :header: Tokens, Torchstow, ONNX Runtime, ATen int4, ATen int8, fp32, bf16, torchao, Lead
 
-   1, **0.47**, 0.57, 1.45, 1.36, 4.17, 2.32, 22.5, 1.20×
-   8, **1.41**, 2.51, 5.50, 4.90, 12.1, 14.0, 114, 1.78×
-   32, **3.77**, 8.56, 19.8, 15.2, 18.9, 54.2, 128, 2.27×
-   128, **10.8**, 27.5, 61.0, 57.8, 41.4, 217, 141, 2.54×
-   512, **42.2**, 109, 241, 245, 125, 860, 263, 2.59×
+   1, **0.53**, 0.70, 1.58, 1.59, 4.64, 2.54, 25.8, 1.35×
+   8, **1.48**, 3.07, 5.92, 5.54, 17.9, 14.8, 240, 2.08×
+   32, **4.39**, 11.4, 23.9, 21.8, 21.9, 56.9, 157, 2.59×
+   128, **13.9**, 39.7, 93.6, 82.6, 60.7, 230, 211, 2.77×
+   512, **56.4**, 165, 366, 356, 174, 968, 348, 2.93×
 
-"Lead" is over the fastest peer. One token reads the packed weight at 19.9 GB/s, which is 98% of the
-bandwidth measured beside it (the fastest of PyTorch's ``sum``, ``max`` and ``dot``).
+"Lead" is the median of the closest peer's time over ours, round by round. One token reads the packed weight
+at 17.9 GB/s, which is 83% of the bandwidth measured beside it (the fastest of PyTorch's ``sum``, ``max`` and
+``dot``).
 
 .. csv-table:: Microseconds for other shapes (outputs × inputs)
-   :header: Shape, Tokens, Torchstow, ONNX Runtime, ATen int4, ATen int8, fp32, bf16
+   :header: Shape, Tokens, Torchstow, ONNX Runtime, ATen int4, ATen int8, fp32, bf16, Over PyTorch
 
-   14336 × 4096, 1, "**1,946**", "2,473", "5,180", "5,511", "20,032", "10,007"
-   14336 × 4096, 32, "**10,369**", "24,430", "52,765", "51,834", "94,928", "192,252"
-   49152 × 576, 1, "**649**", "924", "2,339", "3,327", "10,037", "3,638"
-   49152 × 576, 32, "**6,198**", "12,699", "26,724", "36,480", "37,504", "103,132"
-   1536 × 576, 1, "46", "**40**", "88", "126", "355", "134"
-   1536 × 576, 32, "**354**", "603", "1,284", "1,149", "1,419", "3,728"
-   576 × 1536, 1, "49", "**45**", "85", "111", "305", "151"
-   576 × 1536, 32, "**298**", "519", "1,026", "822", "1,231", "2,993"
-   576 × 576, 1, "29", "**22**", "41", "56", "133", "62"
-   576 × 576, 32, "**178**", "303", "504", "442", "567", "1,410"
-   192 × 576, 1, "24", "**14**", "21", "25", "56", "28"
-   192 × 576, 32, "**100**", "165", "216", "220", "198", "494"
-   1001 × 333, 1, "32", "**24**", , , "166", "84"
-   1001 × 333, 32, "**195**", "302", , , "591", "2,078"
-   100 × 100, 1, "19", "**9**", , , "15", "15"
-   100 × 100, 32, "69", "84", , , "**63**", "147"
-   64 × 64, 1, "27", "**10**", "17", "16", "18", "20"
-   64 × 64, 32, "66", "79", "46", "**43**", "56", "100"
+   14336 × 4096, 1, "**2,158**", "2,701", "6,641", "6,052", "14,498", "12,106", 3.08×
+   14336 × 4096, 32, "**13,302**", "36,330", "88,399", "70,447", "113,922", "206,367", 5.33×
+   49152 × 576, 1, "**822**", "1,105", "2,750", "4,554", "12,607", "4,673", 3.46×
+   49152 × 576, 32, "**7,171**", "19,534", "41,176", "49,744", "54,859", "128,371", 6.20×
+   1536 × 576, 1, "54.0", "**52.4**", "119", "167", "443", "183", 2.22×
+   1536 × 576, 32, "**329**", "719", "1,476", "1,420", "1,651", "4,435", 4.26×
+   576 × 1536, 1, "52.4", "**49.5**", "111", "134", "348", "169", 2.13×
+   576 × 1536, 32, "**332**", "685", "1,325", "1,215", "1,223", "3,538", 3.69×
+   576 × 576, 1, "37.6", "**30.6**", "60.9", "82.5", "197", "88.1", 1.60×
+   576 × 576, 32, "**188**", "378", "577", "586", "682", "1,564", 2.95×
+   192 × 576, 1, "22.4", "**18.2**", "28.9", "34.5", "73.3", "37.9", 1.27×
+   192 × 576, 32, "**119**", "214", "245", "257", "264", "610", 1.99×
+   1001 × 333, 1, "33.5", "**30.4**", , , "191", "101", 3.13×
+   1001 × 333, 32, "**180**", "380", , , "644", "2,267", 3.61×
+   100 × 100, 1, "18.3", "**11.5**", , , "22.8", "24.6", 1.22×
+   100 × 100, 32, "**63.8**", "85.3", , , "81.4", "172", 1.25×
+   64 × 64, 1, "16.3", "**9.0**", "17.5", "16.9", "17.8", "17.9", 1.04×
+   64 × 64, 32, "**45.1**", "76.4", "45.2", "52.6", "64.6", "104", 1.02×
 
 The shapes are the MLP of Llama 3 8B; the head, MLP and attention of SmolLM2-135M; then odd and tiny ones,
-some of which ATen's ops do not take. Torchstow loses in two places, both for the cost of a call through a
-tensor subclass. For one token, ONNX Runtime's graph is ahead on every layer here of under a million weights.
-And PyTorch's own ops are ahead at 192 × 576 for one token, and on the two tiny shapes.
+some of which ATen's ops do not take. "Over PyTorch" is the lead with ONNX Runtime left out.
+
+Most of a tiny layer's time is the call through ``nn.Module``. So at 64 × 64 the lead over PyTorch's own ops
+is within the noise: over eight fresh processes it ranges from 0.93× to 1.15×. And for one token, ONNX
+Runtime's graph, which makes no such calls, is ahead on every layer here of under a million weights.
 
 .. csv-table:: Milliseconds by width, 4096 × 4096
    :header: Tokens, 1 bit, 2, 3, 4, 5, 6, 7, 8 bits, bf16, fp32
 
-   1, 0.25, 0.30, 0.40, 0.47, 0.57, 0.70, 0.83, 0.93, 2.57, 4.60
-   8, 1.28, 1.23, 1.30, 1.25, 1.67, 1.98, 2.45, 2.47, 13.7, 16.9
-   128, 13.8, 12.3, 12.3, 12.0, 13.8, 18.1, 23.8, 23.1, 219, 53.4
+   1, 0.24, 0.30, 0.42, 0.48, 0.61, 0.66, 0.83, 0.92, 2.44, 4.32
+   8, 1.36, 1.21, 1.35, 1.38, 1.80, 2.21, 2.94, 2.77, 14.8, 15.8
+   128, 13.5, 12.4, 12.4, 12.6, 14.7, 19.1, 24.4, 23.7, 218, 59.2
 
 .. _fast-decoding:
 
@@ -81,25 +83,25 @@ of 9 rounds. "Lead" is the median of the first row's rate over that row's, round
 .. csv-table:: Eager ``model.generate()``, 16 tokens
    :header: Weights, Tokens a second, Lead
 
-   "4 bits, float32 activations", **36.8**,
-   "4 bits, bfloat16 activations", 34.1, 1.08× (0.72 to 1.22)
-   bf16, 21.7, 1.66× (1.08 to 1.88)
-   fp32, 13.1, 2.78× (1.44 to 4.09)
+   "4 bits, float32 activations", **31.1**,
+   "4 bits, bfloat16 activations", 30.7, 1.08× (0.77 to 1.42)
+   bf16, 17.4, 1.62× (1.31 to 2.44)
+   fp32, 9.5, 3.04× (2.34 to 4.56)
 
-Loading that model and generating 8 tokens adds 8.1 MiB of anonymous memory to a process that has already
+Loading that model and generating 8 tokens adds 8.6 MiB of anonymous memory to a process that has already
 imported transformers and run a toy model. The weights' 72 MiB stay backed by the file.
 
 .. csv-table:: Compiled, 128 tokens
    :header: Runtime, File, Tokens a second, Lead
 
-   "Torchstow's ``Decoder``", 76.0 MB, **132**,
-   llama.cpp Q4_0, 90.0 MB, 101, 1.28× (1.10 to 1.73)
-   "llama.cpp Q4_0, flash attention", 90.0 MB, 107, 1.23× (0.94 to 1.59)
-   llama.cpp Q4_0 with a 4-bit head, 75.8 MB, 114, 1.16× (0.91 to 1.58)
-   "llama.cpp Q4_0 with a 4-bit head, flash attention", 75.8 MB, 108, 1.12× (0.88 to 1.57)
+   "Torchstow's ``Decoder``", 76.0 MB, **115**,
+   llama.cpp Q4_0, 90.0 MB, 85, 1.35× (1.12 to 2.18)
+   "llama.cpp Q4_0, flash attention", 90.0 MB, 96, 1.18× (0.93 to 1.71)
+   llama.cpp Q4_0 with a 4-bit head, 75.8 MB, 93, 1.21× (1.01 to 2.12)
+   "llama.cpp Q4_0 with a 4-bit head, flash attention", 75.8 MB, 103, 1.11× (0.85 to 1.87)
 
 ``Decoder``, in ``torchstow/lab/decode.py``, is the recipe for Llama-style models in transformers. It
-allocates the key and value cache once, and compiles one decoder layer with AOTInductor, which took 22 seconds.
+allocates the key and value cache once, and compiles one decoder layer with AOTInductor, which took 25 seconds.
 The weights are inputs of the compiled code, so it serves every layer and copies nothing. The prompt runs in
 eager.
 
