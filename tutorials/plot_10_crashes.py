@@ -82,6 +82,13 @@ path.chmod(0o640)
 assert survives_a_failed_save(stow.save)
 assert os.listdir(folder) == ["last.pt"] and path.stat().st_mode & 0o777 == 0o640
 
+for save, keeps_the_link in [(save_by_rename, False), (stow.save, True)]:
+    link = folder / "link.pt"
+    link.symlink_to(path)
+    save({"step": 1}, link)
+    assert link.is_symlink() == keeps_the_link
+    link.unlink()
+
 # %%
 # Saving over a mapped file
 # -------------------------
