@@ -38,7 +38,8 @@ def upper_bound(size: int | torch.SymInt) -> float:
     """The most that a traced size can be, which may be infinite."""
     if isinstance(size, int):
         return size
-    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    node: Any = size.node  # each torch release types it differently
+    bound = node.shape_env.bound_sympy(node.expr).upper
     return int(bound) if bound.is_Integer else math.inf
 
 
