@@ -163,18 +163,15 @@ def test_the_profiler_sees_the_op(layer):
     assert "torchstow::linear" in {event.name for event in profile.events()}
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize(
-    "trace",
-    [
-        lambda f, x: make_fx(f)(x),
-        lambda f, x: make_fx(f, pre_dispatch=True)(x),
-        functools.partial(torch.jit.trace, check_trace=False),
-    ],
-    ids=["make_fx", "pre_dispatch", "jit"],
-)
-def test_a_tracer_records_the_op_and_not_its_result(layer, trace):
-    traced = trace(lambda x: layer(x), torch.randn(3, 40))
+TRACERS = {"make_fx": lambda f, x: make_fx(f)(x), "pre": lambda f, x: make_fx(f, pre_dispatch=True)(x)}
+if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+    TRACERS["jit"] = functools.partial(torch.jit.trace, check_trace=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:Converting a tensor")
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_a_tracer_records_the_op_and_not_its_result(layer, tracer):
+    traced = TRACERS[tracer](lambda x: layer(x), torch.randn(3, 40))
     x = torch.randn(3, 40)
     assert torch.equal(traced(x), by_op(x, layer.weight, layer.bias))
 
