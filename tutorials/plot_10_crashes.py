@@ -73,8 +73,8 @@ assert (folder / "last.pt.tmp").exists()
 
 # %%
 # The recipe has loose ends. It leaves its temporary file behind, as the last line shows. It also resets
-# the file's permissions, replaces a symbolic link instead of its target, and cannot replace a set of
-# shards at once. :func:`torchstow.save` sees to those, and names the value that it could not save.
+# the file's permissions, and replaces a symbolic link instead of its target. :func:`torchstow.save` sees
+# to those, and names the value that it could not save.
 
 (folder / "last.pt.tmp").unlink()
 path.chmod(0o640)
@@ -82,12 +82,15 @@ path.chmod(0o640)
 assert survives_a_failed_save(stow.save)
 assert os.listdir(folder) == ["last.pt"] and path.stat().st_mode & 0o777 == 0o640
 
-for save, keeps_the_link in [(save_by_rename, False), (stow.save, True)]:
+for save, keeps_them in [(save_by_rename, False), (stow.save, True)]:
     link = folder / "link.pt"
     link.symlink_to(path)
     save({"step": 1}, link)
-    assert link.is_symlink() == keeps_the_link
+    assert link.is_symlink() == keeps_them
     link.unlink()
+    path.chmod(0o740)  # no new file is executable
+    save({"step": 1}, path)
+    assert (path.stat().st_mode & 0o777 == 0o740) == keeps_them
 
 # %%
 # Saving over a mapped file
