@@ -94,7 +94,8 @@ PyObject* multiply(PyObject* x, PyObject* weight, PyObject* bias) {
     if ((sizes[i] = PyLong_AsLongLong(item(geometry.get(), i))) < 0) return nullptr;
   }
   for (AtenTensorHandle tensor : tensors) {
-    // A lazily negated tensor has its sign in a flag, and not in its data.
+    // linear_op would refuse another device too, but with an exception on every call. A lazily negated
+    // tensor has its sign in a flag, and not in its data.
     if (tensor && (!on_cpu(tensor) || host.is_neg(tensor))) return nullptr;
   }
   Tensor out;

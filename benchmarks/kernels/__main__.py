@@ -6,6 +6,7 @@ All parts run by default. They need onnxruntime, onnx, gguf, and llama-cpp-pytho
 """
 
 import argparse
+import statistics
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,7 +47,7 @@ def table(
             own = timing.lead(ours, (times[name] for name in layers.PYTORCH if name in times))
             note, bandwidth = f"{timing.lead(ours, others):.2f}x ({own:.2f}x PyTorch's)", memory.bandwidth()
             if tokens == 1:
-                speed = rows * columns * next(iter(contenders.values()))[1] / next(iter(seconds.values()))
+                speed = rows * columns * next(iter(contenders.values()))[1] / statistics.median(ours)
                 note += f", {speed / 1e9:.1f} GB/s, {speed / bandwidth:.0%} of {bandwidth / 1e9:.1f}"
             print(f"{f'{rows} x {columns}':>14} {tokens:6}", *cells, note, flush=True)
 
