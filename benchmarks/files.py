@@ -22,8 +22,8 @@ import torch
 
 import torchstow as stow
 from torchstow import lab
-from torchstow.formats.index import Stored
 from torchstow.formats.writing import write
+from torchstow.index.nodes import Stored
 
 MIB = 1 << 20
 MATRIX = (2048, 4096)  # 32 MiB of float32

@@ -29,7 +29,7 @@ from rank_tools import (
     shard,
     spread,
 )
-from torchstow._private import distributed as private
+from torchstow._private import dtensors as private
 from torchstow.errors import KeyMatchError, TorchstowWarning, UnsupportedError
 from torchstow.lab.model import tokens
 

@@ -23,7 +23,7 @@ from torchstow.errors import (
     UnsupportedError,
 )
 from torchstow.export import ExportCheck, ExportReport, export
-from torchstow.formats import Foreign
+from torchstow.index.nodes import Foreign
 from torchstow.models import (
     LayerReport,
     QuantizationReport,
@@ -36,7 +36,7 @@ from torchstow.models import (
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.ops import kernel_path
 from torchstow.quant.tensor import IntxTensor
-from torchstow.views import compact
+from torchstow.views.compacting import compact
 
 __version__ = "0.1.0"
 

@@ -1,6 +1,6 @@
 """What Torchstow raises and warns. Every message names the cause and the remedy."""
 
-from collections.abc import Iterable
+from torchstow.text import listing as listing
 
 
 class CheckpointError(Exception):
@@ -33,14 +33,3 @@ class TorchstowWarning(UserWarning):
 
 class PrecisionWarning(TorchstowWarning):
     """A dtype override rounded the checkpoint's values."""
-
-
-def listing(names: Iterable[object], most: int = 5) -> str:
-    """Quote the first few names for a message. ``repr`` keeps a file's control characters inert.
-
-    >>> listing("abcd", most=2)
-    "'a', 'b' and 2 more"
-    """
-    names = list(names)
-    shown = ", ".join(map(repr, names[:most]))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most} more"

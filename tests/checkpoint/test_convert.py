@@ -16,8 +16,8 @@ from torchstow.errors import (
     PrecisionWarning,
     TorchstowWarning,
 )
-from torchstow.formats import blocks
-from torchstow.formats.blocks import FileBlock
+from torchstow.index import blocks
+from torchstow.index.blocks import FileBlock
 from torchstow.lab.model import tiny_transformer
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstow.errors.PrecisionWarning")

@@ -6,7 +6,7 @@ import torch
 
 import torchstow as stow
 from sample_trees import SUFFIXES, tied_model
-from torchstow.formats.blocks import FileBlock
+from torchstow.index.blocks import FileBlock
 
 
 def test_inspect_counts_without_reading_data(tmp_path, monkeypatch):

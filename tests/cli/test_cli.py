@@ -99,7 +99,7 @@ def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
         def isatty(self):
             return True
 
-    monkeypatch.setattr(cli, "_BAR_DELAY", 0)
+    monkeypatch.setattr(cli.commands, "_BAR_DELAY", 0)
     monkeypatch.setenv("TERM", "xterm")
     assert run("verify a.pt")[2] == ""
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())

@@ -21,10 +21,10 @@ import torchstow as stow
 from rank_tools import assert_same
 from torchstow.checkpoint import is_mapped
 from torchstow.errors import DamagedFileError, KeyMatchError, UnsupportedError
-from torchstow.formats import regions
-from torchstow.formats.distcp import tiles
+from torchstow.formats.dcp.metadata import tiles
 from torchstow.formats.opening import open_index
-from torchstow.formats.regions import Box, read_box
+from torchstow.index import regions
+from torchstow.index.regions import Box, read_box
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -12,7 +12,8 @@ from torch.export import Dim
 
 import torchstow as stow
 from exported import Calls, mlp, quantized
-from torchstow.export import checking, pt2
+from torchstow.export import checking
+from torchstow.export.targets import pt2
 from torchstow.export.twins import Inputs
 from torchstow.lab.model import tiny_transformer, tokens
 

@@ -10,7 +10,7 @@ from torch.export import Dim
 import torchstow as stow
 from exported import LENGTH, Calls, error, in_fresh_process, mlp, quantized
 from torchstow import IntxConfig
-from torchstow.export import executorch
+from torchstow.export.targets import executorch
 from torchstow.lab.model import tokens
 
 pytestmark = [pytest.mark.torch_bound, pytest.mark.slow]

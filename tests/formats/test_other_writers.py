@@ -19,10 +19,10 @@ import torchstow as stow
 from sample_trees import archive, assert_same, rezip, sharing, tied_model, training_state
 from torchstow.checkpoint import is_mapped
 from torchstow.errors import DamagedFileError, TorchstowWarning
-from torchstow.formats import ziparchive
-from torchstow.formats.legacy import MAGIC
-from torchstow.formats.source import Source
+from torchstow.formats.pt import ziparchive
+from torchstow.formats.pt.legacy import MAGIC
 from torchstow.lab import old_file
+from torchstow.storage.source import Source
 
 
 @pytest.fixture

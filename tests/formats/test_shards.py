@@ -7,7 +7,7 @@ import torch
 
 import torchstow as stow
 from sample_trees import SUFFIXES, assert_same, portable, sharing
-from torchstow.formats.sizes import parse_size
+from torchstow.text import parse_size
 
 STATE = {name: torch.full((10,), float(i)) for i, name in enumerate(["a", "b", "é"])}
 

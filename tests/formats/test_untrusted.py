@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 import torchstow as stow
 from sample_trees import archive, assert_same, exotic, rezip, training_state
 from torchstow.errors import DamagedFileError, UnsupportedError
-from torchstow.formats import limits, screening
-from torchstow.formats.revival import unpickle
+from torchstow.formats.pickle import screening
+from torchstow.formats.pickle.revival import unpickle
+from torchstow.index import limits
 
 STORAGE = b"(U\7storagectorch\nFloatStorage\nU\1kU\3cpuK\4tQ"
 REBUILD = b"ctorch._utils\n_rebuild_tensor_v2\n"

@@ -4,7 +4,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchstow._private import dispatch
-from torchstow.quant import native
+from torchstow.quant.backends import native
 
 
 def test_the_view_of_the_keys_is_live():

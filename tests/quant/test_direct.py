@@ -18,7 +18,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import torchstow as stow
 from torchstow._private import dispatch
-from torchstow.quant import direct, ops
+from torchstow.quant import ops
+from torchstow.quant.backends import direct
 
 OP = torch.ops.torchstow.linear
 DECLINED = object()

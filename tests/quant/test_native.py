@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from packed_weights import random_weight
-from torchstow.quant import native, ops, packing, reference
+from torchstow.quant import ops, packing
+from torchstow.quant.backends import native, reference
 
 WIDTHS = range(1, 9)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from packed_weights import random_weight
-from torchstow.quant import ops, reference
+from torchstow.quant import ops
+from torchstow.quant.backends import reference
 
 
 @pytest.fixture(autouse=True)

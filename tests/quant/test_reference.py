@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from packed_weights import random_parts, random_weight
-from torchstow.quant import packing, reference
+from torchstow.quant import packing
+from torchstow.quant.backends import reference
 
 
 @pytest.fixture(autouse=True)

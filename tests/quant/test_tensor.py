@@ -10,7 +10,7 @@ from torch import nn
 
 import torchstow as stow
 from torchstow import IntxConfig, IntxTensor
-from torchstow.quant import reference
+from torchstow.quant.backends import reference
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 

@@ -3,10 +3,10 @@
 from torchstow.checkpoint.comparing import Difference, diff
 from torchstow.checkpoint.converting import convert
 from torchstow.checkpoint.inspecting import inspect
-from torchstow.checkpoint.reading import Verification, load, verify
+from torchstow.checkpoint.loading import Verification, load, verify
 from torchstow.checkpoint.report import Report, TensorInfo
 from torchstow.checkpoint.saving import save
-from torchstow.formats.mapping import is_mapped as is_mapped
+from torchstow.storage.mapping import is_mapped as is_mapped
 
 __all__ = [
     "Difference",

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 
 from torchstow.checkpoint.inspecting import short_text
-from torchstow.checkpoint.reading import check_headers, decode, is_weight, open_checkpoint
+from torchstow.checkpoint.loading import check_headers, decode, is_weight, open_checkpoint
 from torchstow.checkpoint.subtree import Key, pick
-from torchstow.formats.dtypes import SAFETENSORS, short_name
-from torchstow.formats.index import Index, Stored
 from torchstow.formats.opening import File, naming
-from torchstow.formats.tensors import materialize, read_tensor
 from torchstow.formats.writing import Meter
+from torchstow.index.dtypes import SAFETENSORS, short_name
+from torchstow.index.live import materialize, read_tensor
+from torchstow.index.nodes import Index, Stored
 from torchstow.quant import stored
 from torchstow.views.trees import collect, dotted, walk
 

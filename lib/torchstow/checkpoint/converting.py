@@ -10,22 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchstow.checkpoint.keys import Matcher
-from torchstow.checkpoint.reading import check_headers, decode, is_weight, open_checkpoint
+from torchstow.checkpoint.loading import check_headers, decode, is_weight, open_checkpoint
+from torchstow.checkpoint.matching import Matcher
 from torchstow.checkpoint.subtree import Key, pick
-from torchstow.errors import KeyMatchError, PrecisionError, PrecisionWarning, TorchstowWarning, listing
-from torchstow.formats.blocks import CHUNK, Block, ComputedBlock, as_buffer
-from torchstow.formats.index import Composite, Stored
+from torchstow.errors import KeyMatchError, PrecisionError, PrecisionWarning, TorchstowWarning
 from torchstow.formats.opening import File, naming
-from torchstow.formats.packing import pack
-from torchstow.formats.source import PathLike
-from torchstow.formats.tensors import materialize, read_tensor
 from torchstow.formats.writing import Meter, write
+from torchstow.index.blocks import CHUNK, Block, ComputedBlock, as_buffer
+from torchstow.index.live import materialize, read_tensor
+from torchstow.index.nodes import Composite, Stored
+from torchstow.index.repacking import pack
 from torchstow.quant import stored
-from torchstow.quant.casting import cast, check_target, is_castable, loses_precision
 from torchstow.quant.config import Recipe
 from torchstow.quant.selection import Choice, plan_file, plan_model
 from torchstow.quant.tensor import IntxTensor
+from torchstow.storage.source import PathLike
+from torchstow.text import listing
+from torchstow.transforms.casting import cast, check_target, is_castable, loses_precision
 from torchstow.views.trees import dotted, map_tree, walk
 
 

@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from typing import Any
 
-from torchstow.checkpoint.reading import decode, is_weight, open_checkpoint
+from torchstow.checkpoint.loading import decode, is_weight, open_checkpoint
 from torchstow.checkpoint.report import Report, TensorInfo
-from torchstow.formats.blocks import Block, FileBlock
-from torchstow.formats.dtypes import short_name
-from torchstow.formats.index import Foreign, Stored
 from torchstow.formats.opening import File, collector_paused, reading
-from torchstow.formats.packing import pack
-from torchstow.formats.tensors import materialize
+from torchstow.index.blocks import Block, FileBlock
+from torchstow.index.dtypes import short_name
+from torchstow.index.live import materialize
+from torchstow.index.nodes import Foreign, Stored
+from torchstow.index.repacking import pack
 from torchstow.quant import stored
 from torchstow.views.trees import ATOMS, collect, dotted, walk
 

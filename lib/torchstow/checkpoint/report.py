@@ -6,21 +6,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from torchstow.formats.sizes import human
+from torchstow.text import human, inert
 
 _ROWS = 40
 _HEADINGS = ("tensor", "dtype", "shape", "size", "notes")
-
-
-def inert(text: str, most: int | None = None) -> str:
-    r"""Text from a file, with whatever a terminal would act on spelled out.
-
-    >>> print(inert("a\x1b[2Jb\u202e"))
-    a\x1b[2Jb\u202e
-    """
-    if most is not None and len(text) > most:
-        text = f"{text[: most // 2]}...{text[-(most // 2) :]}"
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torchstow._private.distributed import dtensor_class, is_dtensor, is_sharded
+from torchstow._private.dtensors import dtensor_class, is_dtensor, is_sharded
 from torchstow.formats.opening import collector_paused
-from torchstow.formats.source import PathLike
-from torchstow.formats.tensors import Describer
 from torchstow.formats.writing import write
+from torchstow.index.live import Describer
 from torchstow.quant import stored
 from torchstow.quant.tensor import IntxTensor
+from torchstow.storage.source import PathLike
 from torchstow.views.trees import map_tree, walk
 
 
@@ -63,9 +63,9 @@ def save(obj: Any, path: PathLike, *, max_shard_size: int | str | None = None) -
     if isinstance(obj, str | os.PathLike) and not isinstance(path, str | os.PathLike):
         raise TypeError("The object comes first and the path second: save(obj, path).")
     if dtensor_class() is not None and any(_is_spread(leaf) for _, leaf in walk(obj)):
-        from torchstow.checkpoint import distributed
+        from torchstow.distributed import joint_save
 
         # Twice, for the quantized weights in a state dict.
-        distributed.save(lambda: map_tree(map_tree(obj, _expand), _expand), path, max_shard_size)
+        joint_save.save(lambda: map_tree(map_tree(obj, _expand), _expand), path, max_shard_size)
         return
     write(describe(obj), path, max_shard_size=max_shard_size)

@@ -4,7 +4,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
-from torchstow.errors import KeyMatchError, listing
+from torchstow.errors import KeyMatchError
+from torchstow.text import listing
 from torchstow.views.trees import children, dotted
 
 Key = str | int | Sequence[str | int]

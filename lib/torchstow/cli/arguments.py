@@ -5,7 +5,7 @@ from importlib import metadata
 
 import torch
 
-from torchstow.formats.sizes import parse_size
+from torchstow.text import parse_size
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float"), torch.float32),

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchstow._private import exporting
 from torchstow.errors import ExportError
-from torchstow.export.report import ExportCheck
+from torchstow.export.export_report import ExportCheck
 from torchstow.export.tracing import Traced
 from torchstow.export.twins import Inputs, plain_outputs, twin
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from torchstow._private import exporting
-from torchstow.errors import ExportError, listing
+from torchstow.errors import ExportError
 from torchstow.quant.tensor import IntxTensor
-from torchstow.views import compact
+from torchstow.text import listing
+from torchstow.views.compacting import compact
 
 
 class Inputs(NamedTuple):

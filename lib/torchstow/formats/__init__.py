@@ -1,9 +1,1 @@
-"""Bytes to an index and back.
-
-``opening.open_index`` reads any format into an ``index.Index``, ``tensors.materialize`` maps its tree,
-and ``writing.write`` streams such a tree to files.
-"""
-
-from torchstow.formats.index import Foreign
-
-__all__ = ["Foreign"]
+"""Bytes to an index and back. ``registry`` lists the formats, each of which has a file or a folder here."""

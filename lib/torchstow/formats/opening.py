@@ -10,13 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from torchstow.errors import CheckpointError, UnsupportedError, listing
-from torchstow.formats import atomic, distcp, legacy, safetensors, shards, torchzip
-from torchstow.formats.blocks import ChecksumError
-from torchstow.formats.index import Index
-from torchstow.formats.screening import IncompleteError
+from torchstow.errors import CheckpointError, UnsupportedError
+from torchstow.formats import safetensors, shards
+from torchstow.formats.dcp import metadata
+from torchstow.formats.pickle.screening import IncompleteError
+from torchstow.formats.pt import legacy, torchzip
 from torchstow.formats.sniffing import sniff
-from torchstow.formats.source import MissingFileError, PathLike, Source, damaged, truncated
+from torchstow.index.blocks import ChecksumError
+from torchstow.index.nodes import Index
+from torchstow.storage import atomic
+from torchstow.storage.source import MissingFileError, PathLike, Source, damaged, truncated
+from torchstow.text import listing
 from torchstow.views.trees import too_deep
 
 File = PathLike | IO[bytes]
@@ -63,7 +67,7 @@ def reading(name: str) -> Iterator[None]:
 
 # Formats that are a whole folder, by the file that marks one. The reader gets that file, open.
 FOLDER_READERS: dict[str, Callable[[Source], Index]] = {
-    distcp.METADATA: lambda source: distcp.read(source, reading)
+    metadata.METADATA: lambda source: metadata.read(source, reading)
 }
 
 
@@ -88,7 +92,7 @@ def _in_folder(folder: Path) -> Path:
         if (folder / name).exists():
             return folder / name
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    distcp.refuse_parts(names)
+    metadata.refuse_parts(names)
     found = [name for name in names if name.endswith(shards.INDEX_SUFFIX)]
     found = found or [name for name in names if name.lower().endswith(_SUFFIXES)]
     if any("-of-0" in name for name in found):
@@ -117,7 +121,7 @@ def _resolve(path: Path) -> Path:
     if path.is_dir():
         with reading(str(path)):
             return _in_folder(path)
-    if path.suffix == distcp.SUFFIX and path.exists():
+    if path.suffix == metadata.SUFFIX and path.exists():
         raise UnsupportedError(f"{path}: It is one rank's part of a distributed checkpoint. Open its folder.")
     return path
 

@@ -21,15 +21,16 @@ from typing import Any
 import torch
 
 from torchstow.errors import UnsupportedError
-from torchstow.formats import limits, skeleton
-from torchstow.formats.blocks import Block, FileBlock
-from torchstow.formats.dtypes import SAFETENSORS
-from torchstow.formats.index import PLAIN, Index, Stored, Traits, geometry, is_count, with_traits
-from torchstow.formats.packing import pack
-from torchstow.formats.pickler import cannot_hold
+from torchstow.formats import outline
+from torchstow.formats.pickle.pickler import cannot_hold
 from torchstow.formats.sink import Prepared, Sink
-from torchstow.formats.source import Source, damaged
-from torchstow.formats.tensors import read_tensor
+from torchstow.index import limits
+from torchstow.index.blocks import Block, FileBlock
+from torchstow.index.dtypes import SAFETENSORS
+from torchstow.index.live import read_tensor
+from torchstow.index.nodes import PLAIN, Index, Stored, Traits, geometry, is_count, with_traits
+from torchstow.index.repacking import pack
+from torchstow.storage.source import Source, damaged
 from torchstow.views.trees import map_tree
 
 _LAYOUT, _CHECKSUMS = "torchstow", "torchstow.crc32"
@@ -93,20 +94,20 @@ def _view(name: str, base: Stored, place: dict[str, Any]) -> Stored:
 
 
 def _restore(entries: dict[str, Stored], layout: dict[str, Any]) -> Any:
-    skeleton.check_version(layout.get("version"))
+    outline.check_version(layout.get("version"))
     views, buffers = layout.get("views", {}), set(layout.get("buffers", ()))
     tensors = {name: entry for name, entry in entries.items() if name not in buffers}
     for name, place in views.items():
         if type(place) is dict:
             tensors[name] = _view(name, entries[place["of"]], place)
     for name, traits in layout.get("traits", {}).items():
-        attributes = skeleton.join(traits.get("attributes"), {})
+        attributes = outline.join(traits.get("attributes"), {})
         flags = {flag: bool(traits.get(flag)) for flag in _FLAGS}
         tensors[name] = with_traits(tensors[name], Traits(**flags, attributes=attributes, subclass=None))
     for name, place in views.items():
         if type(place) is str:  # the very same tensor object
             tensors[name] = tensors[place]
-    return skeleton.join(layout["tree"], tensors) if "tree" in layout else tensors
+    return outline.join(layout["tree"], tensors) if "tree" in layout else tensors
 
 
 def read(source: Source) -> Index:
@@ -165,15 +166,15 @@ def _check(name: str, node: Any) -> None:
         what = "named in invalid Unicode"
     else:
         return
-    raise cannot_hold((name,), f"{what}, which safetensors can't hold", skeleton.USE_ZIP)
+    raise cannot_hold((name,), f"{what}, which safetensors can't hold", outline.USE_ZIP)
 
 
 def _traits(name: str, traits: Traits) -> dict[str, Any]:
     encoded: dict[str, Any] = {flag: True for flag in _FLAGS if getattr(traits, flag)}
     if traits.attributes:
-        encoded["attributes"], inner = skeleton.split(traits.attributes, (name,))
+        encoded["attributes"], inner = outline.split(traits.attributes, (name,))
         if inner:
-            raise cannot_hold((name,), "a tensor with tensors as attributes", skeleton.USE_ZIP)
+            raise cannot_hold((name,), "a tensor with tensors as attributes", outline.USE_ZIP)
     return encoded
 
 
@@ -212,14 +213,14 @@ def _arrange(tensors: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, A
 
 
 def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
-    description, tensors = skeleton.split(tree)
+    description, tensors = outline.split(tree)
     limits.check("The number of tensors", len(tensors), limits.MAX_TENSORS)
     for name, node in tensors.items():
         _check(name, node)
     entries, layout = _arrange(_unshared_signs(pack(tensors, contiguous=True)))
-    if "views" in layout or not skeleton.is_flat(tree):
+    if "views" in layout or not outline.is_flat(tree):
         layout["tree"] = description
-    layout_text = to_json({"version": skeleton.VERSION, **layout})
+    layout_text = to_json({"version": outline.VERSION, **layout})
 
     # The format allows no padding. Sizes with the most factors of two go first, which aligns every entry.
     offsets, total = {}, 0

@@ -14,13 +14,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from torchstow.errors import DamagedFileError, UnsupportedError, listing
-from torchstow.formats import atomic, limits, skeleton
-from torchstow.formats.blocks import Block
-from torchstow.formats.index import Index, Stored
-from torchstow.formats.packing import pack
+from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.formats import outline
 from torchstow.formats.sink import Prepared, Progress, Sink
-from torchstow.formats.source import REFETCH, Source, damaged
+from torchstow.index import limits
+from torchstow.index.blocks import Block
+from torchstow.index.nodes import Index, Stored
+from torchstow.index.repacking import pack
+from torchstow.storage import atomic
+from torchstow.storage.source import REFETCH, Source, damaged
+from torchstow.text import listing
 from torchstow.views.trees import collect
 
 INDEX_SUFFIX = ".index.json"
@@ -144,8 +147,8 @@ def _restore(index: Index, document: dict[str, Any], tensors: dict[str, Any]) ->
         return
     if ours is None or checksum is None:
         raise damaged("half of its Torchstow metadata is missing")
-    skeleton.check_version(ours["version"])
-    index.tree = skeleton.join(ours["tree"], tensors)
+    outline.check_version(ours["version"])
+    index.tree = outline.join(ours["tree"], tensors)
 
     def audit() -> None:
         if checksum != _checksum(tensors, ours):
@@ -177,11 +180,11 @@ class ShardedSave:
     """Everything about a sharded save that can be settled, or refused, before a file is touched."""
 
     def __init__(self, tree: Any, most: int, prepare: Callable[[Any], Prepared]) -> None:
-        description, tensors = skeleton.split(tree)
+        description, tensors = outline.split(tree)
         self._shards = divide(pack(tensors), most)
         self.files = [prepare(shard) for shard in self._shards]
         self.nbytes = sum(file.nbytes for file in self.files)
-        self._ours = {"version": skeleton.VERSION, "tree": description}
+        self._ours = {"version": outline.VERSION, "tree": description}
         self._checksum = _checksum(tensors, self._ours)
 
     def _index(self, names: list[str]) -> bytes:

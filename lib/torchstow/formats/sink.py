@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple
 
-from torchstow.formats.blocks import Block
+from torchstow.index.blocks import Block
 
 Progress = Callable[[int], Any]  # told each further count of bytes done
 

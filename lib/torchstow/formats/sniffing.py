@@ -3,8 +3,8 @@
 import re
 
 from torchstow.errors import DamagedFileError, UnsupportedError
-from torchstow.formats.legacy import MAGIC
-from torchstow.formats.source import REFETCH, Source, truncated
+from torchstow.formats.pt.legacy import MAGIC
+from torchstow.storage.source import REFETCH, Source, truncated
 
 _LEGACY_MAGIC = (b"\x8a\x0a" + MAGIC.to_bytes(10, "little"), str(MAGIC).encode())
 _UNPACK = "Unpack it, and open the checkpoint inside."

@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torchstow.formats import atomic, safetensors, shards, torchzip
+from torchstow.formats import safetensors, shards
 from torchstow.formats.opening import collector_paused
+from torchstow.formats.pt import torchzip
 from torchstow.formats.sink import Progress, Sink
-from torchstow.formats.sizes import parse_size
-from torchstow.formats.source import PathLike
+from torchstow.storage import atomic
+from torchstow.storage.source import PathLike
+from torchstow.text import parse_size
 
 # Told the total number of bytes, it returns the function to tell of each step.
 Meter = Callable[[int], Progress]

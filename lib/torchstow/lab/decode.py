@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from torchstow._private.compiled_step import compile_flat
-from torchstow.quant import native
+from torchstow.quant.backends import native
 from torchstow.quant.tensor import IntxTensor
 
 _ATTENTION = "torchstow_static_cache"

@@ -21,9 +21,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 import torchstow as stow
-from torchstow.checkpoint.report import inert
-from torchstow.errors import listing
 from torchstow.lab.plots import BLUE, GREY, ORANGE, bars, figure, human
+from torchstow.text import inert, listing
 
 #: Takes each control's value by name. Gives the picture, if there is one, and a summary in words.
 Draw = Callable[..., tuple[Figure | None, str]]

@@ -1,10 +1,10 @@
 """Working on modules: loading a checkpoint into one, changing its dtype, quantizing it."""
 
-from torchstow.models.dtypes import checkpoint_dtype, to_dtype
-from torchstow.models.loading import load_model
-from torchstow.models.optimizers import load_optimizer
-from torchstow.models.quantizing import quantize_
-from torchstow.models.report import LayerReport, QuantizationReport
+from torchstow.models.model_loading import load_model
+from torchstow.models.model_quantizing import quantize_
+from torchstow.models.optimizer_loading import load_optimizer
+from torchstow.models.precision import checkpoint_dtype, to_dtype
+from torchstow.models.quantization_report import LayerReport, QuantizationReport
 
 __all__ = [
     "LayerReport",

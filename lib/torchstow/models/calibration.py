@@ -18,11 +18,12 @@ from rich.progress import Progress
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchstow.errors import PrecisionError, TorchstowWarning, listing
-from torchstow.models import dtypes, slots
+from torchstow.errors import PrecisionError, TorchstowWarning
+from torchstow.models import precision, slots
 from torchstow.quant import gptq
 from torchstow.quant.selection import Choice
 from torchstow.quant.tensor import IntxTensor
+from torchstow.text import listing
 
 #: The statistics held at once stay under this many bytes, unless a single layer needs more.
 MEMORY = 512 << 20
@@ -88,7 +89,7 @@ class _Calibrator:
         for key, held in slots.registered(model).items():
             if held.name in choices:
                 self._names[key] = held.name
-            exact = sources[held.name] if held.name in choices else dtypes.exact_values(held)
+            exact = sources[held.name] if held.name in choices else precision.exact_values(held)
             self._exact[key] = held.tensor if exact is None else exact
 
     def run(self, call: Any, watch: Callable[[str, Tensor], None], quantized: bool) -> None:

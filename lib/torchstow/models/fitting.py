@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchstow.checkpoint.keys import Matched
-from torchstow.errors import KeyMatchError, UnsupportedError, listing
-from torchstow.formats.index import Foreign
-from torchstow.models import dtypes, slots
-from torchstow.models.dtypes import Origin, Override
+from torchstow.checkpoint.matching import Matched
+from torchstow.errors import KeyMatchError, UnsupportedError
+from torchstow.index.nodes import Foreign
+from torchstow.models import precision, slots
+from torchstow.models.precision import Origin, Override
 from torchstow.models.slots import Held
-from torchstow.quant.casting import cast, is_castable
 from torchstow.quant.config import COMPUTE_DTYPES
 from torchstow.quant.tensor import IntxTensor
+from torchstow.text import listing
+from torchstow.transforms.casting import cast, is_castable
 
 
 class Fitting:
@@ -169,7 +170,7 @@ class Fitting:
             self._overwrite(held, value)
         for key, value in self.loaded.items():
             held = self.held[key]
-            dtypes.remember(held, self._origins.get(key))
+            precision.remember(held, self._origins.get(key))
             if key in aliased and slots.is_plain(value) and value.dtype == held.tensor.dtype:
                 held.tensor.detach().copy_(value)
                 held.put(held.tensor)

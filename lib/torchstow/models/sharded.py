@@ -15,22 +15,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchstow._private import distributed as private
-from torchstow._private.distributed import is_dtensor, local
-from torchstow.checkpoint.keys import Matched
-from torchstow.checkpoint.ranks import box_of, groups_of, together
-from torchstow.checkpoint.slices import Slices, open_slices, spread_like
+from torchstow._private import dtensors as private
+from torchstow._private.dtensors import is_dtensor, local
+from torchstow.checkpoint.matching import Matched
+from torchstow.checkpoint.reader import Slices, open_slices, spread_like
 from torchstow.checkpoint.subtree import Key, pick
-from torchstow.errors import TorchstowWarning, UnsupportedError, listing
-from torchstow.formats.distcp import METADATA
+from torchstow.distributed.collectives import box_of, groups_of, together
+from torchstow.errors import TorchstowWarning, UnsupportedError
+from torchstow.formats.dcp.metadata import METADATA
 from torchstow.formats.opening import File
 from torchstow.models import slots
-from torchstow.models.dtypes import Origin, Override
 from torchstow.models.fitting import Fitting, agreed
-from torchstow.models.skeleton import Skeleton
+from torchstow.models.meta_building import Skeleton
+from torchstow.models.precision import Origin, Override
 from torchstow.models.slots import Held
-from torchstow.quant.casting import cast
 from torchstow.quant.tensor import IntxTensor
+from torchstow.text import listing
+from torchstow.transforms.casting import cast
 
 
 def needs_slices(model: nn.Module, path: File) -> bool:

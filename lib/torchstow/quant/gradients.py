@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstow.quant import reference
+from torchstow.quant.backends import reference
 
 
 def _keep(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, bias: Any, *sizes: int) -> None:

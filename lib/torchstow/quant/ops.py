@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchstow._private import dispatch
 from torchstow.errors import TorchstowWarning
-from torchstow.quant import gradients, native, packing, reference
+from torchstow.quant import gradients, packing
+from torchstow.quant.backends import native, reference
 
 __all__ = ["kernel_path"]
 

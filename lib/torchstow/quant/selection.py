@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from torchstow.errors import listing
 from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe
 from torchstow.quant.tensor import IntxTensor
+from torchstow.text import listing
 
 #: Called with a layer and its name; false leaves the layer in float.
 Filter = Callable[[nn.Module, str], bool]

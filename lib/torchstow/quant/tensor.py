@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchstow._private import subclass
 from torchstow.errors import PrecisionError
-from torchstow.quant import direct, ops, packing, reference, rounding
+from torchstow.quant import ops, packing, rounding
+from torchstow.quant.backends import direct, reference
 from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
 
 __all__ = ["IntxTensor"]

@@ -1,0 +1,190 @@
+"""Matching a checkpoint's keys to a model's: which subtree, which prefix, which wrappers."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchstow.errors import KeyMatchError
+from torchstow.text import listing
+
+Rename = Callable[[str], str | None] | Mapping[str, str | None]
+
+# What DataParallel, DistributedDataParallel, torch.compile, FSDP and activation checkpointing insert.
+_WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+class Matched(NamedTuple):
+    """A checkpoint under the model's names."""
+
+    state: OrderedDict[str, Any]  # also keys that the model lacks: its load hooks may know them
+    saved_names: dict[str, str]  # for each key of `state`, what the file calls it
+    outside: list[str]  # keys beside the prefix that was stripped
+
+
+class _Reading(NamedTuple):
+    """One way to read one subtree."""
+
+    where: str
+    tree: Mapping[Any, Any]
+    names: dict[str, str]  # saved key -> the same after `rename`
+    strip: str
+    add: str
+    score: tuple[int, int]  # how many names match, and how many of their shapes
+
+    def __str__(self) -> str:
+        steps = [
+            f"key={self.where!r}" if self.where else "the top level",
+            f"without the prefix {self.strip!r}" if self.strip else "",
+            f"with the prefix {self.add!r}" if self.add else "",
+        ]
+        return " ".join(filter(None, steps))
+
+
+def _unwrapped(key: str) -> str:
+    *path, leaf = key.split(".")
+    return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
+
+
+def _splits(key: str) -> Iterator[tuple[str, str]]:
+    """``a.b.c`` as ('', 'a.b.c'), ('a.', 'b.c') and ('a.b.', 'c')."""
+    yield "", key
+    yield from ((key[: at + 1], key[at + 1 :]) for at, letter in enumerate(key) if letter == ".")
+
+
+def _shape(value: object) -> object:
+    return value.shape if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) else None
+
+
+class Matcher:
+    """Matches checkpoints to one model, given its state dict."""
+
+    def __init__(self, model: nn.Module, expected: Mapping[str, Any]) -> None:
+        self.expected = expected
+        self.keys: dict[str, list[str]] = {}
+        self.endings: dict[str, list[tuple[str, str]]] = {}
+        for key in expected:
+            self.keys.setdefault(_unwrapped(key), []).append(key)
+            for prefix, rest in _splits(_unwrapped(key)):
+                self.endings.setdefault(rest, []).append((prefix, key))
+        # Later entries win, so a wrapper's path leads to the module inside it.
+        paths = (f"{name}." if name else "" for name, _ in model.named_modules(remove_duplicate=False))
+        self.paths = {_unwrapped(path): path for path in paths}
+
+    def match(self, tree: Any, where: str | None, rename: Rename | None) -> Matched:
+        """Read ``tree``, or if ``where`` is None whichever of its subtrees fits."""
+        subtrees = list(_subtrees(tree, "")) if where is None else [(where, tree)]
+        if not subtrees or not isinstance(subtrees[0][1], Mapping):
+            raise KeyMatchError(
+                f"Found a {type(tree).__name__} where a state dict should be. "
+                f"stow.inspect shows what the file holds, and stow.load returns it."
+            )
+        readings = [r for name, subtree in subtrees for r in self._readings(name, subtree, rename)]
+        if not readings:
+            # The model's load hooks may yet know these keys.
+            name, subtree = max(subtrees, key=lambda pair: len(pair[1]))
+            return self._apply(_Reading(name, subtree, _renamed(subtree, rename), "", "", (0, 0)))
+        top = max(reading.score for reading in readings)
+        best = [reading for reading in readings if reading.score == top]
+        if len(best) > 1:
+            remedy = "key=" if len({reading.where for reading in best}) > 1 else "rename="
+            raise KeyMatchError(
+                f"The checkpoint fits the model in {len(best)} ways: "
+                f"{'; '.join(map(str, best[:5]))}. Choose one with {remedy}."
+            )
+        return self._apply(best[0])
+
+    def _readings(self, where: str, tree: Mapping[Any, Any], rename: Rename | None) -> list[_Reading]:
+        names = _renamed(tree, rename)
+        hits: Counter[tuple[str, str]] = Counter()
+        fits: Counter[tuple[str, str]] = Counter()
+        for saved, name in names.items():
+            name = _unwrapped(name)
+            options = [((cut, ""), self.keys[rest][0]) for cut, rest in _splits(name) if rest in self.keys]
+            options += [(("", prefix), key) for prefix, key in self.endings.get(name, ()) if prefix]
+            for way, key in options:
+                if isinstance(tree[saved], Tensor) or not isinstance(self.expected[key], Tensor):
+                    hits[way] += 1
+                    fits[way] += _shape(tree[saved]) == _shape(self.expected[key])
+        if hits and hits["", ""] == max(hits.values()):  # keys that match as they are need no other reading
+            hits = Counter({("", ""): hits["", ""]})
+        return [_Reading(where, tree, names, *way, (count, fits[way])) for way, count in hits.items()]
+
+    def _translate(self, name: str, reading: _Reading) -> str | None:
+        plain = _unwrapped(name)
+        if not plain.startswith(reading.strip):
+            return None
+        plain = plain.removeprefix(reading.strip)
+        if reading.add + plain in self.keys or plain not in self.keys:
+            plain = reading.add + plain
+        if keys := self.keys.get(plain):
+            # There are several only where the model has a submodule of its own called `module`.
+            return max(keys, key=lambda key: (f".{name}".endswith(f".{key}"), len(key)))
+        prefix, rest = next(pair for pair in reversed(list(_splits(plain))) if pair[0] in self.paths)
+        return self.paths[prefix] + rest
+
+    def _apply(self, reading: _Reading) -> Matched:
+        matched = Matched(OrderedDict(), {}, [])
+        # Each module's version number. Loading writes into these dicts, so they are copied.
+        found = getattr(reading.tree, "_metadata", None)
+        entries = found.items() if isinstance(found, Mapping) else ()
+        saved_versions = {path: dict(entry) for path, entry in entries if isinstance(entry, Mapping)}
+        versions = {}
+        for path, entry in saved_versions.items():
+            if (key := self._translate(f"{path}." if path else "", reading)) is not None:
+                versions[key.removesuffix(".")] = entry
+        for saved, name in reading.names.items():
+            key = self._translate(name, reading)
+            if key is None:
+                matched.outside.append(saved)
+                continue
+            if key in matched.state:
+                raise KeyMatchError(
+                    f"The checkpoint's {matched.saved_names[key]!r} and {saved!r} both stand for the "
+                    f"model's {key!r}. Drop one with rename=."
+                )
+            matched.state[key], matched.saved_names[key] = reading.tree[saved], saved
+            if (path := saved.rpartition(".")[0]) in saved_versions:
+                versions[key.rpartition(".")[0]] = saved_versions[path]
+        vars(matched.state)["_metadata"] = versions
+        return matched
+
+
+def _renamed(tree: Mapping[Any, Any], rename: Rename | None) -> dict[str, str]:
+    names = {}
+    for saved in tree:
+        if not isinstance(saved, str):
+            continue
+        if isinstance(rename, Mapping):
+            name = rename.get(saved, saved)
+        else:
+            name = saved if rename is None else rename(saved)
+        if isinstance(name, str):
+            names[saved] = name
+        elif name is not None:
+            raise TypeError(
+                f"rename must give a string, or None to drop a key, but gave {name!r} for {saved!r}"
+            )
+    return names
+
+
+def _subtrees(tree: Any, where: str, seen: set[int] | None = None) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    """Every dict in the tree, once, with its dotted path."""
+    seen = set() if seen is None else seen
+    if not isinstance(tree, Mapping | list | tuple) or id(tree) in seen:
+        return
+    seen.add(id(tree))
+    if isinstance(tree, Mapping):
+        yield where, tree
+    for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+        yield from _subtrees(child, f"{where}.{key}" if where else str(key), seen)
+
+
+def mismatch(missing: list[str], extra: list[str]) -> str:
+    """Say which keys only one side has."""
+    parts = [
+        f"the checkpoint lacks {len(missing)} of the model's keys ({listing(missing)})" if missing else "",
+        f"the model lacks {len(extra)} of the checkpoint's keys ({listing(extra)})" if extra else "",
+    ]
+    return ", and ".join(filter(None, parts))

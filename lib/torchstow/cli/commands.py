@@ -1,0 +1,206 @@
+"""``torchstow inspect | verify | convert | diff``."""
+
+import dataclasses
+import io
+import json
+import os
+import signal
+import sys
+import time
+import warnings
+from argparse import Namespace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+
+from torchstow import checkpoint
+from torchstow.cli.arguments import parser
+from torchstow.errors import CheckpointError, DamagedFileError, TorchstowWarning
+from torchstow.formats.writing import Meter
+from torchstow.quant.config import IntxConfig, Recipe
+from torchstow.text import human, inert
+
+_BAR_DELAY = 0.3  # seconds: quick work shows no bar
+
+
+class Exit(IntEnum):
+    OK = 0
+    DIFFERENT = 1
+    USAGE = 2
+    DAMAGED = 3
+    UNVERIFIABLE = 4
+    REFUSED = 5
+    SYSTEM = 6
+    INTERRUPTED = 130
+    BROKEN_PIPE = 141
+
+
+_FAILURES: dict[type[BaseException], Exit] = {
+    OSError: Exit.SYSTEM,
+    MemoryError: Exit.SYSTEM,
+    DamagedFileError: Exit.DAMAGED,
+    CheckpointError: Exit.REFUSED,
+    ValueError: Exit.USAGE,
+}
+
+
+def _failure(error: BaseException) -> tuple[Exit, str]:
+    code = next(code for kind, code in _FAILURES.items() if isinstance(error, kind))
+    text = str(error) or "Out of memory."
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
+    return code, " ".join([text, *getattr(error, "__notes__", ())])
+
+
+def _say(text: str) -> None:
+    print(f"torchstow: {inert(text)}", file=sys.stderr)
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+@contextmanager
+def _meter(label: str) -> Iterator[Meter]:
+    """A progress bar on standard error, if that is a terminal."""
+    console = Console(stderr=True)
+    columns = (
+        bars.BarColumn(),
+        bars.DownloadColumn(binary_units=True),
+        bars.TransferSpeedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    bar = bars.Progress(bars.TextColumn(label), *columns, console=console, transient=True)
+    start = time.monotonic()
+
+    def begin(total: int) -> Callable[[int], None]:
+        task = bar.add_task(label, total=total)
+
+        def advance(count: int) -> None:
+            bar.advance(task, count)
+            if not bar.live.is_started and time.monotonic() - start >= _BAR_DELAY and console.is_terminal:
+                bar.start()
+
+        return advance
+
+    try:
+        yield begin
+    finally:
+        if bar.live.is_started:
+            bar.stop()
+
+
+def _inspect(args: Namespace) -> Exit:
+    report = checkpoint.inspect(args.path)
+    print(report.to_json() if args.json else report.to_text(None if args.all else 100))
+    return Exit.OK
+
+
+def _verify(args: Namespace) -> Exit:
+    codes, results = set(), []
+    for path in args.paths:
+        try:
+            with _meter("verifying") as meter:
+                result = checkpoint.verify(path, progress=meter)
+        except (CheckpointError, OSError) as error:
+            code, message = _failure(error)
+            status = "damaged" if code is Exit.DAMAGED else "unreadable"
+            results.append({"path": path, "status": status, "error": message})
+            _say(message)
+        else:
+            code = Exit.OK if result else Exit.UNVERIFIABLE
+            results.append({**dataclasses.asdict(result), "path": path, "status": result.status})
+            if not args.json:
+                print(inert(repr(result)), flush=True)
+        codes.add(code)
+    if args.json:
+        _print_json(results)
+    worst_first = (Exit.DAMAGED, Exit.SYSTEM, Exit.REFUSED, Exit.UNVERIFIABLE, Exit.OK)
+    return next(code for code in worst_first if code in codes)
+
+
+def _recipe(args: Namespace) -> Recipe | None:
+    if args.bits is None and not args.layer:
+        if "group_size" in args or args.zero_point:
+            raise ValueError("--group-size and --zero-point need --bits.")
+        return None
+    return {
+        pattern: None if bits is None else IntxConfig(bits, getattr(args, "group_size", 32), args.zero_point)
+        for pattern, bits in [("*", args.bits), *args.layer]
+    }
+
+
+def _convert(args: Namespace) -> Exit:
+    options = {"dtype": args.dtype, "key": args.key, "max_shard_size": args.max_shard_size}
+    with _meter("converting") as meter:
+        written = checkpoint.convert(
+            args.source, args.target, quantize=_recipe(args), progress=meter, **options
+        )
+    report = checkpoint.inspect(written)
+    if args.json:
+        summary = {
+            name: getattr(report, name) for name in ("path", "format", "files", "file_bytes", "dtypes")
+        }
+        _print_json(summary | {"tensors": len(report.tensors)})
+    else:
+        print(
+            inert(f"{written}: {report.format}, {len(report.tensors):,} tensors, {human(report.file_bytes)}")
+        )
+    return Exit.OK
+
+
+def _diff(args: Namespace) -> Exit:
+    options = {"rtol": args.rtol, "atol": args.atol, "ignore_dtype": args.ignore_dtype}
+    with _meter("comparing") as meter:
+        keys = args.first_key, args.second_key
+        found = checkpoint.diff(args.first, args.second, keys=keys, progress=meter, **options)
+    if args.json:
+        _print_json({"same": not found, "differences": [dataclasses.asdict(each) for each in found]})
+    else:
+        for each in found:
+            print(inert(f"{each.kind:<8}{each.name}: {each.detail}"))
+        print(f"{len(found):,} difference{'s' * (len(found) != 1)}" if found else "no differences")
+    return Exit.DIFFERENT if found else Exit.OK
+
+
+def _run(args: Namespace) -> Exit:
+    try:
+        return {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff}[args.command](
+            args
+        )
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # torch has no type for this on a CPU
+            raise
+        raise MemoryError("One tensor is larger than this machine's memory. Use a larger machine.") from error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit code."""
+    args = parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names that this terminal's encoding lacks
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", TorchstowWarning)
+            warnings.showwarning = lambda message, *where: _say(f"warning: {message}")  # type: ignore[assignment]
+            code = _run(args)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        _say("interrupted")
+        code = Exit.INTERRUPTED
+    except BrokenPipeError:  # as after `| head`; keep Python's last flush from failing too
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = Exit.BROKEN_PIPE
+    except tuple(_FAILURES) as error:
+        code, message = _failure(error)
+        _say(message)
+        if args.json:
+            _print_json({"error": message, "exit_code": code})
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
+    return int(code)

@@ -1,0 +1,1 @@
+"""What ranks do together: plan a save, write it, and fail as one."""

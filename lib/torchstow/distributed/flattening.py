@@ -1,0 +1,204 @@
+"""A rank's tree as the flat dict that torch.distributed.checkpoint saves, and what that leaves out."""
+
+import copy
+import io
+import pickle
+import tempfile
+import zlib
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from torchstow._private.dtensors import is_dtensor, local
+from torchstow.distributed.collectives import box_of
+from torchstow.errors import UnsupportedError
+from torchstow.formats.pickle.pickler import cannot_hold
+from torchstow.formats.pt import torchzip
+from torchstow.formats.sink import Sink
+from torchstow.index.blocks import as_buffer
+from torchstow.index.live import Describer
+from torchstow.text import listing
+from torchstow.views.compacting import is_dense
+from torchstow.views.trees import ATOMS, MAX_DEPTH, KeyPath, dotted, too_deep, walk
+
+_SAMPLE = 4096  # elements of a shard that are enough to tell it from another tensor's
+
+
+class Entry(NamedTuple):
+    """What the first rank needs to know of a leaf on another."""
+
+    kind: tuple[Any, ...]  # dtype and shape; empty for a value that is no tensor
+    sharded: bool
+    tied_to: str  # the first key that has this very tensor
+    digest: tuple[Any, int] | None  # which part, and a checksum, if another rank may offer that part too
+
+
+@dataclass
+class Summary:
+    """A rank's tree without its data."""
+
+    outline: Any = None
+    paths: dict[str, KeyPath] = field(default_factory=dict)
+    entries: dict[str, Entry] = field(default_factory=dict)
+
+
+def holds_dtensor(tree: Any) -> bool:
+    return any(is_dtensor(leaf) for _, leaf in walk(tree))
+
+
+def _opened(node: Any) -> bool:
+    """Whether a node's children get keys. It is the stock rule, so that stock code finds the same keys,
+    except that the stock rule would pickle one rank's shard of a DTensor in a tuple."""
+    if isinstance(node, list):
+        return any(isinstance(item, torch.Tensor) or _opened(item) for item in node)
+    return isinstance(node, dict) or (isinstance(node, tuple) and holds_dtensor(node))
+
+
+class _ShardFinder(pickle.Pickler):
+    found = False
+
+    def persistent_id(self, node: Any) -> int | None:
+        self.found |= is_dtensor(node)
+        return 0 if isinstance(node, torch.Tensor) else None
+
+
+def _archive(path: KeyPath, value: Any) -> bytes:
+    """A value as a checkpoint of its own."""
+    if type(value) not in ATOMS:
+        finder = _ShardFinder(io.BytesIO())
+        with suppress(Exception):  # the writer says why, below
+            finder.dump(value)
+        if finder.found:
+            what = f"a {type(value).__name__} with a DTensor inside"
+            raise cannot_hold(path, what, "Keep DTensors in dicts, lists and tuples.")
+    described = Describer().map(value)
+    try:
+        job = torchzip.prepare(described)
+    except UnsupportedError:
+        torchzip.prepare({dotted(path): described})  # the same refusal, with the value's name in it
+        raise
+    with tempfile.SpooledTemporaryFile() as file:
+        job.write(Sink(file))  # type: ignore[arg-type]
+        file.seek(0)
+        return file.read()
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    return zlib.crc32(as_buffer(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)))
+
+
+class Flattened:
+    """``leaves`` holds tensors, and every other value as the bytes that are to be written."""
+
+    def __init__(self, tree: Any, world_size: int) -> None:
+        self.leaves: dict[str, torch.Tensor | bytes] = {}
+        self.summary = Summary()
+        self._world_size = world_size
+        self._first: dict[Any, str] = {}
+        self.summary.outline = self._outline(tree, ())
+
+    def _outline(self, node: Any, path: KeyPath) -> Any:
+        if len(path) > MAX_DEPTH:
+            raise too_deep()
+        if not _opened(node):
+            return self._leaf(node, path or ("tensor",))
+        if not isinstance(node, dict):
+            items = [self._outline(item, (*path, i if path else str(i))) for i, item in enumerate(node)]
+            return items if isinstance(node, list) else tuple(items)
+        outline: Any = OrderedDict() if isinstance(node, OrderedDict) else {}
+        if isinstance(versions := getattr(node, "_metadata", None), dict) and type(outline) is OrderedDict:
+            vars(outline)["_metadata"] = versions
+        for key, child in node.items():
+            if any(type(part) not in ATOMS for _, part in walk(key)):
+                raise cannot_hold(path, f"a dict with a {type(key).__name__} as a key", "Use strings.")
+            outline[key] = self._outline(child, (*path, str(key)))
+        return outline
+
+    def _leaf(self, node: Any, path: KeyPath) -> str:
+        key = dotted(path)
+        if key in self.leaves:
+            raise cannot_hold(path, "the name of two values, once keys are joined by dots", "Rename one.")
+        self.summary.paths[key] = path
+        if is_dtensor(node) or (isinstance(node, torch.Tensor) and is_dense(node)):
+            self.leaves[key], self.summary.entries[key] = node.detach(), self._entry(key, node)
+        else:
+            data = self.leaves[key] = _archive(path, node)
+            self.summary.entries[key] = Entry((), False, key, (None, zlib.crc32(data)))
+        return key
+
+    def _entry(self, key: str, tensor: Any) -> Entry:
+        held, sharded = local(tensor), is_dtensor(tensor)
+        if not is_dense(held):
+            what = "on the meta device" if held.is_meta else f"a DTensor of {type(held).__name__} shards"
+            raise cannot_hold((key,), what, "Load or initialise it as a plain tensor first.")
+        kind = tensor.dtype, tuple(tensor.shape)
+        layout = held.untyped_storage(), held.storage_offset(), held.stride(), held.is_conj(), held.is_neg()
+        digest: Any = None
+        if not sharded:
+            spread, digest = None, (None, _checksum(held))
+        else:
+            spread = tensor.device_mesh, tuple(tensor.placements)
+            box = box_of(key, tensor)
+            if tensor.device_mesh.size() < self._world_size and held.numel():
+                digest = box, _checksum(held.flatten()[:: held.numel() // _SAMPLE + 1])
+        return Entry(kind, sharded, self._first.setdefault((kind, layout, spread), key), digest)
+
+
+class Agreed(NamedTuple):
+    """All ranks' trees as one."""
+
+    outline: Any
+    ties: dict[str, str]  # the keys that need no data of their own, and whose data they share
+    unequal: list[str]  # plain tensors and values that differ between the ranks
+
+
+def _merge(mine: Any, theirs: Any, path: KeyPath = ()) -> Any:
+    if isinstance(mine, dict) and isinstance(theirs, dict):
+        merged = copy.copy(mine)
+        for key, child in theirs.items():
+            merged[key] = _merge(mine[key], child, (*path, key)) if key in mine else child
+        if hasattr(theirs, "_metadata") and hasattr(mine, "_metadata"):
+            vars(merged)["_metadata"] = OrderedDict(vars(theirs)["_metadata"]) | vars(mine)["_metadata"]
+        return merged
+    if type(mine) is type(theirs) and type(mine) is not str and len(mine) == len(theirs):
+        pairs = enumerate(zip(mine, theirs, strict=True))
+        return type(mine)(_merge(a, b, (*path, i)) for i, (a, b) in pairs)
+    if mine != theirs:
+        raise _conflict([dotted(path)])
+    return mine
+
+
+def _conflict(keys: list[str]) -> UnsupportedError:
+    return UnsupportedError(
+        f"The ranks hold different things under {listing(keys)}, and a checkpoint has one of each key. Put "
+        "the rank or the pipeline stage in the key. For an optimizer, get_optimizer_state_dict in "
+        "torch.distributed.checkpoint.state_dict gives each state its parameter's name."
+    )
+
+
+def agree(summaries: list[Summary]) -> Agreed:
+    """Join the ranks' trees. They need not have the same keys, but a key must mean one thing."""
+    outline = summaries[0].outline
+    offers: dict[str, list[Entry]] = {}
+    for summary in summaries:
+        outline = _merge(outline, summary.outline)
+        for key, entry in summary.entries.items():
+            offers.setdefault(key, []).append(entry)
+    conflicts, unequal, ties = [], [], {}
+    for key, entries in offers.items():
+        digests = {entry.digest for entry in entries if entry.digest is not None}
+        differ = len(digests) > len({part for part, _ in digests})
+        if len({(e.kind, e.sharded) for e in entries}) > 1 or (differ and entries[0].sharded):
+            conflicts.append(key)
+        elif differ:
+            unequal.append(key)
+        first = entries[0].tied_to
+        if first != key and all(e.tied_to == first for e in entries) and len(offers[first]) == len(entries):
+            ties[key] = first
+    if conflicts:
+        raise _conflict(conflicts)
+    return Agreed(outline, ties, unequal)

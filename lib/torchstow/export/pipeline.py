@@ -1,0 +1,179 @@
+"""``export``: trace a model, write it for a target, check the artifact, and only then put it in place."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from torchstow.errors import CheckpointError, ExportError
+from torchstow.export import checking
+from torchstow.export.export_report import ExportReport
+from torchstow.export.lowering import Lowering
+from torchstow.export.targets import aoti, executorch, pt2
+from torchstow.export.tracing import Traced, trace
+from torchstow.export.twins import Inputs, check_tensors
+from torchstow.storage.atomic import replace_path
+from torchstow.text import listing
+
+
+class Target(Lowering, Protocol):
+    """What a target's module holds, besides its way with quantized weights."""
+
+    SUFFIX: str
+
+    def prepare(self) -> None:
+        """Refuse, before any slow work, if something that the target needs is not installed."""
+
+    def write(self, traced: Traced, path: Path) -> list[str]:
+        """Write the artifact, and return notes for the report."""
+
+    def load(self, path: Path) -> checking.Runner:
+        """Open the artifact with the target's own runtime."""
+
+
+_LOOSE = 0.3
+_TARGETS: dict[str, Target] = {"torch": pt2, "aoti": aoti, "executorch": executorch}
+
+
+def export(
+    model: nn.Module,
+    args: tuple[Any, ...] | Tensor,
+    path: str | os.PathLike[str],
+    *,
+    target: Literal["torch", "aoti", "executorch"] = "torch",
+    dynamic_shapes: Any = None,
+    kwargs: Mapping[str, Any] | None = None,
+) -> ExportReport:
+    """Write a float or quantized model as a program that runs without the model's source.
+
+    The artifact is loaded back and run beside eager, on the example and, if shapes are dynamic, on a second
+    shape. It replaces ``path`` only if the two agree to within rounding. The model is not changed: a copy
+    is exported, in eval mode and in the dtype that the model has.
+
+    Outputs come back in plain dicts, tuples and lists, so a ``transformers`` model gives
+    ``{"logits": ...}``. ExecuTorch takes and returns flat lists, with keyword arguments last.
+
+    Args:
+        model: Any module that ``torch.export`` can trace. Its quantized weights stay packed.
+        args: Example positional arguments, or one tensor.
+        path: Where to write, usually ``.pt2``, or ``.pte`` for ExecuTorch.
+        target: ``"torch"`` is an archive for ``torch.export.load``. ``"aoti"`` is compiled for this kind of
+            CPU, needs a C++ compiler, and opens with ``torch._inductor.aoti_load_package``. For both, import
+            ``torchstow`` before loading a quantized model. ``"executorch"`` is delegated to XNNPACK; it
+            needs the ``executorch`` extra, and weights quantized with :meth:`IntxConfig.for_executorch`.
+        dynamic_shapes: As for ``torch.export.export``. For ExecuTorch, every dimension needs a ``max``.
+        kwargs: Example keyword arguments.
+
+    Returns:
+        An :class:`ExportReport` with the artifact's size and its error.
+
+    Raises:
+        ExportError: The model cannot be traced, the target cannot take it, or the artifact computes
+            something else. Whatever was at ``path`` is still there.
+    """
+    path = Path(path).expanduser()
+    backend = _backend(target, path)
+    inputs = _inputs(model, args, kwargs)
+    check_tensors(model)
+    backend.prepare()
+    with replace_path(path) as new, _isolated():
+        notes = _try_example(model, inputs)
+        with _failing_as("torch.export could not trace the model"):
+            traced = trace(model, inputs, dynamic_shapes, backend)
+        other = checking.second_shape(model, traced, inputs)
+        if other is None and traced.program.range_constraints and dynamic_shapes is not None:
+            notes.append("No second shape that the model takes was found, so only the example was checked.")
+        if unpacked := [weight.name for weight in traced.weights if "float" in weight.uses]:
+            notes.append(
+                f"Each call unpacks {listing(unpacked)} to float, which is slow. Only lookups, and linear "
+                f"layers that are not weight_only, run on packed weights."
+            )
+        with _failing_as(f"The model could not be written for target {target!r}"):
+            notes += backend.write(traced, new)
+        with _failing_as(f"The artifact for target {target!r} does not run"):
+            checks = checking.compare(
+                model, backend.load(new), [inputs] if other is None else [inputs, other]
+            )
+        if (loosest := max(check.tolerance for check in checks)) > _LOOSE:
+            notes.append(
+                f"Rounding alone moves this model's output so far that the check allows an error of "
+                f"{loosest:.0%}, and proves little. Compare the artifact on your own data."
+            )
+        return ExportReport(path, target, new.stat().st_size, checks, tuple(notes))
+
+
+def _backend(target: str, path: Path) -> Target:
+    if target not in _TARGETS:
+        raise ValueError(f"target must be one of {listing(_TARGETS)}, not {target!r}")
+    owners = [name for name, backend in _TARGETS.items() if path.suffix == backend.SUFFIX]
+    if owners and target not in owners:
+        raise ValueError(
+            f"{path.name!r} is named for target={owners[0]!r}, but the target is {target!r}. "
+            f"Pass that target, or end the name in {_TARGETS[target].SUFFIX}."
+        )
+    return _TARGETS[target]
+
+
+def _inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(args, Tensor | tuple):
+        raise TypeError(
+            f"args must be a tuple of example arguments, not {type(args).__name__}. "
+            f"Keyword arguments go in kwargs."
+        )
+    return Inputs((args,) if isinstance(args, Tensor) else tuple(args), dict(kwargs or {}))
+
+
+def _try_example(model: nn.Module, inputs: Inputs) -> list[str]:
+    """Run the example in eager, where mistakes are quick to find. Return notes for the report."""
+    left_out: list[str] = []
+    with _failing_as("The model does not run on the example inputs"):
+        (outputs,) = checking.run_eager(model, [inputs], left_out)
+    if not outputs:
+        raise ExportError(
+            f"The model returns no tensor, only {', '.join(left_out) or 'None'}. "
+            f"Return tensors, alone or in tuples, lists, dicts or dataclasses."
+        )
+    if any(output.numel() and output.isnan().all() for output in outputs):
+        raise ExportError(
+            "The model returns NaN for the example inputs, so no artifact can be checked against it. "
+            "Use realistic inputs, and a dtype in which the model does not overflow."
+        )
+    checking.refuse_if_random(model, inputs, outputs)
+    notes = [f"An artifact returns only tensors, so {name} is left out." for name in left_out]
+    if any(module.training for module in model.modules()):
+        notes.append("The model is in training mode, and was exported as in eval mode.")
+    return notes
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Whatever mode the caller is in doesn't shape the artifact, and their random state doesn't move."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.random.fork_rng([]),
+        warnings.catch_warnings(),
+    ):
+        # PyTorch warns of its own deprecated class each time that it copies a program.
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        warnings.filterwarnings("ignore", "Mutation on a buffer")  # ExecuTorch's, whose advice we follow
+        yield
+
+
+@contextmanager
+def _failing_as(what: str) -> Iterator[None]:
+    """Tracers and compilers raise anything. A full disk is no refusal, and stays an ``OSError``."""
+    try:
+        yield
+    except (CheckpointError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise ExportError(f"{what}. {type(error).__name__}: {str(error).strip()[:2000]}") from error

@@ -1,0 +1,35 @@
+"""The ``"aoti"`` target: the ``"torch"`` target's program, compiled to a shared library by AOTInductor."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from torchstow._private import exporting
+from torchstow.errors import ExportError
+from torchstow.export.checking import Runner
+from torchstow.export.targets.pt2 import SUFFIX, embedding, linear, notes
+from torchstow.export.tracing import Traced
+
+__all__ = ["SUFFIX", "embedding", "linear", "load", "prepare", "write"]
+
+
+def prepare() -> None:
+    compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    if not shutil.which(compiler):
+        raise ExportError(
+            f"AOTInductor needs a C++ compiler, and {compiler!r} was not found. Install one, name it in the "
+            f"environment variable CXX, or use target='torch', which compiles nothing."
+        )
+
+
+def write(traced: Traced, path: Path) -> list[str]:
+    with open(path, "w+b") as file:
+        exporting.compile_package(traced.program, file)
+    return notes(traced)
+
+
+def load(path: Path) -> Runner:
+    with open(path, "rb") as file:
+        model = exporting.load_package(file)
+    return lambda inputs: exporting.leaves(model(*inputs.args, **inputs.kwargs))

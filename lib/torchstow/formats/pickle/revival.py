@@ -1,0 +1,180 @@
+"""Read the unpickler's records into an index's tree: tensors, ordinary values, and placeholders."""
+
+import dataclasses
+from collections import OrderedDict, defaultdict, deque
+from typing import Any, NamedTuple
+
+from torchstow.formats.pickle import unpickler, values
+from torchstow.formats.pickle.modules import is_module, module_weights
+from torchstow.formats.pickle.rebuilds import REBUILDS, bare_storage, is_old_tensor, old_tensor
+from torchstow.formats.pickle.unpickler import Call, Locate, Sealed, StorageRef, name_of
+from torchstow.index.live import settable
+from torchstow.index.nodes import Foreign, Stored, is_tensor, with_traits
+from torchstow.storage.source import damaged
+from torchstow.views.trees import ATOMS, MAX_DEPTH, too_deep
+
+_FROM_TYPE = (
+    "torch._tensor._rebuild_from_type",
+    "torch._tensor._rebuild_from_type_v2",
+    "torch.tensor._rebuild_from_type",
+)
+_NOT_FOREIGN = {
+    "torch.Tensor",
+    "torch.nn.parameter.Parameter",
+    "torch.nested._internal.nested_tensor.NestedTensor",
+}
+_BAD_VALUE = (TypeError, ValueError, LookupError, ArithmeticError, AttributeError, RuntimeError)
+
+
+class Unpickled(NamedTuple):
+    tree: Any
+    foreign: list[str]  # the names that were not imported
+    end: int
+
+
+def unpickle(
+    data: bytes, start: int = 0, locate: Locate | None = None, big_endian: bool = False
+) -> Unpickled:
+    """Read one pickle without running it. Call this under ``formats.reading``, which words the errors.
+
+    >>> import pickle, fractions
+    >>> unpickle(pickle.dumps({"lr": 0.1, "ratio": fractions.Fraction(1, 3)})).tree
+    {'lr': 0.1, 'ratio': <Foreign 'fractions.Fraction', not run>}
+    """
+    raw, end, reader, encoding = unpickler.run(data, start, locate, big_endian)
+    reviver = _Reviver(reader, encoding)
+    tree = reviver.revive(raw, 0)
+    vars(reader).clear()  # it refers to itself, and its memo is as large as the header
+    return Unpickled(tree, sorted(reviver.foreign), end)
+
+
+class _Reviver:
+    def __init__(self, reader: unpickler.Unpickler, encoding: str) -> None:
+        self.foreign: dict[str, int] = {}  # how many placeholders have each name
+        self._reader = reader
+        self._builders = values.builders(encoding)
+        self._done: dict[int, Any] = {}
+        self._alive: list[Any] = []
+
+    def _count(self, name: str, change: int = 1) -> None:
+        self.foreign[name] = self.foreign.get(name, 0) + change
+        if self.foreign[name] <= 0:
+            del self.foreign[name]
+
+    def _absorb(self, *nodes: Any) -> None:
+        """These names were arguments of something that was understood, so nothing of them remains."""
+        for node in nodes:
+            if isinstance(node, Foreign) and node.args is None:
+                self._count(node.name, -1)
+
+    def revive(self, node: Any, depth: int) -> Any:
+        kind = type(node)
+        if kind in ATOMS or kind is Stored or kind is bytearray:
+            return node
+        if name := name_of(node):
+            if name in values.CONSTANTS:
+                return values.CONSTANTS[name]
+            self._count(name)
+            return Foreign(name)
+        if id(node) in self._done:
+            return self._done[id(node)]
+        if depth >= MAX_DEPTH:
+            raise too_deep()
+        self._alive.append(node)
+        depth += 1
+        new: Any
+        if kind is dict or kind is OrderedDict:
+            # The file may have shadowed ``items`` on its OrderedDict, so go through the class.
+            new = self._fill(node, kind(), kind.items(node), getattr(node, "__dict__", None), depth)
+        elif kind is list:
+            new = self._done[id(node)] = []
+            new.extend([self.revive(item, depth) for item in node])
+        elif kind in (tuple, set, frozenset):
+            new = kind([self.revive(item, depth) for item in node])
+            new = self._done.get(id(node), new)  # reached again, through a list inside it
+        elif kind is StorageRef:
+            new = bare_storage(node)
+        elif kind is memoryview:
+            new = bytes(node)
+        else:
+            new = self._call(node, depth)
+        self._done[id(node)] = new
+        return new
+
+    def _fill(self, node: Any, new: Any, pairs: Any, attributes: Any, depth: int) -> Any:
+        self._done[id(node)] = new
+        for key, value in pairs:
+            new[key if type(key) is str else self.revive(key, depth)] = (
+                value if type(value) is Stored else self.revive(value, depth)
+            )
+        for name, value in settable(attributes, OrderedDict).items():
+            vars(new)[name] = self.revive(value, depth)
+        return new
+
+    def _call(self, node: Call, depth: int) -> Any:
+        name, args = node.name, node.args
+        new: Any
+        if name in ("copyreg._reconstructor", "copyreg.__newobj__") and args and name_of(args[0]):
+            name, args = args[0].name, args[2 if name.endswith("reconstructor") else 1 :]
+        if name in _FROM_TYPE:
+            return self._subclass(node, depth)
+        if name in REBUILDS:
+            return REBUILDS[name](self._reader, lambda part: self.revive(part, depth), *args)
+        if is_old_tensor(node):
+            return old_tensor(self._reader, lambda part: self.revive(part, depth), node)
+        if is_module(node):
+            new = self._done[id(node)] = OrderedDict()
+            new.update(module_weights(node, lambda part: self.revive(part, depth), self._count))
+            return new
+        if name == "collections.defaultdict":
+            factory = self.revive(args[0], depth) if args else None
+            if values.default_factory(factory):
+                self._absorb(factory)
+            return self._fill(node, defaultdict(values.default_factory(factory)), node.pairs, None, depth)
+        if name == "collections.deque":
+            new = self._done[id(node)] = deque(maxlen=args[1] if len(args) > 1 else None)
+            first = args[0] if args and type(args[0]) is list else []
+            new.extend([self.revive(item, depth) for item in (*first, *node.elements)])
+            return new
+        if node.pairs:  # a subclass of dict: its items are ordinary, whatever its class
+            self._count(name)
+            attributes = settable(node.state, OrderedDict)
+            return self._fill(node, OrderedDict() if attributes else {}, node.pairs, attributes, depth)
+        if node.elements:
+            self._count(name)
+            return self.revive(node.elements, depth)
+
+        new = self._done[id(node)] = Foreign(name)
+        new.args, new.state = self.revive(args, depth - 1), self.revive(node.state, depth - 1)
+        if name in self._builders:
+            try:
+                value = self._builders[name](new)
+            except _BAD_VALUE:
+                pass
+            else:
+                self._absorb(*new.args)
+                return value
+        self._count(name)
+        return new
+
+    def _subclass(self, node: Call, depth: int) -> Any:
+        """A tensor with attributes, or of a subclass. One that only wraps others stays a placeholder."""
+        function, cls, args, state = node.args
+        name = name_of(cls)
+        if not name or not name_of(function) or type(args) is not tuple:
+            raise damaged("a tensor subclass is malformed")
+        if name not in _NOT_FOREIGN:
+            self._count(name)
+        if isinstance(function, Sealed) or function.name in REBUILDS:
+            tensor = self.revive(function(*args), depth)
+            if not is_tensor(tensor):
+                raise damaged("a tensor subclass is malformed")
+            if getattr(tensor, "kind", None) == "jagged":
+                return tensor
+            attributes = self.revive(state, depth)
+            attributes = attributes[0] if type(attributes) is tuple else attributes  # (dict, slots)
+            return with_traits(tensor, dataclasses.replace(tensor.traits, attributes=attributes or None))
+        new = self._done[id(node)] = Foreign(name)
+        new.args = self.revive(args[1:] if args and args[0] is cls else args, depth)
+        new.state = self.revive(state, depth)
+        return new

@@ -1,0 +1,1 @@
+"""The files of ``torch.save``: the zip format, and the one before it."""

@@ -1,0 +1,190 @@
+"""The bytes of one storage, wherever they are: in a file, in memory, or not computed yet."""
+
+import ctypes
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from torchstow.errors import DamagedFileError
+from torchstow.storage.source import REFETCH, Source
+from torchstow.views.compacting import storage_bytes
+
+CHUNK = 4 << 20
+_SMALL = 64 << 10
+
+
+class ChecksumError(DamagedFileError):
+    """A block's bytes are wrong. The index that the block belongs to knows which tensors those are."""
+
+    def __init__(self, block: "FileBlock") -> None:
+        super().__init__(f"Tensor data at byte {block.offset:,} fails its checksum. {REFETCH}")
+        self.block = block
+
+
+def as_buffer(data: torch.Tensor) -> memoryview:
+    return memoryview(data.numpy())  # type: ignore[arg-type]
+
+
+class Block:
+    __slots__ = ("nbytes",)
+    nbytes: int
+    device = "cpu"  # where it was when it was saved
+
+    def place(self) -> tuple[Hashable, int]:
+        """An address space and the block's address in it: blocks overlap only within one space."""
+        return self, 0
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        """A range of bytes, as uint8 on the CPU, checked against the checksum if there is one."""
+        raise NotImplementedError
+
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        """All the bytes, for writing."""
+        return [as_buffer(self.read(0, self.nbytes))] if self.nbytes else []
+
+    def map(self, dtype: torch.dtype) -> torch.Tensor | None:
+        """The whole block as a flat tensor over the mapped file, or None if it must be read."""
+        return None
+
+    def stored_in(self) -> Sequence["FileBlock"]:
+        """The stretches of files that the bytes come from."""
+        return ()
+
+
+class FileBlock(Block):
+    __slots__ = ("checked", "crc", "deflated", "device", "offset", "source", "swap", "width")
+
+    def __init__(
+        self, source: Source, offset: int, nbytes: int, crc: int | None = None, width: int = 1
+    ) -> None:
+        self.source, self.offset, self.nbytes, self.crc = source, offset, nbytes, crc
+        self.width = width  # the widest element, which decides the alignment that mapping needs
+        self.deflated: int | None = None  # the size in the file, if compressed
+        self.swap = 1  # the size of a number, if big-endian
+        self.device = "cpu"
+        self.checked = False
+
+    def stored_in(self) -> Sequence["FileBlock"]:
+        return (self,)
+
+    @property
+    def mappable(self) -> bool:
+        aligned = (self.source.start + self.offset) % self.width == 0
+        return aligned and self.deflated is None and self.swap == 1
+
+    def map(self, dtype: torch.dtype) -> torch.Tensor | None:
+        count, rest = divmod(self.nbytes, dtype.itemsize)
+        mapping = self.source.mapping() if count and not rest and self.mappable else None
+        if mapping is None:
+            return None
+        return torch.frombuffer(mapping, dtype=dtype, count=count, offset=self.source.start + self.offset)
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        data = torch.empty(stop - start, dtype=torch.uint8, device="cpu")
+        buffer = as_buffer(data)
+        if self.deflated is not None:
+            at = 0
+            for chunk in self.chunks():
+                low, high = max(start, at), min(stop, at + len(chunk))
+                if low < high:
+                    buffer[low - start : high - start] = chunk[low - at : high - at]
+                at += len(chunk)
+                if self.checked and at >= stop:
+                    break
+        elif stop - start < self.nbytes:
+            self.check()
+            self.source.read_into(buffer, self.offset + start)
+        else:
+            self.source.read_into(buffer, self.offset)
+            if self.crc is not None and not self.checked:
+                self._compare(zlib.crc32(buffer))
+        if self.swap > 1:
+            data[: len(data) // self.swap * self.swap].numpy().view(f"u{self.swap}").byteswap(inplace=True)
+        return data
+
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        return self.chunks() if self.swap == 1 else super().pieces()  # copied through, however large
+
+    def check(self, progress: Callable[[int], Any] = lambda count: None) -> None:
+        """Compare the bytes with the checksum, in constant memory."""
+        if not self.checked and (self.crc is not None or self.deflated is not None):
+            for chunk in self.chunks():
+                progress(len(chunk))
+
+    def chunks(self) -> Iterator[bytes]:
+        """All the bytes in order. The checksum is compared after the last."""
+        crc = count = 0
+        for chunk in self._raw(self.nbytes) if self.deflated is None else self._inflate(self.deflated):
+            crc, count = zlib.crc32(chunk, crc), count + len(chunk)
+            if count > self.nbytes:
+                break
+            yield chunk
+        if count != self.nbytes:
+            raise ChecksumError(self)
+        self._compare(crc)
+
+    def _compare(self, crc: int) -> None:
+        if self.crc is not None and crc != self.crc:
+            raise ChecksumError(self)
+        self.checked = True
+
+    def _raw(self, count: int) -> Iterator[bytes]:
+        for at in range(0, count, CHUNK):
+            yield self.source.read(self.offset + at, min(CHUNK, count - at))
+
+    def _inflate(self, count: int) -> Iterator[bytes]:
+        inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        try:
+            for piece in self._raw(count):
+                while not inflater.eof and (chunk := inflater.decompress(piece, CHUNK)):
+                    piece = inflater.unconsumed_tail
+                    yield chunk
+        except zlib.error:
+            raise ChecksumError(self) from None
+
+
+class MemoryBlock(Block):
+    """A live storage, on any device."""
+
+    __slots__ = ("storage",)
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage, self.nbytes = storage, storage.nbytes()
+
+    def place(self) -> tuple[Hashable, int]:
+        return self.storage.device, self.storage.data_ptr()
+
+    def pieces(self) -> Iterable[bytes | memoryview]:
+        storage = self.storage
+        if 0 < self.nbytes == storage.nbytes() <= _SMALL and storage.device.type == "cpu":
+            return [ctypes.string_at(storage.data_ptr(), self.nbytes)]  # quicker than wrapping it twice
+        return super().pieces()
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        data = storage_bytes(self.storage)
+        return (data if stop - start == self.nbytes else data[start:stop]).cpu()
+
+
+class ComputedBlock(Block):
+    """The elements, in row-major order, of the tensor that ``compute`` returns. Nothing is cached."""
+
+    __slots__ = ("compute", "device", "inputs")
+
+    def __init__(
+        self, nbytes: int, compute: Callable[[], torch.Tensor], inputs: Sequence[Block] = ()
+    ) -> None:
+        self.nbytes, self.compute, self.inputs = nbytes, compute, inputs
+        self.device = inputs[0].device if inputs else "cpu"
+
+    def stored_in(self) -> Sequence[FileBlock]:
+        return [stretch for block in self.inputs for stretch in block.stored_in()]
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        tensor = self.compute().detach().cpu().contiguous()
+        if tensor.nbytes != self.nbytes:
+            raise RuntimeError(f"A tensor was announced as {self.nbytes} bytes and has {tensor.nbytes}.")
+        if not self.nbytes:
+            return torch.empty(0, dtype=torch.uint8, device="cpu")
+        return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)[start:stop]

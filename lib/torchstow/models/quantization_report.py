@@ -1,0 +1,115 @@
+"""What ``quantize_`` did to each weight."""
+
+import html
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchstow.quant.config import IntxConfig
+from torchstow.text import human
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One weight of a :class:`QuantizationReport`.
+
+    Attributes:
+        names: Its keys in the state dict; several if it is tied.
+        shape: Its shape.
+        config: How it was quantized, or ``None`` if it was left alone.
+        reason: Why it was left alone.
+        bytes_before: Its size before.
+        bytes_after: Its size now.
+        error: The norm of the change in its values, relative to their norm. Calibration raises this, to
+            lower the error in the layer's outputs.
+        calibrated: Whether calibration data reached it.
+    """
+
+    names: tuple[str, ...]
+    shape: tuple[int, ...]
+    config: IntxConfig | None
+    reason: str
+    bytes_before: int
+    bytes_after: int
+    error: float = 0.0
+    calibrated: bool = False
+
+    @property
+    def name(self) -> str:
+        """Its first key."""
+        return self.names[0]
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizationReport:
+    """What :func:`quantize_` did to every parameter of two or more dimensions. It prints as a table.
+
+    Iterate over it for each :class:`LayerReport`, or index it by a layer's or a weight's name.
+    """
+
+    layers: tuple[LayerReport, ...]
+
+    @property
+    def quantized(self) -> list[LayerReport]:
+        """The weights that were quantized."""
+        return [layer for layer in self if layer.config is not None]
+
+    @property
+    def skipped(self) -> list[LayerReport]:
+        """The weights that were left alone, each with its reason."""
+        return [layer for layer in self if layer.config is None]
+
+    @property
+    def bytes_before(self) -> int:
+        """The size of all these weights before."""
+        return sum(layer.bytes_before for layer in self)
+
+    @property
+    def bytes_after(self) -> int:
+        """The size of all these weights now."""
+        return sum(layer.bytes_after for layer in self)
+
+    def summary(self) -> str:
+        """The table's last line."""
+        return (
+            f"{len(self.quantized)} of {len(self.layers)} weights quantized: "
+            f"{human(self.bytes_before)} -> {human(self.bytes_after)}"
+        )
+
+    def __iter__(self) -> Iterator[LayerReport]:
+        return iter(self.layers)
+
+    def __getitem__(self, name: str) -> LayerReport:
+        for layer in self:
+            if name in layer.names or f"{name}.weight" in layer.names:
+                return layer
+        raise KeyError(name)
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("weight", "shape", "bytes", "error", "result")]
+        for layer in self:
+            error = f"{layer.error:.1%}" if layer.config else ""
+            result = str(layer.config or f"left: {layer.reason}") + (
+                ", calibrated" if layer.calibrated else ""
+            )
+            shape = " x ".join(map(str, layer.shape))
+            rows.append((" = ".join(layer.names), shape, f"{layer.bytes_after:,}", error, result))
+        return rows
+
+    def __repr__(self) -> str:
+        rows = self._rows()
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = (
+            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>><", widths, strict=True))
+            for row in rows
+        )
+        return "\n".join([*map(str.rstrip, lines), self.summary()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: tuple[str, ...], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        head, *body = self._rows()
+        return (
+            f"<table><caption>{html.escape(self.summary())}</caption><thead>{row(head, 'th')}</thead>"
+            f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
+        )

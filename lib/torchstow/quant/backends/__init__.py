@@ -1,0 +1,1 @@
+"""What computes the ops: plain PyTorch as the reference, and the native kernels."""

@@ -1,0 +1,69 @@
+"""Connects kernels/direct.cpp, which runs plain linear layers with no Python and no dispatcher."""
+
+import ctypes
+import sys
+from collections.abc import Callable
+from ctypes import PYFUNCTYPE, c_ssize_t, c_uint64, c_void_p, py_object
+from typing import TypeVar
+
+import torch
+
+from torchstow._private import dispatch
+from torchstow.quant.backends import native
+
+Function = TypeVar("Function", bound=Callable[..., object])
+_FindKeys = PYFUNCTYPE(c_void_p)
+
+
+class _Host(ctypes.Structure):
+    """``Host`` in kernels/direct.cpp."""
+
+    _fields_ = (
+        ("objects", py_object * 6),
+        ("names", py_object * 6),
+        ("quiet", py_object * 3 * 2),
+        ("thread_keys", _FindKeys),
+        ("harmless_keys", c_uint64),
+        ("is_neg", c_void_p),
+        ("from_python", c_void_p),
+        ("to_python", c_void_p),
+        ("offset", c_ssize_t),
+        ("wrap", c_void_p),
+    )
+
+
+def _describe(library: ctypes.CDLL) -> _Host:
+    dispatch.thread_keys(library)  # if that fails, it should be now
+    host = _Host(
+        (None, False, torch.Tensor, torch.nn.Parameter, torch.nn.functional.linear, torch.addmm),
+        tuple(map(sys.intern, ("requires_grad", "codes", "scales", "zeros", "_geometry", "_direct_call"))),
+        dispatch.QUIET_FLAGS,
+        _FindKeys(lambda: ctypes.addressof(dispatch.thread_keys(library))),
+        dispatch.HARMLESS_KEYS,
+        ctypes.cast(dispatch.is_neg_function(library), c_void_p),
+    )
+    if hasattr(library, "torch_tensor_from_pyobject"):
+        host.from_python = ctypes.cast(library.torch_tensor_from_pyobject, c_void_p)
+        host.to_python = ctypes.cast(library.torch_tensor_to_pyobject, c_void_p)
+    else:
+        host.offset, wrap = dispatch.object_layout(library)
+        host.wrap = ctypes.cast(wrap, c_void_p)
+    return host
+
+
+def in_front_of(general: Function) -> Function:
+    """Speed up ``IntxTensor.__torch_function__``, without changing any of its results.
+
+    Native code then answers ``linear`` and ``addmm`` for plain CPU tensors that need no gradient, while
+    nothing intercepts or profiles operators. ``general`` gets every other call; and all of them, if the
+    kernels did not load or this PyTorch lacks something that they need.
+    """
+    kernels = native.load()
+    if isinstance(kernels, OSError):
+        return general
+    try:
+        host = _describe(native.torch_library("libtorch_python"))  # which also finds what it links to
+    except (OSError, AttributeError, ValueError):  # ctypes raises the last two for missing symbols
+        return general
+    make = PYFUNCTYPE(py_object, py_object, c_void_p, py_object)(("torchstow_in_front_of", kernels))
+    return make(general, ctypes.byref(host), host)

@@ -1,0 +1,1 @@
+"""Where bytes live: opening, ranged reads, mapping, and atomic replacement."""

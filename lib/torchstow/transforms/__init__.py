@@ -1,0 +1,1 @@
+"""From one index to another. Nothing is computed until the result is read or written."""
