@@ -22,7 +22,8 @@ import torch
 
 import torchstow as stow
 from torchstow import lab
-from torchstow.formats.writing import write
+from torchstow.formats.destinations import destination
+from torchstow.formats.writing import Write
 from torchstow.index.nodes import Stored
 
 MIB = 1 << 20
@@ -109,10 +110,10 @@ def our_convert(source: Path, target: Path, **options: Any) -> None:
 def bench_convert(folder: Path, gibibytes: int = 1) -> None:
     print(f"convert {gibibytes} GiB in 32 MiB tensors, .pt to safetensors: growth of peak resident memory")
     source, target, matrix = folder / "big.pt", folder / "big.safetensors", torch.randn(MATRIX)
-    write(
+    Write(
         {f"{i}.weight": Stored.lazy(matrix.dtype, MATRIX, lambda: matrix) for i in range(32 * gibibytes)},
-        source,
-    )
+        destination(source),
+    ).run()
     cases: dict[str, Callable[..., None]] = {
         "stow.convert, bfloat16": partial(our_convert, dtype=torch.bfloat16)
     }

@@ -41,7 +41,7 @@ def build_then_copy(path: Path) -> Any:
 def main() -> None:
     source = Path(hf_hub_download(NAME, "model.safetensors"))
     with tempfile.TemporaryDirectory() as folder:
-        packed = stow.convert(source, Path(folder) / "4bit.pt", quantize=stow.IntxConfig())
+        stow.convert(source, packed := Path(folder) / "4bit.pt", quantize=stow.IntxConfig())
         runs = {
             "build, then load_state_dict": partial(build_then_copy, source),
             "load_model": partial(stow.load_model, build, source),

@@ -1,5 +1,6 @@
 """Checks of saving and resuming. Each runs on every rank: see distributed/test_ranks.py."""
 
+import contextlib
 import os
 import resource
 import signal
@@ -12,7 +13,10 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -168,12 +172,43 @@ def a_save_replaces_the_checkpoint_and_keeps_other_files(folder):
             (target / "logs").mkdir()
             for name in ("config.json", "logs/loss.txt", "__9_0.distcp"):
                 (target / name).write_text(name)
-            stow.save({"w": torch.ones(4)}, target)  # in one process, it makes model.safetensors
     stow.save({"w": spread(torch.full((4,), 2.0), Shard(0))}, target)
     assert (mapped["w"].tolist(), stow.load(target)["w"].tolist()) == ([0] * 4, [2] * 4)
     assert sorted(os.listdir(target)) == [".metadata", "__0_0.distcp", "__1_0.distcp", "config.json", "logs"]
     assert (target / "logs/loss.txt").read_text() == "logs/loss.txt"
     assert os.listdir(target.parent) == ["run"]
+
+
+def one_process_and_the_ranks_never_delete_each_others_save(folder):
+    target, both = folder / "mixed", "different checkpoints: .*model.safetensors"
+    stow.save({"w": spread(torch.zeros(4), Shard(0))}, target)
+    with first_rank() as first:
+        if first:
+            with pytest.warns(TorchstowWarning, match=both):
+                stow.save({"w": torch.ones(4)}, target)
+    with pytest.warns(TorchstowWarning, match=both):
+        assert stow.load(target)["w"].tolist() == [1] * 4
+    with pytest.warns(TorchstowWarning, match=both) if dist.get_rank() == 0 else contextlib.nullcontext():
+        stow.save({"w": spread(torch.full((4,), 2.0), Shard(0))}, target)
+    with pytest.warns(TorchstowWarning, match=both):
+        assert stow.load(target)["w"].tolist() == [2] * 4
+    assert stow.load(target / "model.safetensors")["w"].tolist() == [1] * 4
+
+
+def shards_inside_other_objects_are_saved_whole_or_refused(folder):
+    weight = spread(torch.arange(4.0), Shard(0))
+
+    class App:
+        state_dict, load_state_dict = (lambda self: {"w": weight}), (lambda self, state: None)
+
+    stow.save({"app": App()}, folder / "app")
+    assert stow.load(folder / "app")["app"]["w"].tolist() == [0, 1, 2, 3]
+    places = [f"rank:{rank}/cpu" for rank in range(dist.get_world_size())]
+    older = sharded_tensor.ones(ChunkShardingSpec(0, places), 4, 4)
+    for extra in ({}, {"w": weight}):
+        with pytest.raises(UnsupportedError, match="'old' is or holds a ShardedTensor"):
+            stow.save({"old": older, **extra}, folder / "older")
+    assert not (folder / "older").exists()
 
 
 class Broken(torch.nn.Module):
@@ -199,7 +234,7 @@ def a_save_error_on_one_rank_is_raised_on_all(folder):
     fails(UnsupportedError, "different things under 'extra'", torch.ones(1 + last))
     fails(UnsupportedError, "different things under 'extra'", {"a": 1} if last else 0)
     fails(UnsupportedError, "'extra.a.b' is the name of two values", {"a.b": 1, "a": {"b": 2}})
-    fails(UnsupportedError, "SimpleNamespace with a DTensor inside", SimpleNamespace(w=weight))
+    fails(UnsupportedError, "'extra.w' is or holds a DTensor", SimpleNamespace(w=weight))
     fails(UnsupportedError, "on the meta device", spread(torch.ones(2, device="meta"), Shard(0)))
     fails(UnsupportedError, "Redistribute it", DTensor.from_local(torch.ones(2), mesh(), [Partial()]))
     fails(UnsupportedError, "Redistribute it", spread(torch.ones(8), _StridedShard(0, split_factor=2)))
@@ -224,6 +259,12 @@ def private_apis_hold(folder):
     assert private.is_sharded(model)
     assert not private.is_sharded(reference())
     assert private.prefixes_with_load_hooks(model) == ()  # FSDP's own don't count
+    assert private.offloaded(model) == set()
+    offloading = fully_shard(
+        torch.nn.Linear(4, 4), mesh=mesh(), offload_policy=CPUOffloadPolicy(pin_memory=False)
+    )
+    assert private.offloaded(offloading) == set(map(id, offloading.parameters()))
+    assert private.spread_like(offloading.weight, torch.ones(2, 4)).full_tensor().sum() == 16
     assert model.norm._load_state_dict_post_hooks
     with private.fsdp_unaware(model):
         assert not model.norm._load_state_dict_post_hooks

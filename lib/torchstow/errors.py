@@ -1,6 +1,15 @@
 """What Torchstow raises and warns. Every message names the cause and the remedy."""
 
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from inspect import currentframe
+from typing import TypeVar
+
 from torchstow.text import listing as listing
+
+REFETCH = "Download or copy it again, or go back to an earlier checkpoint."
 
 
 class CheckpointError(Exception):
@@ -32,4 +41,47 @@ class TorchstowWarning(UserWarning):
 
 
 class PrecisionWarning(TorchstowWarning):
-    """A dtype override rounded the checkpoint's values."""
+    """A cast rounded values, or turned small ones into zero."""
+
+
+class MissingFileError(CheckpointError, FileNotFoundError):
+    """There is nothing at the path."""
+
+
+Refusal = TypeVar("Refusal", bound=CheckpointError)
+
+
+def truncated(detail: str) -> DamagedFileError:
+    return DamagedFileError(f"The file is truncated: {detail}. {REFETCH}")
+
+
+def damaged(detail: str) -> DamagedFileError:
+    return DamagedFileError(f"The file is damaged: {detail}. {REFETCH}")
+
+
+def about(name: str, error: Refusal) -> Refusal:
+    """Begin a refusal with the name of its file, unless it has one already."""
+    if not isinstance(error, MissingFileError) and not hasattr(error, "checkpoint"):
+        error.args = (f"{name}: {error}",)
+        vars(error)["checkpoint"] = name
+    return error
+
+
+@contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Every refusal in the block is :func:`about` this file. Of nested blocks, the innermost counts."""
+    try:
+        yield
+    except CheckpointError as error:
+        about(name, error)
+        raise
+
+
+def warn(message: str, category: type[TorchstowWarning] = TorchstowWarning) -> None:
+    """Warn at the user's own line, however deep in the library the cause was found."""
+    library, frame, level = os.path.dirname(__file__) + os.sep, currentframe(), 1
+    while frame and (
+        frame.f_code.co_filename.startswith(library) or frame.f_globals.get("__name__") == "contextlib"
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)

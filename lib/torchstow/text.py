@@ -1,10 +1,16 @@
-"""Text for people: sizes, lists of names, and tables."""
+"""Text for people: sizes, lists of names, and tables that show in a terminal and in a notebook."""
 
+import html
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d*)?|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?", re.IGNORECASE)
+
+#: A table of more rows than this is folded in a notebook, and cut short in a ``repr``.
+SHORT_TABLE = 40
+_MOST_HTML_ROWS = 2000
 
 
 def parse_size(size: int | float | str) -> int:
@@ -25,13 +31,22 @@ def parse_size(size: int | float | str) -> int:
     )
 
 
-def human(nbytes: int) -> str:
-    """
+def human(nbytes: float, *, decimal: bool = False) -> str:
+    """A number of bytes in the largest unit that fits: in 1024s, or with ``decimal`` in thousands.
+
     >>> human(999), human(1536), human(5 << 30)
     ('999 B', '1.5 KiB', '5.0 GiB')
+    >>> human(1_577, decimal=True), human(269_000_000, decimal=True)
+    ('1.6 kB', '269 MB')
     """
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"
+    step, units = (
+        (1000, ("B", "kB", "MB", "GB", "TB")) if decimal else (1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+    )
+    power = 0
+    while abs(nbytes) >= step - 0.5 and power < len(units) - 1:
+        nbytes, power = nbytes / step, power + 1
+    whole = not power or (decimal and abs(nbytes) >= 99.95)
+    return f"{nbytes:.{0 if whole else 1}f} {units[power]}"
 
 
 def listing(names: Iterable[object], most: int = 5) -> str:
@@ -54,3 +69,50 @@ def inert(text: str, most: int | None = None) -> str:
     if most is not None and len(text) > most:
         text = f"{text[: most // 2]}...{text[-(most // 2) :]}"
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+class Table(NamedTuple):
+    """Rows of text under headings. ``right`` names the columns that are aligned to the right.
+
+    >>> table = Table(("name", "size"), [("a", "1 B"), ("bias", "20 B"), ("c", "3 B")], right=("size",))
+    >>> print("\\n".join(table.lines(most=2)))
+    name  size
+    a      1 B
+    bias  20 B
+    and 1 more
+    """
+
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    right: Sequence[str] = ()
+
+    def _shown(self, most: int | None) -> tuple[list[list[str]], list[str]]:
+        """The first rows, made safe to print, and a remark on the rest if there are more."""
+        rows = [[inert(cell, 120) for cell in row] for row in self.rows[:most]]
+        return rows, [f"and {len(self.rows) - len(rows):,} more"] * (len(rows) < len(self.rows))
+
+    def lines(self, most: int | None = None) -> list[str]:
+        rows, rest = self._shown(most)
+        rows.insert(0, list(self.headings))
+        formats = [
+            f"{'>' if column[0] in self.right else '<'}{max(map(len, column))}"
+            for column in zip(*rows, strict=True)
+        ]
+        return ["  ".join(map(format, row, formats)).rstrip() for row in rows] + rest
+
+    def html(self, summary: str) -> str:
+        """The table under a line that folds it away. A long one starts folded."""
+        rows, rest = self._shown(_MOST_HTML_ROWS)
+        body = "".join(map(html_row, [*rows, *([remark] for remark in rest)]))
+        return (
+            f"<details{' open' * (len(rows) <= SHORT_TABLE)}><summary>{html.escape(summary)}</summary>"
+            '<div style="overflow:auto;max-height:40em" tabindex="0">'
+            f'<table class="table"><thead>{html_row(self.headings, "th")}</thead>'
+            f"<tbody>{body}</tbody></table></div></details>"
+        )
+
+
+def html_row(cells: Iterable[str], tag: str = "td") -> str:
+    # The classes keep MathJax from reading a name's dollar signs as markup.
+    opening = f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align:left">'
+    return "<tr>" + "".join(f"{opening}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"

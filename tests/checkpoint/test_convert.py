@@ -19,6 +19,7 @@ from torchstow.errors import (
 from torchstow.index import blocks
 from torchstow.index.blocks import FileBlock
 from torchstow.lab.model import tiny_transformer
+from torchstow.transforms import quantizing
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstow.errors.PrecisionWarning")
 
@@ -172,14 +173,21 @@ def test_damage_that_overflows_is_called_damage(saved, tmp_path):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_each_tensor_is_read_once_and_let_go(saved, tmp_path, monkeypatch, suffix, shard):
     options = {"quantize": stow.IntxConfig(), "max_shard_size": shard}
-    source, reads, read = saved({f"{i}.weight": torch.randn(16, 64) for i in range(8)}), [], FileBlock.read
+    source, reads, pieces = (
+        saved({f"{i}.weight": torch.randn(16, 64) for i in range(8)}),
+        [],
+        FileBlock.pieces,
+    )
+    made, quantize = [], quantizing.quantize_stored
 
-    def watched(block, start, stop):
-        assert all(earlier() is None for earlier in reads)
-        reads.append(weakref.ref((data := read(block, start, stop)).untyped_storage()))
-        return data
+    def watched(*args):
+        assert all(earlier() is None for earlier in made)
+        made.append(weakref.ref((weight := quantize(*args)).codes.untyped_storage()))
+        return weight
 
-    monkeypatch.setattr(FileBlock, "read", watched)
+    monkeypatch.setattr(quantizing, "quantize_stored", watched)
+    monkeypatch.setattr(FileBlock, "read", None)  # which would hold a whole float tensor
+    monkeypatch.setattr(FileBlock, "pieces", lambda block: reads.append(block) or pieces(block))
     steps = []
     stow.convert(
         source,

@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 
 import torchstow as stow
+from mappings import is_mapped
 from sample_trees import (
     SUFFIXES,
     assert_same,
@@ -25,8 +26,7 @@ from sample_trees import (
     tied_model,
     training_state,
 )
-from torchstow.checkpoint import is_mapped
-from torchstow.formats.opening import collector_paused
+from torchstow.formats.parsing import collector_paused
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 PORTABLE, EXOTIC = portable(), exotic()
@@ -287,8 +287,8 @@ def test_mistaken_arguments(tmp_path):
     torch.save({}, unrewound := io.BytesIO())
     with pytest.raises(stow.CheckpointError, match=r"seek\(0\)"):
         stow.load(unrewound)
-    with pytest.raises(TypeError, match="needs a path"):
-        stow.save({}, io.BytesIO())
+    with pytest.raises(TypeError, match="'wb'"):
+        stow.save({}, io.StringIO())
     with pytest.raises(FileNotFoundError, match="create it first"):
         stow.save({}, tmp_path / "missing" / "x.pt")
     with pytest.raises(FileNotFoundError) as caught:

@@ -10,7 +10,7 @@ import torch
 
 import torchstow as stow
 from sample_trees import tied_model
-from torchstow import cli
+from torchstow import cli, progress
 from torchstow.formats.sink import Sink
 
 
@@ -99,7 +99,7 @@ def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
         def isatty(self):
             return True
 
-    monkeypatch.setattr(cli.commands, "_BAR_DELAY", 0)
+    monkeypatch.setattr(progress, "_BAR_DELAY", 0)
     monkeypatch.setenv("TERM", "xterm")
     assert run("verify a.pt")[2] == ""
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())

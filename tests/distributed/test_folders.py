@@ -18,8 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torchstow as stow
+from mappings import is_mapped
 from rank_tools import assert_same
-from torchstow.checkpoint import is_mapped
 from torchstow.errors import DamagedFileError, KeyMatchError, UnsupportedError
 from torchstow.formats.dcp.metadata import tiles
 from torchstow.formats.opening import open_index

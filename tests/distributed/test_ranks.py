@@ -33,6 +33,8 @@ def test_two_ranks_train_and_save_and_one_or_three_resume(tmp_path):
         saving.a_tree_comes_back_as_it_was_saved,
         saving.values_that_differ_between_ranks_are_reported,
         saving.a_save_replaces_the_checkpoint_and_keeps_other_files,
+        saving.one_process_and_the_ranks_never_delete_each_others_save,
+        saving.shards_inside_other_objects_are_saved_whole_or_refused,
         saving.a_save_error_on_one_rank_is_raised_on_all,
         saving.private_apis_hold,
         loading.a_function_may_shard_and_keeps_its_buffers,
@@ -87,4 +89,4 @@ def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, tmp
     assert stow.verify(folder)
     if victim == 0:  # nobody was left to clean up, so the half-written folder shows when it died
         (leftover,) = set(os.listdir(tmp_path)) - {"run"}
-        assert 0 < (tmp_path / leftover / "__0_0.distcp").stat().st_size < 2 << 17
+        assert 0 < (tmp_path / leftover / "new" / "__0_0.distcp").stat().st_size < 2 << 17

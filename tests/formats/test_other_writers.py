@@ -16,13 +16,13 @@ import torch
 from omegaconf import OmegaConf
 
 import torchstow as stow
+from mappings import is_mapped
 from sample_trees import archive, assert_same, rezip, sharing, tied_model, training_state
-from torchstow.checkpoint import is_mapped
 from torchstow.errors import DamagedFileError, TorchstowWarning
 from torchstow.formats.pt import ziparchive
 from torchstow.formats.pt.legacy import MAGIC
 from torchstow.lab import old_file
-from torchstow.storage.source import Source
+from torchstow.storage.source import LocalSource
 
 
 @pytest.fixture
@@ -46,7 +46,9 @@ def test_zipped_again(stock, tmp_path, options):
     assert_same(stow.load(path), training_state())
     assert stow.diff(stock, stow.convert(path, tmp_path / "out.safetensors")) == []
     with zipfile.ZipFile(path) as theirs, open(path, "rb") as file:
-        ours = {name: b"".join(block.chunks()) for name, block in ziparchive.records(Source(file)).items()}
+        ours = {
+            name: b"".join(block.chunks()) for name, block in ziparchive.records(LocalSource(file)).items()
+        }
         assert ours == {name: theirs.read(name) for name in theirs.namelist()}
 
 
@@ -205,7 +207,7 @@ def test_a_skip_data_skeleton_is_refused_until_it_is_filled(tmp_path):
     with pytest.raises(DamagedFileError, match="skip_data"):
         stow.load(tmp_path / "x.pt")
     with open(tmp_path / "x.pt", "r+b") as file:
-        records = ziparchive.records(Source(file))
+        records = ziparchive.records(LocalSource(file))
         file.seek(records["x/data/0"].offset)
         file.write(torch.ones(4).numpy().tobytes())
     assert stow.load(tmp_path / "x.pt")["w"].all()

@@ -42,10 +42,8 @@ def test_an_index_saved_by_an_editor(index, encoding):
 @pytest.mark.parametrize(
     ("edit", "says"),
     [
-        (lambda names: names.update(c=names["a"]), "'c' in the shard 'm-00001.*lacks"),
+        (lambda names: names.update(c=names.pop("a")), "'c' in the shard 'm-00001.*lacks"),
         (lambda names: names.update(a=names["é"]), "'a' in the shard 'm-00002"),
-        (lambda names: names.pop("é"), "'m-00002.*holds 'é'"),
-        (lambda names: names.pop("b"), "'m-00001.*holds 'b'"),
         (lambda names: names.update(a="gone.bin"), "'a' in the shard 'gone.bin', which is missing"),
         (lambda names: names.update(a="../x.bin"), "not a file inside"),
         (lambda names: names.update(a=None), "not a file inside"),
@@ -58,6 +56,22 @@ def test_an_index_that_disagrees(index, edit, says):
     index.write_text(json.dumps(document))
     with pytest.raises(stow.CheckpointError, match=says):
         stow.load(index.parent)
+
+
+@pytest.mark.parametrize(
+    ("edit", "says"),
+    [
+        (lambda names: names.update(c=names["a"]), "lists 'c', which no shard holds"),
+        (lambda names: names.pop("é"), "omits 'é'"),  # and with it, a whole shard
+        (lambda names: names.pop("b"), "omits 'b'"),
+    ],
+)
+def test_an_index_with_a_key_too_many_or_too_few(index, edit, says):
+    document = json.loads(index.read_text())
+    edit(document["weight_map"])
+    index.write_text(json.dumps(document))
+    with pytest.warns(stow.TorchstowWarning, match=says):
+        assert_same(stow.load(index.parent), STATE)
 
 
 @pytest.mark.parametrize("before", ["// mine\n", "```json\n", "{'a': 1, "])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchstow as stow
-from torchstow.checkpoint import is_mapped
+from mappings import is_mapped
 from torchstow.lab.model import Transformer, tiny_transformer, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::torchstow.PrecisionWarning")
@@ -128,7 +128,8 @@ def test_quantized_weights_stay_mapped_and_are_checked_for_overflow(tmp_path):
     model.weight.data[0, 0] = 1e5
     stow.quantize_(model, stow.IntxConfig())
     stow.save(model, tmp_path / "q.pt")
-    assert is_mapped(stow.load_model(model, tmp_path / "q.pt", dtype=torch.bfloat16).weight.codes)
+    model = stow.load_model(lambda: nn.Linear(8, 8, bias=False), tmp_path / "q.pt", dtype=torch.bfloat16)
+    assert is_mapped(model.weight.codes)
     with pytest.raises(stow.PrecisionError, match="overflows"):
         stow.to_dtype(model, torch.float16)
 

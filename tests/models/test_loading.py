@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torchstow as stow
-from torchstow.checkpoint import is_mapped
+from mappings import is_mapped
 from torchstow.lab.model import Transformer, tiny_transformer, tokens
 
 

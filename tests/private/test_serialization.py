@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchstow._private import serialization as private
+from torchstow._private import subclass
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -13,15 +14,15 @@ def test_the_names_that_we_write_are_those_that_torch_writes():
     tagged.note = parameter.note = 1
     jagged = torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
     examples = {
-        private.REBUILD_V2: torch.ones(1),
-        private.REBUILD_V3: torch.ones(1, dtype=torch.uint16),
-        private.REBUILD_PARAMETER: torch.nn.Parameter(torch.ones(1)),
-        private.REBUILD_PARAMETER_WITH_STATE: parameter,
-        private.REBUILD_FROM_TYPE: tagged,
-        private.REBUILD_META: torch.ones(1, device="meta"),
-        private.REBUILD_NESTED: torch.nested.nested_tensor([torch.ones(1)]),
-        private.REBUILD_SPARSE: torch.ones(1).to_sparse(),
-        private.REBUILD_QUANTIZED: private.empty_quantized(torch.qint8, (1,), (0.5, 0)),
+        private.rebuild_function("tensor_v2"): torch.ones(1),
+        private.rebuild_function("tensor_v3"): torch.ones(1, dtype=torch.uint16),
+        private.rebuild_function("parameter"): torch.nn.Parameter(torch.ones(1)),
+        private.rebuild_function("parameter_with_state"): parameter,
+        private.rebuild_function("from_type_v2"): tagged,
+        private.rebuild_function("meta_tensor_no_storage"): torch.ones(1, device="meta"),
+        private.rebuild_function("nested_tensor"): torch.nested.nested_tensor([torch.ones(1)]),
+        private.rebuild_function("sparse_tensor"): torch.ones(1).to_sparse(),
+        private.rebuild_function("qtensor"): private.empty_quantized(torch.qint8, (1,), (0.5, 0)),
     }
     assert [tensor.__reduce_ex__(2)[0] for tensor in examples.values()] == list(examples)
     function, args = private.reduce_jagged(
@@ -47,4 +48,4 @@ def test_parts():
     ]
     storage = torch.ones(2).untyped_storage()
     assert private.untyped_storage(private.typed_storage(storage, torch.float32)) is storage
-    assert private.as_class(torch.ones(1), torch.nn.Parameter)._base is None
+    assert subclass.as_class(torch.ones(1), torch.nn.Parameter)._base is None

@@ -13,7 +13,7 @@ import torch
 
 import torchstow as stow
 from sample_trees import SUFFIXES
-from torchstow.formats import opening
+from torchstow.formats import registry
 from torchstow.storage import atomic
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -153,14 +153,14 @@ def test_two_writers_and_a_reader(tmp_path, shard):
 
 def test_a_reader_never_mixes_two_sets(tmp_path, monkeypatch):
     stow.save(generation(0), tmp_path, max_shard_size=200_000)
-    calls, real = itertools.count(), opening.sniff
+    calls, real = itertools.count(), registry.sniff
 
     def overtaken(source):
         if next(calls) == 1:
             stow.save(generation(1), tmp_path, max_shard_size=200_000)
         return real(source)
 
-    monkeypatch.setattr(opening, "sniff", overtaken)
+    monkeypatch.setattr(registry, "sniff", overtaken)
     assert whole(tmp_path) == 1
 
 

@@ -19,6 +19,12 @@ def is_dtensor(node: object) -> bool:
     return cls is not None and isinstance(node, cls)
 
 
+def is_rank_local(node: object) -> bool:
+    """Whether it is a DTensor, or the ``ShardedTensor`` that came before those."""
+    older = getattr(sys.modules.get("torch.distributed._shard.sharded_tensor"), "ShardedTensorBase", ())
+    return is_dtensor(node) or isinstance(node, older)
+
+
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a DTensor, or all of any other tensor."""
     return tensor.detach().to_local() if is_dtensor(tensor) else tensor
@@ -51,6 +57,27 @@ def local_box(tensor: Any) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
     return tuple(offsets), tuple(sizes)
 
 
+def spread_like(target: Any, part: torch.Tensor) -> torch.Tensor:
+    """The DTensor, laid out as ``target`` is, of which this rank holds ``part``. No rank is contacted.
+
+    ``from_local`` would move the part to the mesh's device, where FSDP's CPU offload doesn't want it.
+    """
+    cls, stride = dtensor_class(), torch.empty(target.shape, device="meta").stride()
+    layout = {"run_check": False, "shape": target.shape, "stride": stride}
+    if target.device_mesh.get_coordinate() is None:
+        return cls.from_local(part, target.device_mesh, target.placements, **layout)
+    described = cls.from_local(part.to("meta"), target.device_mesh, target.placements, **layout)
+    return cls(part, described._spec, requires_grad=False)
+
+
+def offloaded(model: nn.Module) -> set[int]:
+    """The ids of the parameters whose shards FSDP keeps on the CPU, whatever the mesh's device."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
+    states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, fsdp)]  # type: ignore[attr-defined]
+    groups = [group for state in states for group in state._fsdp_param_groups]
+    return {id(each.sharded_param) for group in groups for each in group.fsdp_params if each.offload_to_cpu}
+
+
 def stored_at(result: Any) -> tuple[str, int, int]:
     """The file, offset and length of what ``FileSystemWriter`` reports having written."""
     info = result.storage_data
@@ -78,6 +105,8 @@ def _is_fsdps(hook: Any) -> bool:
 
 def prefixes_with_load_hooks(model: nn.Module) -> tuple[str, ...]:
     """The key prefixes of the modules that may rewrite a state dict before they load it."""
+    if type(model).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(model):
+        return ("",)
     return tuple(
         f"{name}." if name else ""
         for name, module in model.named_modules(remove_duplicate=False)

@@ -4,16 +4,10 @@ from typing import Any
 
 import torch
 
-# Written into files by name, for stock torch.load to call. Our reader never calls them.
-REBUILD_V2 = torch._utils._rebuild_tensor_v2
-REBUILD_V3 = torch._utils._rebuild_tensor_v3
-REBUILD_PARAMETER = torch._utils._rebuild_parameter
-REBUILD_PARAMETER_WITH_STATE = torch._utils._rebuild_parameter_with_state
-REBUILD_FROM_TYPE = torch._tensor._rebuild_from_type_v2
-REBUILD_META = torch._utils._rebuild_meta_tensor_no_storage
-REBUILD_NESTED = torch._utils._rebuild_nested_tensor
-REBUILD_QUANTIZED = torch._utils._rebuild_qtensor
-REBUILD_SPARSE = torch._utils._rebuild_sparse_tensor
+
+def rebuild_function(name: str) -> Any:
+    """The function that stock ``torch.load`` calls to make a ``name``. Files name it; we never call it."""
+    return getattr(torch._tensor if name.startswith("from_type") else torch._utils, f"_rebuild_{name}")
 
 
 def set_lazy_signs(tensor: torch.Tensor, *, conj: bool, neg: bool) -> None:
@@ -22,11 +16,6 @@ def set_lazy_signs(tensor: torch.Tensor, *, conj: bool, neg: bool) -> None:
         torch._C._set_conj(tensor, True)
     if neg:
         torch._C._set_neg(tensor, True)
-
-
-def as_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
-    """Like ``as_subclass``, but the result is no view."""
-    return torch.Tensor._make_subclass(cls, tensor)
 
 
 def coo_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,12 +1,13 @@
 """Saving, loading, inspecting, verifying, converting and comparing checkpoints."""
 
-from torchstow.checkpoint.comparing import Difference, diff
+from torchstow.checkpoint.comparing import diff
 from torchstow.checkpoint.converting import convert
 from torchstow.checkpoint.inspecting import inspect
-from torchstow.checkpoint.loading import Verification, load, verify
+from torchstow.checkpoint.loading import load
 from torchstow.checkpoint.report import Report, TensorInfo
 from torchstow.checkpoint.saving import save
-from torchstow.storage.mapping import is_mapped as is_mapped
+from torchstow.checkpoint.tensor_pairs import Difference
+from torchstow.checkpoint.verifying import Verification, verify
 
 __all__ = [
     "Difference",

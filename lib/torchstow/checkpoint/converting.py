@@ -1,33 +1,31 @@
 """``convert``: each step only rewrites the index, and tensors are read as the writer asks for them."""
 
-import dataclasses
-import warnings
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from torchstow.checkpoint.loading import check_headers, decode, is_weight, open_checkpoint
+from torchstow.checkpoint.losses import warn_of_classes
 from torchstow.checkpoint.matching import Matcher
-from torchstow.checkpoint.subtree import Key, pick
-from torchstow.errors import KeyMatchError, PrecisionError, PrecisionWarning, TorchstowWarning
-from torchstow.formats.opening import File, naming
-from torchstow.formats.writing import Meter, write
-from torchstow.index.blocks import CHUNK, Block, ComputedBlock, as_buffer
-from torchstow.index.live import materialize, read_tensor
-from torchstow.index.nodes import Composite, Stored
-from torchstow.index.repacking import pack
+from torchstow.checkpoint.reader import Reader, open_checkpoint
+from torchstow.checkpoint.stand_ins import StandIns
+from torchstow.checkpoint.subtree import Key
+from torchstow.errors import KeyMatchError, warn
+from torchstow.formats.destinations import destination
+from torchstow.formats.opening import File
+from torchstow.formats.writing import Write
+from torchstow.index.nodes import Stored
+from torchstow.progress import Meter, metering
 from torchstow.quant import stored
 from torchstow.quant.config import Recipe
-from torchstow.quant.selection import Choice, plan_file, plan_model
-from torchstow.quant.tensor import IntxTensor
-from torchstow.storage.source import PathLike
+from torchstow.quant.selection import Choice, plan_file, plan_model, warn_of_floats
+from torchstow.storage.locations import PathLike
 from torchstow.text import listing
-from torchstow.transforms.casting import cast, check_target, is_castable, loses_precision
-from torchstow.views.trees import dotted, map_tree, walk
+from torchstow.transforms.casting import Cast
+from torchstow.transforms.quantizing import quantize_tree
+from torchstow.transforms.tree_casting import cast_tree
+from torchstow.views.trees import dotted, walk
 
 
 def convert(
@@ -39,53 +37,84 @@ def convert(
     key: Key | None = None,
     max_shard_size: int | str | None = None,
     model: nn.Module | None = None,
-    progress: Meter | None = None,
-) -> Path:
+    progress: Meter | bool | None = None,
+) -> Path | str:
     """Rewrite a checkpoint one tensor at a time, in memory that depends only on its largest tensor.
 
     Every byte that is read is compared with its checksum. ``target`` is replaced only when all is
-    written, and may be ``source`` itself.
+    written. The source is never changed or removed, unless ``target`` names it.
 
     Args:
         source: Whatever :func:`load` takes. Shards are merged unless ``max_shard_size`` is given.
-        target: As for :func:`save`.
-        dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept.
+        target: A path or a URL, as for :func:`save`.
+        dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept,
+            and so are 8-bit weights with their scales.
         quantize: An :class:`IntxConfig`, or a dict from name pattern to config or None. Codes come from
             the file's own values, before any cast.
         key: Keep only this part: a key, a dotted path such as ``"ema.model"``, or a prefix to strip.
         max_shard_size: As for :func:`save`.
         model: The module that the file is for, which may be on the meta device. It decides which weights
             are quantized, and along which axis. Without it, that is told from names and shapes.
-        progress: Called once with the total number of bytes; returns a function to call with each step.
+        progress: As for :func:`load`.
 
     Returns:
-        The file that was written, or the index of the shards.
+        The file that was written, or the index of the shards: a path, or a URL as a string.
+
+    Warns:
+        PrecisionWarning: The cast rounded values, or made small ones zero. It names the tensors.
+        TorchstowWarning: Matrices that ``quantize`` asks for stayed in float.
+
+    >>> stow.save(torch.nn.Linear(64, 32), "model.pt")
+    >>> small = stow.convert("model.pt", "small.safetensors", quantize=stow.IntxConfig(bits=4))
+    >>> stow.load(small)["weight"]
+    IntxTensor(shape=(32, 64), 4-bit, group 32, dtype=torch.float32, 1,152 bytes)
     """
-    if dtype is not None:
-        check_target(dtype)
+    cast = Cast(dtype)
     if model is not None and quantize is None:
         raise ValueError("model= only guides quantization. Pass quantize= too, or leave it out.")
-    with open_checkpoint(source) as index:
-        check_headers(index)
-        with naming(index.name):
-            tree = pick(index.tree, key)
+    with open_checkpoint(source) as reader, metering(progress, "converting") as meter:
+        to = destination(target, sharded=max_shard_size is not None, source=reader.index, source_path=source)
+        reader.begin(everything=True)
+        tree = reader.subtree(key)
+        reader.warn_of_subclasses(key)
+        reader.expect(tree)
+        with reader.explaining():
             if quantize is not None:
-                tree = _quantized(tree, quantize, model, dtype)
-            if dtype is not None:
-                tree = _cast(tree, dtype)
-        return write(tree, target, max_shard_size=max_shard_size, metadata=index.metadata, meter=progress)
+                tree = quantize_tree(tree, _chosen(reader, tree, quantize, model), cast)
+            tree = cast_tree(tree, cast)
+        write = Write(tree, to, max_shard_size, reader.index.metadata)
+        warn_of_classes(write.lost)
+
+        def last_check() -> None:
+            reader.finish()
+            cast.warn()  # before the target is replaced, in case warnings are errors
+
+        written = write.run(meter(write.nbytes), last_check)
+    return written if isinstance(written, Path) else str(written)
 
 
-def _plan(weights: dict[str, Stored], recipe: Recipe, model: nn.Module | None) -> dict[str, Choice]:
-    # Tied weights get one object, which is how ties are told.
-    shared = {w.identity: torch.empty(w.shape, dtype=w.dtype, device="meta") for w in weights.values()}
-    outlines = {name: shared[weight.identity] for name, weight in weights.items()}
-    if model is None:
-        return plan_file(outlines, recipe)
+def _chosen(
+    reader: Reader, tree: Any, recipe: Recipe, model: nn.Module | None
+) -> dict[str, tuple[Stored, Choice]]:
+    """The weights to quantize, by name. It warns of those that stay in float."""
+    nodes = {dotted(path): node for path, node in walk(tree, stored.is_weight) if stored.is_weight(node)}
+    everything = StandIns(reader, nodes).tree
+    dense = {name: tensor for name, tensor in everything.items() if type(nodes[name]) is Stored}
+    choices = plan_file(dense, recipe) if model is None else _plan_with(model, dense, recipe)
+    if choices:
+        warn_of_floats(everything, choices, recipe)
+    else:
+        matrices = [name for name, tensor in dense.items() if tensor.ndim >= 2 and tensor.is_floating_point()]
+        left = f" All of the checkpoint stays as it is: {listing(matrices)}." if matrices else ""
+        warn(f"Nothing was quantized: the config selects no float matrix named 'weight'.{left}")
+    return {name: (nodes[name], choice) for name, choice in choices.items()}
+
+
+def _plan_with(model: nn.Module, saved: dict[str, Tensor], recipe: Recipe) -> dict[str, Choice]:
     own = dict(model.named_parameters(remove_duplicate=False))
-    saved_names, wanted = _saved_names(outlines, model, own), plan_model(model, recipe)
+    saved_names, wanted = _saved_names(saved, model, own), plan_model(model, recipe)
     chosen = {key: name for key, name in saved_names.items() if key in wanted}
-    if wrong := [name for key, name in chosen.items() if outlines[name].shape != own[key].shape]:
+    if wrong := [name for key, name in chosen.items() if saved[name].shape != own[key].shape]:
         raise KeyMatchError(
             f"The shapes of {listing(wrong)} are not the model's. Pass the model that was saved."
         )
@@ -105,121 +134,3 @@ def _saved_names(saved: dict[str, torch.Tensor], model: nn.Module, own: dict[str
         f"Its keys ({listing(saved, 3)}) fit the model's ({listing(own, 3)}) in {ways}. "
         f"Pick the weights with key=, or leave model= out."
     )
-
-
-class _Quantizer:
-    """Quantizes one weight when its first part is asked for, and keeps each part only until it is."""
-
-    def __init__(self, name: str, weight: Stored, choice: Choice, dtype: torch.dtype | None) -> None:
-        self._name, self._weight, self._choice, self._dtype = name, weight, choice, dtype
-        self._waiting: dict[str, torch.Tensor] = {}
-
-    def _encode(self, weight: torch.Tensor) -> dict[str, Any]:
-        config, transposed = self._choice
-        quantized: Any = IntxTensor.from_float(weight, config, transposed=transposed, name=self._name)
-        if self._dtype is not None:
-            quantized = cast(self._name, quantized, self._dtype)
-        return stored.encode(quantized)
-
-    def _part(self, field: str) -> torch.Tensor:
-        if field not in self._waiting:
-            encoded = self._encode(read_tensor(self._weight))
-            self._waiting = {name: part for name, part in encoded.items() if isinstance(part, torch.Tensor)}
-        return self._waiting.pop(field)
-
-    def node(self) -> dict[str, Any]:
-        node = self._encode(torch.empty(self._weight.shape, dtype=self._weight.dtype, device="meta"))
-        for field, part in node.items():
-            if isinstance(part, torch.Tensor):
-                node[field] = Stored.lazy(
-                    part.dtype, part.shape, partial(self._part, field), [self._weight.block]
-                )
-        return node
-
-
-def _quantized(tree: Any, recipe: Recipe, model: nn.Module | None, dtype: torch.dtype | None) -> Any:
-    weights = {dotted(path): node for path, node in walk(tree, is_weight) if type(node) is Stored}
-    made: dict[Any, dict[str, Any]] = {}
-    replaced: dict[int, dict[str, Any]] = {}
-    for name, choice in _plan(weights, recipe, model).items():
-        weight = weights[name]
-        if (tie := (weight.identity, choice)) not in made:
-            made[tie] = _Quantizer(name, weight, choice, dtype).node()
-        replaced[id(weight)] = made[tie]
-    if not replaced:
-        message = "Nothing was quantized: the config selects no float matrix named 'weight'."
-        warnings.warn(message, TorchstowWarning, stacklevel=3)
-    return map_tree(tree, lambda node: replaced.get(id(node), node))
-
-
-def _relabelled(name: str, node: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """A quantized weight only changes the dtype that it reports. Only float16 can overflow."""
-    weight = materialize(node, device="meta", leave=decode)
-    if weight.dtype != dtype and dtype is torch.float16:
-        weight = materialize(node, mmap=False, leave=decode)
-    relabelled: Any = cast(name, weight, dtype)
-    return node | {
-        field: v for field, v in stored.encode(relabelled).items() if not isinstance(v, torch.Tensor)
-    }
-
-
-class _CastBlock(ComputedBlock):
-    """Another block's elements in a new dtype. It is written a piece at a time, however large it is."""
-
-    def __init__(self, name: str, block: Block, old: torch.dtype, new: torch.dtype) -> None:
-        flat = Stored(block, old, (block.nbytes // old.itemsize,), (1,))
-        super().__init__(flat.shape[0] * new.itemsize, lambda: cast(name, read_tensor(flat), new), [block])
-        self._name, self._old, self._new = name, old, new
-
-    def pieces(self) -> Iterator[memoryview]:
-        pending = bytearray()
-        for data in self.inputs[0].pieces():
-            for at in range(0, len(data), CHUNK):
-                pending += data[at : at + CHUNK]
-                if count := len(pending) // self._old.itemsize:
-                    yield self._cast(torch.frombuffer(pending, dtype=self._old, count=count))
-                    pending = pending[count * self._old.itemsize :]
-
-    def _cast(self, values: torch.Tensor) -> memoryview:
-        try:
-            return as_buffer(cast(self._name, values, self._new).view(torch.uint8))
-        except PrecisionError:
-            for stretch in self.stored_in():  # a flipped exponent overflows too; then say that instead
-                stretch.check()
-            raise
-
-
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    """Cast whole blocks, once they hold nothing but what the tensors show. That keeps the sharing."""
-    tree = pack(tree)
-    blocks: dict[tuple[Block, torch.dtype], Block] = {}
-    replaced: dict[int, Any] = {}
-    rounded: set[torch.dtype] = set()
-
-    def dense(name: str, node: Any) -> Any:
-        if type(node) is not Stored or not is_castable(node.dtype) or node.dtype == dtype:
-            return node
-        if (node.block, node.dtype) not in blocks:
-            blocks[node.block, node.dtype] = _CastBlock(name, node.block, node.dtype, dtype)
-        if loses_precision(node.dtype, dtype):
-            rounded.add(node.dtype)
-        return Stored(
-            blocks[node.block, node.dtype], dtype, node.shape, node.stride, node.offset, node.traits
-        )
-
-    for path, node in walk(tree, is_weight):
-        name = dotted(path)
-        if id(node) in replaced:
-            continue
-        if stored.is_encoded(node):
-            replaced[id(node)] = _relabelled(name, node, dtype)
-        elif type(node) is Composite and node.kind != "storage" and is_castable(node.dtype):
-            parts = tuple(dense(name, part) for part in node.parts)
-            replaced[id(node)] = dataclasses.replace(node, dtype=dtype, parts=parts)
-        elif type(node) is Stored and (node.shape or path[-1:] != ("step",)):  # bfloat16 can't count past 256
-            replaced[id(node)] = dense(name, node)
-    if rounded:
-        names = " and ".join(sorted(map(str, rounded)))
-        message = f"Casting {names} to {dtype} rounds the values. Keep the source if you need them exactly."
-        warnings.warn(message, PrecisionWarning, stacklevel=3)
-    return map_tree(tree, lambda node: replaced.get(id(node), node))

@@ -4,9 +4,10 @@ import math
 from collections import Counter
 from typing import Any
 
-from torchstow.checkpoint.loading import decode, is_weight, open_checkpoint
+from torchstow.checkpoint.reader import open_checkpoint
 from torchstow.checkpoint.report import Report, TensorInfo
-from torchstow.formats.opening import File, collector_paused, reading
+from torchstow.formats.opening import File
+from torchstow.formats.parsing import collector_paused, reading
 from torchstow.index.blocks import Block, FileBlock
 from torchstow.index.dtypes import short_name
 from torchstow.index.live import materialize
@@ -35,10 +36,10 @@ def short_text(value: Any) -> str:
     )
 
 
-def _outline(node: Any) -> tuple[str, str, tuple[int, ...], str | None]:
+def _summary(node: Any) -> tuple[str, str, tuple[int, ...], str | None]:
     """Kind, dtype, shape and quantization."""
     if stored.is_encoded(node):
-        weight = materialize(node, device="meta", leave=decode)
+        weight = materialize(node, device="meta", leave=stored.decoded)
         return "intx", short_name(weight.dtype), tuple(weight.shape), stored.describe(node)
     return getattr(node, "kind", "dense"), short_name(node.dtype), node.shape, None
 
@@ -48,20 +49,26 @@ def inspect(path: File) -> Report:
 
     Args:
         path: Whatever :func:`load` takes.
+
+    >>> stow.save({"first": torch.zeros(1000)[:10]}, "view.pt")
+    >>> report = stow.inspect("view.pt")
+    >>> report.elements, report.wasted_bytes
+    (10, 0)
     """
-    with open_checkpoint(path) as index, reading(index.name), collector_paused():
+    with open_checkpoint(path) as reader, reading(reader.name), collector_paused():
+        index = reader.index
         tensors: list[TensorInfo] = []
         values: dict[str, str] = {}
         dtypes: Counter[str] = Counter()
         owners: dict[Block, str] = {}
         counted: dict[Any, int] = {}
-        for keys, node in walk(pack(index.tree), is_weight):
-            if not is_weight(node):
+        for keys, node in walk(pack(index.tree), stored.is_weight):
+            if not stored.is_weight(node):
                 if len(keys) <= 2 and len(values) < _MOST_VALUES and not _inside_foreign(index.tree, keys):
                     values[dotted(keys)] = short_text(node)
                 continue
             name = dotted(keys)
-            kind, dtype, shape, quantization = _outline(node)
+            kind, dtype, shape, quantization = _summary(node)
             parts = [node] if type(node) is Stored else collect(node, Stored)
             blocks = list(dict.fromkeys(part.block for part in parts))
             shares = next((owners[block] for block in blocks if block in owners), None)
@@ -93,7 +100,7 @@ def inspect(path: File) -> Report:
             foreign=index.foreign,
             values=values,
             metadata={name: text for name, text in index.metadata.items() if name != "format"},
-            notes=index.notes,
+            notes=index.notes + index.warnings,
         )
 
 

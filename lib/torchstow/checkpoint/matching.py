@@ -42,7 +42,8 @@ class _Reading(NamedTuple):
         return " ".join(filter(None, steps))
 
 
-def _unwrapped(key: str) -> str:
+def unwrapped(key: str) -> str:
+    """A key without the names that wrappers insert."""
     *path, leaf = key.split(".")
     return ".".join([*(part for part in path if part not in _WRAPPERS), leaf])
 
@@ -65,12 +66,12 @@ class Matcher:
         self.keys: dict[str, list[str]] = {}
         self.endings: dict[str, list[tuple[str, str]]] = {}
         for key in expected:
-            self.keys.setdefault(_unwrapped(key), []).append(key)
-            for prefix, rest in _splits(_unwrapped(key)):
+            self.keys.setdefault(unwrapped(key), []).append(key)
+            for prefix, rest in _splits(unwrapped(key)):
                 self.endings.setdefault(rest, []).append((prefix, key))
         # Later entries win, so a wrapper's path leads to the module inside it.
         paths = (f"{name}." if name else "" for name, _ in model.named_modules(remove_duplicate=False))
-        self.paths = {_unwrapped(path): path for path in paths}
+        self.paths = {unwrapped(path): path for path in paths}
 
     def match(self, tree: Any, where: str | None, rename: Rename | None) -> Matched:
         """Read ``tree``, or if ``where`` is None whichever of its subtrees fits."""
@@ -100,7 +101,7 @@ class Matcher:
         hits: Counter[tuple[str, str]] = Counter()
         fits: Counter[tuple[str, str]] = Counter()
         for saved, name in names.items():
-            name = _unwrapped(name)
+            name = unwrapped(name)
             options = [((cut, ""), self.keys[rest][0]) for cut, rest in _splits(name) if rest in self.keys]
             options += [(("", prefix), key) for prefix, key in self.endings.get(name, ()) if prefix]
             for way, key in options:
@@ -112,7 +113,7 @@ class Matcher:
         return [_Reading(where, tree, names, *way, (count, fits[way])) for way, count in hits.items()]
 
     def _translate(self, name: str, reading: _Reading) -> str | None:
-        plain = _unwrapped(name)
+        plain = unwrapped(name)
         if not plain.startswith(reading.strip):
             return None
         plain = plain.removeprefix(reading.strip)

@@ -1,82 +1,159 @@
-"""An open checkpoint whose tensors are read one at a time, whole or in part."""
+"""The one reader. Every verb opens its checkpoint here, once, and reads through it only what it needs."""
 
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchstow.checkpoint.loading import check_headers, decode, is_weight, open_checkpoint
-from torchstow.errors import TorchstowWarning
-from torchstow.formats.opening import File, collector_paused, naming
-from torchstow.index.blocks import FileBlock
+from torchstow.checkpoint import encoding
+from torchstow.checkpoint.subtree import Key, pick
+from torchstow.errors import naming, warn
+from torchstow.formats.opening import File, open_index
+from torchstow.formats.parsing import collector_paused, reading
+from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source
+from torchstow.index.contents import Index
 from torchstow.index.live import materialize
-from torchstow.index.nodes import Index, Stored
+from torchstow.index.nodes import Stored
 from torchstow.index.regions import Box, blocks_under, read_box
+from torchstow.index.repacking import pack
+from torchstow.progress import Progress, silent
+from torchstow.quant.selection import Choice
 from torchstow.quant.tensor import IntxTensor
-from torchstow.views.layout import row_major
-from torchstow.views.trees import collect, map_tree
+from torchstow.storage.locations import written_over
+from torchstow.text import listing
+from torchstow.transforms import torchao
+from torchstow.transforms.quantizing import quantize_stored
+from torchstow.views.tensors import mark_mapped
+from torchstow.views.trees import collect, dotted, map_tree
 
 
-class Slices:
-    """``tree`` has a stand-in on the meta device for each tensor. Tied tensors have the same one."""
+def blocks_of(tree: Any) -> list[FileBlock]:
+    """The stretches of files that a tree's tensors draw on, in the tree's order."""
+    nodes = [tree] if type(tree) is Stored else collect(tree, Stored)
+    return list(dict.fromkeys(stretch for node in nodes for stretch in node.block.stored_in()))
 
-    def __init__(self, index: Index, verify: bool) -> None:
-        self.unchecked = False  # whether a block that was to be verified had no checksum
-        self._verify = verify
-        self._stand_ins: dict[Any, Tensor] = {}
-        self._nodes: dict[int, Any] = {}
-        self._whole: dict[int, Tensor] = {}
-        with naming(index.name), collector_paused():
-            self.tree = map_tree(index.tree, self._stand_in)
 
-    def _stand_in(self, node: Any) -> Any:
-        if not is_weight(node):
-            return node
-        identity = node.identity if type(node) is Stored else id(node)
-        if identity not in self._stand_ins:
-            if isinstance(node, dict):
-                stand_in = materialize(node, device="meta", leave=decode)
-            else:
-                stand_in = torch.empty(node.shape, dtype=node.dtype, device="meta")
-            self._stand_ins[identity], self._nodes[id(stand_in)] = stand_in, node
-        return self._stand_ins[identity]
+class Reader:
+    """An open checkpoint. Whatever it copies out of a file is compared with its checksum on the way.
 
-    def _check(self, blocks: Iterable[FileBlock]) -> None:
+    Attributes:
+        mmap: Whether tensors may be views of the mapped file.
+        checks_mapped: Whether those are compared too, because all their bytes are about to be used.
+        checks_parts: Whether to compare a whole block of which only a part is wanted.
+    """
+
+    def __init__(self, index: Index) -> None:
+        self.index, self.name = index, index.name
+        self.mmap, self.checks_mapped, self.checks_parts = True, False, False
+        self.met_unchecked = False  # whether a block that was to be compared had no checksum
+        files = [
+            (each.location.absolute(), each.version)
+            for each in index.sources
+            if isinstance(each.location, Path)
+        ]
+        self._mark_mapped = partial(
+            mark_mapped, intact=lambda: not any(written_over(*file) for file in files)
+        )
+
+    def begin(self, *, everything: bool = False) -> None:
+        """Refuse or warn before tensors are used. With ``everything``, also check what is not tensor data."""
+        with reading(self.name):
+            for check in (*(self.index.full_checks if everything else ()), *self.index.use_checks):
+                check()
+        while self.index.warnings:
+            warn(f"{self.name}: {self.index.warnings.pop(0)}")
+
+    def subtree(self, key: Key | None) -> Any:
+        with naming(self.name):
+            return pick(self.index.tree, key)
+
+    def simplified(self, key: Key | None) -> dict[str, str]:
+        """The subclasses under ``key`` that were read as their base class, by their key below it."""
+        prefix = (
+            ""
+            if key is None
+            else dotted((key,) if isinstance(key, str | int) else tuple(key)).rstrip(".") + "."
+        )
+        found = self.index.simplified.items()
+        return {
+            f"{at}.".removeprefix(prefix).rstrip("."): cls for at, cls in found if f"{at}.".startswith(prefix)
+        }
+
+    def warn_of_subclasses(self, key: Key | None) -> None:
+        if found := self.simplified(key):
+            warn(
+                f"{self.name}: {listing(at or 'the top level' for at in found)} had the class "
+                f"{listing(dict.fromkeys(found.values()))}, which was not run. The items and values are "
+                "kept, in a plain dict, list or tensor. Wrap them in the class again if you need it."
+            )
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """A refusal in the block names the file, and a failed checksum the tensors."""
+        with naming(self.name):
+            try:
+                yield
+            except ChecksumError as error:
+                self.index.name_damage(error)
+                raise
+
+    def expect(self, tree: Any) -> None:
+        """Say that all of a tree is about to be read, in order, so that it can be fetched ahead."""
+        for source, blocks in blocks_by_source(blocks_of(tree)).items():
+            source.expect(block.extent() for block in blocks)
+
+    @property
+    def remote(self) -> bool:
+        return any(source.remote for source in self.index.sources)
+
+    def _check(self, blocks: Iterable[FileBlock], *, mapped: bool) -> None:
         for block in blocks:
-            block.check()
-            self.unchecked |= self._verify and block.crc is None
+            block.check_mapped() if mapped else block.check()
+            self.met_unchecked |= block.crc is None
 
-    def _read(self, stand_in: Tensor, check: bool = False) -> Any:
-        node = self._nodes[id(stand_in)]
-        if check or self._verify:
-            self._check(block for part in collect(node, Stored) for block in part.block.stored_in())
-        return materialize(node, leave=decode)
+    def load(self, tree: Any, device: torch.device | str = "cpu", progress: Progress = silent) -> Any:
+        """A part of the index's tree with real tensors, which share storage as they did when saved."""
+        with self.explaining(), collector_paused():
+            return materialize(tree, device=device, mmap=self.mmap, leave=encoding.decode, progress=progress)
 
-    def whole(self, subtree: Any, *, check: bool = False) -> Any:
-        """A part of ``tree`` with real tensors, mapped if they can be."""
+    def weight(self, node: Any) -> Tensor:
+        """One tensor. Unless it is mapped, it takes only its own share of a storage that holds others too."""
+        with self.explaining():
+            blocks = blocks_of(node)
+            mmap = self.mmap and all(block.mappable for block in blocks)
+            own = node if mmap and blocks else pack(node)
+            tensor = materialize(own, mmap=mmap, leave=encoding.decode, on_map=self._mark_mapped)
+            if self.checks_mapped:
+                self._check(blocks, mapped=mmap)
+        return tensor
 
-        def real(node: Any) -> Any:
-            if id(node) in self._nodes and id(node) not in self._whole:
-                self._whole[id(node)] = self._read(node, check)
-            return self._whole.get(id(node), node)
+    def quantized(self, name: str, node: Stored, choice: Choice) -> IntxTensor:
+        with self.explaining():
+            result = quantize_stored(name, node, choice)
+            self._check(blocks_of(node), mapped=False)  # reading has compared them; this notes those without
+        return result
 
-        return map_tree(subtree, real)
-
-    def part(self, stand_in: Tensor, box: Box) -> Tensor:
+    def part(self, node: Any, box: Box, dtype: torch.dtype) -> Tensor:
         """A box of a tensor, dense and in memory of its own."""
-        node = self._nodes[id(stand_in)]
-        out = torch.empty(box.sizes, dtype=stand_in.dtype, device="cpu")
+        out = torch.empty(box.sizes, dtype=dtype, device="cpu")
         if type(node) is Stored:
-            if self._verify:
-                self._check(blocks_under(node, box))
-            read_box(node, box, out)
+            with self.explaining():
+                read_box(node, box, out)
+                if self.checks_parts:
+                    self._check(blocks_under(node, box), mapped=False)
         elif out.numel():
-            value = self._read(stand_in).detach()
+            value = self.weight(node).detach()
             out.copy_(_dequantized(value, box) if isinstance(value, IntxTensor) else box.of(value.to_dense()))
         return out
+
+    def finish(self) -> None:
+        """After the last read: refuse if a save has replaced a remote file meanwhile."""
+        for source in self.index.sources:
+            source.confirm_unchanged()
 
 
 def _dequantized(weight: IntxTensor, box: Box) -> Tensor:
@@ -85,25 +162,35 @@ def _dequantized(weight: IntxTensor, box: Box) -> Tensor:
     return rows.T if weight.transposed else rows
 
 
+def _note_zero3(index: Index) -> None:
+    """Under DeepSpeed's ZeRO stage 3 a model's parameters are empty, and so is its state dict."""
+    if not isinstance(index.blocks, list) or all(block.nbytes for block in index.blocks):
+        return
+    weights = [(name, node.shape) for name, node in index.tensors() if name.endswith("weight")]
+    empty = [name for name, shape in weights if shape == (0,)]
+    if 2 * len(empty) > len(weights):
+        index.warnings.append(
+            f"Its weights ({listing(empty, 2)}) are empty, as DeepSpeed's ZeRO-3 leaves them: the values are "
+            "in the ranks' *_optim_states.pt files. Run the zero_to_fp32.py that lies beside them, and use "
+            "what that writes."
+        )
+
+
 @contextmanager
-def open_slices(path: File, verify: bool) -> Iterator[Slices]:
-    """With ``verify``, every block that is drawn on is first compared with its checksum."""
-    with open_checkpoint(path) as index:
-        if verify:
-            check_headers(index)
-        with naming(index.name):
-            for guard in index.guards:
-                guard()
-        slices = Slices(index, verify)
-        yield slices
-    if slices.unchecked:
-        message = f"{index.name}: unverifiable; its tensors have no checksums. Convert it once to add them."
-        warnings.warn(message, TorchstowWarning, stacklevel=2)
+def open_checkpoint(file: File | Mapping[str, Any], *, state_dicts: bool = False) -> Iterator[Reader]:
+    """Quantized weights and generators are in our plain form, however they were saved."""
+    if state_dicts and isinstance(file, Mapping):
+        yield Reader(Index("state dict", encoding.describe(_as_dict(file)), [], [], name="The state dict"))
+        return
+    with open_index(file) as index:  # type: ignore[arg-type]
+        if any(name in index.foreign for name in encoding.PICKLED_AS):
+            index.tree = map_tree(index.tree, lambda node: node, encoding.adopt)
+            index.foreign = [name for name in index.foreign if name not in encoding.PICKLED_AS]
+        with reading(index.name):
+            torchao.adopt(index)
+            _note_zero3(index)
+        yield Reader(index)
 
 
-def spread_like(target: Any, part: Tensor) -> Tensor:
-    """The DTensor, laid out as ``target`` is, of which this rank holds ``part``. No rank is contacted."""
-    from torch.distributed.tensor import DTensor
-
-    mesh, placements, shape = target.device_mesh, target.placements, target.shape
-    return DTensor.from_local(part, mesh, placements, run_check=False, shape=shape, stride=row_major(shape))
+def _as_dict(state: Mapping[str, Any]) -> dict[str, Any]:
+    return state if isinstance(state, dict) else dict(state)

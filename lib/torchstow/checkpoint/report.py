@@ -1,14 +1,12 @@
 """What ``inspect`` returns, as text, HTML and JSON."""
 
 import dataclasses
-import html
 import json
 from dataclasses import dataclass
 from typing import Any
 
-from torchstow.text import human, inert
+from torchstow.text import SHORT_TABLE, Table, html_row, human, inert
 
-_ROWS = 40
 _HEADINGS = ("tensor", "dtype", "shape", "size", "notes")
 
 
@@ -42,14 +40,13 @@ class TensorInfo:
             f"shares {self.shares}" if self.shares is not None else "",
             self.device if self.device not in ("cpu", self.kind) else "",
         ]
-        cells = (
+        return (
             self.name,
             self.dtype,
             str(list(self.shape)),
             human(self.nbytes),
             "; ".join(filter(None, notes)),
         )
-        return tuple(inert(cell, 120) for cell in cells)
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,17 +101,12 @@ class Report:
     def to_text(self, rows: int | None = None) -> str:
         """A summary, and a table of at most ``rows`` tensors."""
         lines = [inert(self.path), *(f"  {label:<10} {text}" for label, text in self._summary())]
-        if table := [info._cells() for info in self.tensors[:rows]]:
-            table.insert(0, _HEADINGS)
-            name, dtype, shape, size, _ = (max(map(len, column)) for column in zip(*table, strict=True))
-            lines.append("")
-            lines += [
-                f"  {a:<{name}}  {b:<{dtype}}  {c:<{shape}}  {d:>{size}}  {e}".rstrip()
-                for a, b, c, d, e in table
-            ]
-        if rows is not None and len(self.tensors) > rows:
-            lines.append(f"  and {len(self.tensors) - rows:,} more")
+        if self.tensors:
+            lines += ["", *(f"  {line}" for line in self._table().lines(rows))]
         return "\n".join(lines)
+
+    def _table(self) -> Table:
+        return Table(_HEADINGS, [info._cells() for info in self.tensors], right=("size",))
 
     def _summary(self) -> list[tuple[str, str]]:
         shared = sum(info.shares is not None for info in self.tensors)
@@ -144,22 +136,11 @@ class Report:
         return [(label, inert(text, 2000)) for label, text in lines if text]
 
     def __repr__(self) -> str:
-        return self.to_text(_ROWS)
+        return self.to_text(SHORT_TABLE)
 
     def _repr_html_(self) -> str:
-        def row(cells: tuple[str, ...], tag: str = "td") -> str:
-            # The classes keep MathJax from reading a name's dollar signs as markup.
-            opening = f'<{tag} class="tex2jax_ignore mathjax_ignore" style="text-align:left">'
-            return "<tr>" + "".join(f"{opening}{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        shown = self.tensors[: 25 * _ROWS]
-        body = "".join(row(info._cells()) for info in shown)
-        if len(self.tensors) > len(shown):
-            body += row((f"and {len(self.tensors) - len(shown):,} more",))
+        summary = html_row(("file", inert(self.path)), "th") + "".join(map(html_row, self._summary()))
         return (
-            f'<div class="torchstow-report" style="overflow-x:auto"><table class="table">'
-            f"{row(('file', inert(self.path)), 'th')}{''.join(map(row, self._summary()))}</table>"
-            f"<details{' open' * (len(shown) <= _ROWS)}><summary>Tensors</summary>"
-            f'<table class="table"><thead>{row(_HEADINGS, "th")}</thead><tbody>{body}</tbody></table>'
-            "</details></div>"
+            f'<div class="torchstow-report" style="overflow-x:auto"><table class="table">{summary}</table>'
+            f"{self._table().html('Tensors')}</div>"
         )

@@ -6,25 +6,17 @@ import json
 import os
 import signal
 import sys
-import time
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
-
-from rich import progress as bars
-from rich.console import Console
 
 from torchstow import checkpoint
 from torchstow.cli.arguments import parser
 from torchstow.errors import CheckpointError, DamagedFileError, TorchstowWarning
-from torchstow.formats.writing import Meter
 from torchstow.quant.config import IntxConfig, Recipe
 from torchstow.text import human, inert
-
-_BAR_DELAY = 0.3  # seconds: quick work shows no bar
 
 
 class Exit(IntEnum):
@@ -64,36 +56,6 @@ def _print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-@contextmanager
-def _meter(label: str) -> Iterator[Meter]:
-    """A progress bar on standard error, if that is a terminal."""
-    console = Console(stderr=True)
-    columns = (
-        bars.BarColumn(),
-        bars.DownloadColumn(binary_units=True),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
-    )
-    bar = bars.Progress(bars.TextColumn(label), *columns, console=console, transient=True)
-    start = time.monotonic()
-
-    def begin(total: int) -> Callable[[int], None]:
-        task = bar.add_task(label, total=total)
-
-        def advance(count: int) -> None:
-            bar.advance(task, count)
-            if not bar.live.is_started and time.monotonic() - start >= _BAR_DELAY and console.is_terminal:
-                bar.start()
-
-        return advance
-
-    try:
-        yield begin
-    finally:
-        if bar.live.is_started:
-            bar.stop()
-
-
 def _inspect(args: Namespace) -> Exit:
     report = checkpoint.inspect(args.path)
     print(report.to_json() if args.json else report.to_text(None if args.all else 100))
@@ -104,8 +66,7 @@ def _verify(args: Namespace) -> Exit:
     codes, results = set(), []
     for path in args.paths:
         try:
-            with _meter("verifying") as meter:
-                result = checkpoint.verify(path, progress=meter)
+            result = checkpoint.verify(path, progress=True)
         except (CheckpointError, OSError) as error:
             code, message = _failure(error)
             status = "damaged" if code is Exit.DAMAGED else "unreadable"
@@ -136,10 +97,7 @@ def _recipe(args: Namespace) -> Recipe | None:
 
 def _convert(args: Namespace) -> Exit:
     options = {"dtype": args.dtype, "key": args.key, "max_shard_size": args.max_shard_size}
-    with _meter("converting") as meter:
-        written = checkpoint.convert(
-            args.source, args.target, quantize=_recipe(args), progress=meter, **options
-        )
+    written = checkpoint.convert(args.source, args.target, quantize=_recipe(args), progress=True, **options)
     report = checkpoint.inspect(written)
     if args.json:
         summary = {
@@ -155,9 +113,8 @@ def _convert(args: Namespace) -> Exit:
 
 def _diff(args: Namespace) -> Exit:
     options = {"rtol": args.rtol, "atol": args.atol, "ignore_dtype": args.ignore_dtype}
-    with _meter("comparing") as meter:
-        keys = args.first_key, args.second_key
-        found = checkpoint.diff(args.first, args.second, keys=keys, progress=meter, **options)
+    keys = args.first_key, args.second_key
+    found = checkpoint.diff(args.first, args.second, keys=keys, progress=True, **options)
     if args.json:
         _print_json({"same": not found, "differences": [dataclasses.asdict(each) for each in found]})
     else:

@@ -1,12 +1,9 @@
 """A rank's tree as the flat dict that torch.distributed.checkpoint saves, and what that leaves out."""
 
 import copy
-import io
-import pickle
 import tempfile
 import zlib
 from collections import OrderedDict
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,8 +17,9 @@ from torchstow.formats.pt import torchzip
 from torchstow.formats.sink import Sink
 from torchstow.index.blocks import as_buffer
 from torchstow.index.live import Describer
+from torchstow.index.nodes import class_name
 from torchstow.text import listing
-from torchstow.views.compacting import is_dense
+from torchstow.views.tensors import is_dense
 from torchstow.views.trees import ATOMS, MAX_DEPTH, KeyPath, dotted, too_deep, walk
 
 _SAMPLE = 4096  # elements of a shard that are enough to tell it from another tensor's
@@ -57,29 +55,15 @@ def _opened(node: Any) -> bool:
     return isinstance(node, dict) or (isinstance(node, tuple) and holds_dtensor(node))
 
 
-class _ShardFinder(pickle.Pickler):
-    found = False
-
-    def persistent_id(self, node: Any) -> int | None:
-        self.found |= is_dtensor(node)
-        return 0 if isinstance(node, torch.Tensor) else None
-
-
-def _archive(path: KeyPath, value: Any) -> bytes:
-    """A value as a checkpoint of its own."""
-    if type(value) not in ATOMS:
-        finder = _ShardFinder(io.BytesIO())
-        with suppress(Exception):  # the writer says why, below
-            finder.dump(value)
-        if finder.found:
-            what = f"a {type(value).__name__} with a DTensor inside"
-            raise cannot_hold(path, what, "Keep DTensors in dicts, lists and tuples.")
+def _archive(path: KeyPath, value: Any, lost: set[str]) -> bytes:
+    """A value as a checkpoint of its own. The classes that a load won't give back are added to ``lost``."""
     described = Describer().map(value)
     try:
         job = torchzip.prepare(described)
     except UnsupportedError:
         torchzip.prepare({dotted(path): described})  # the same refusal, with the value's name in it
         raise
+    lost |= job.lost
     with tempfile.SpooledTemporaryFile() as file:
         job.write(Sink(file))  # type: ignore[arg-type]
         file.seek(0)
@@ -97,6 +81,7 @@ class Flattened:
     def __init__(self, tree: Any, world_size: int) -> None:
         self.leaves: dict[str, torch.Tensor | bytes] = {}
         self.summary = Summary()
+        self.lost: set[str] = set()  # the classes that a load won't give back
         self._world_size = world_size
         self._first: dict[Any, str] = {}
         self.summary.outline = self._outline(tree, ())
@@ -106,6 +91,8 @@ class Flattened:
             raise too_deep()
         if not _opened(node):
             return self._leaf(node, path or ("tensor",))
+        if type(node) not in (dict, OrderedDict, list, tuple):
+            self.lost.add(class_name(type(node)))
         if not isinstance(node, dict):
             items = [self._outline(item, (*path, i if path else str(i))) for i, item in enumerate(node)]
             return items if isinstance(node, list) else tuple(items)
@@ -126,7 +113,7 @@ class Flattened:
         if is_dtensor(node) or (isinstance(node, torch.Tensor) and is_dense(node)):
             self.leaves[key], self.summary.entries[key] = node.detach(), self._entry(key, node)
         else:
-            data = self.leaves[key] = _archive(path, node)
+            data = self.leaves[key] = _archive(path, node, self.lost)
             self.summary.entries[key] = Entry((), False, key, (None, zlib.crc32(data)))
         return key
 

@@ -4,9 +4,7 @@ old one when every rank has finished. Importing this takes a second, so only suc
 import dataclasses
 import io
 import os
-import re
 import shutil
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,18 +20,12 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torchstow._private import dtensors as private
 from torchstow.distributed.collectives import portable, raise_from, together
 from torchstow.distributed.flattening import Agreed, Flattened, agree
-from torchstow.errors import TorchstowWarning, UnsupportedError
+from torchstow.errors import UnsupportedError, warn
 from torchstow.formats.dcp import trailer as trailer
 from torchstow.formats.dcp.metadata import METADATA
+from torchstow.formats.destinations import folder_for_ranks, is_from_ranks, warn_of_others
 from torchstow.storage import atomic
-from torchstow.storage.source import PathLike
 from torchstow.text import listing
-
-_MERGE = "Save to a folder, and merge that in one process with torchstow.convert."
-# What an earlier save to the folder wrote, on several ranks or in one process.
-_OLD = re.compile(
-    r"(__\d+)?\.metadata(\.tmp)?|__\d+_\d+\.distcp|model(-\d+-of-\d+\S*)?\.safetensors(\.index\.json)?"
-)
 
 
 class _Planner(dcp.DefaultSavePlanner):
@@ -107,28 +99,6 @@ class _Writer(dcp.FileSystemWriter):
         trailer.append(self._folder / METADATA, self._planner.agreed.outline, files)
 
 
-def _target(path: PathLike, max_shard_size: int | str | None) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"DTensors are saved to a folder, so it takes a path, not {type(path).__name__}.")
-    if not os.fspath(path):
-        raise ValueError("The path is empty. Name a folder.")
-    if max_shard_size is not None:
-        raise ValueError(f"With DTensors each rank writes one file, whatever max_shard_size is. {_MERGE}")
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    if target.suffix.lower() in (".safetensors", ".pt", ".pth", ".bin") and not target.is_dir():
-        raise UnsupportedError(f"{path} names one file, but no rank holds a whole DTensor. {_MERGE}")
-    if os.path.ismount(target) or Path.cwd().is_relative_to(target):
-        raise UnsupportedError(
-            f"{path} is the working directory, holds it, or is a mount point, so it can't be replaced as a "
-            "whole. Save to a folder inside it."
-        )
-    if hiding := [
-        name for name in ("pytorch_model.bin", "pytorch_model.bin.index.json") if (target / name).exists()
-    ]:
-        raise UnsupportedError(f"{path} holds another checkpoint, {listing(hiding)}. Save to another folder.")
-    return target
-
-
 def _link(source: Any, destination: Any) -> None:
     try:
         os.link(source, destination)
@@ -139,7 +109,7 @@ def _link(source: Any, destination: Any) -> None:
 def _keep_others(old: Path, new: Path) -> None:
     """Give the new folder whatever the old one holds beside its checkpoint, such as a config or logs."""
     for entry in old.iterdir() if old.is_dir() else ():
-        if _OLD.fullmatch(entry.name):
+        if is_from_ranks(entry.name):
             continue
         if entry.is_symlink():
             (new / entry.name).symlink_to(os.readlink(entry))
@@ -149,21 +119,22 @@ def _keep_others(old: Path, new: Path) -> None:
             _link(entry, new / entry.name)
 
 
-def save(state: Callable[[], Any], path: PathLike, max_shard_size: int | str | None) -> None:
-    """Called on every rank. ``state`` gives the rank's tree."""
+def save(state: Callable[[], Any], path: Any, max_shard_size: int | str | None) -> set[str]:
+    """Called on every rank, with a function that gives its tree. Returns the classes that a load loses."""
     if not dist.is_initialized():
         raise UnsupportedError("The ranks save DTensors together. Save before destroy_process_group().")
     first = dist.get_rank() == 0
     with ExitStack() as replacing:
         names: list[Any] = [None, None]
         with together():
-            target = _target(path, max_shard_size)
+            target = folder_for_ranks(path, max_shard_size)
             flat = Flattened(state(), dist.get_world_size())
             if first:
                 target.parent.mkdir(parents=True, exist_ok=True)
-                names = [target.name, replacing.enter_context(atomic.replace_folder(target)).name]
+                new = replacing.enter_context(atomic.replace_folder(target))
+                names = [target.name, new.relative_to(target.parent)]
         dist.broadcast_object_list(names, src=0)
-        staging = target.with_name(names[1])
+        staging = target.parent / names[1]
         with together():
             if target.name != names[0] or not staging.is_dir():
                 raise UnsupportedError(
@@ -184,10 +155,11 @@ def save(state: Callable[[], Any], path: PathLike, max_shard_size: int | str | N
             if first:
                 _keep_others(target, staging)
                 replacing.close()
+    if first:
+        warn_of_others(target)
     if first and planner.agreed.unequal:
-        warnings.warn(
+        warn(
             f"The ranks have different values for {listing(planner.agreed.unequal)}, and those of the lowest "
-            "rank were saved. To keep every rank's, put the rank in the key.",
-            TorchstowWarning,
-            stacklevel=3,
+            "rank were saved. To keep every rank's, put the rank in the key."
         )
+    return flat.lost

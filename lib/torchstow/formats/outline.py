@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 
-from torchstow.errors import UnsupportedError
+from torchstow.errors import UnsupportedError, damaged
 from torchstow.formats.pickle.pickler import cannot_hold, refuse_foreign
 from torchstow.index.dtypes import BY_NAME
 from torchstow.index.live import settable
-from torchstow.index.nodes import Foreign, is_tensor
-from torchstow.storage.source import damaged
+from torchstow.index.nodes import Foreign, class_name, is_tensor
 from torchstow.text import listing
 from torchstow.views.trees import MAX_DEPTH, KeyPath, dotted, too_deep, walk
 
@@ -58,17 +57,21 @@ def is_flat(tree: Any) -> bool:
     )
 
 
-def split(tree: Any, where: KeyPath = ()) -> tuple[Any, dict[str, Any]]:
-    """The description, and the tensors by name. ``where`` is only for messages."""
+def split(tree: Any, where: KeyPath = ()) -> tuple[Any, dict[str, Any], set[str]]:
+    """The description, the tensors by name, and the subclasses that are described as their base class.
+
+    ``where`` is only for messages.
+    """
     for _ in walk(tree, is_tensor):  # refuses a tree that is too deep or repeats itself too much
         pass
     splitter = _Splitter(where)
-    return splitter.encode(tree, ()), splitter.tensors
+    return splitter.encode(tree, ()), splitter.tensors, splitter.lost
 
 
 class _Splitter:
     def __init__(self, where: KeyPath) -> None:
         self.tensors: dict[str, Any] = {}
+        self.lost: set[str] = set()
         self._where = where
         self._above: set[int] = set()
 
@@ -79,8 +82,12 @@ class _Splitter:
             while name in self.tensors or name == _RESERVED:  # {"a.b": x, "a": {"b": y}}
                 name += f"~{len(self.tensors)}"
             self.tensors[name] = node
+            if node.traits.subclass:
+                self.lost.add(class_name(node.traits.subclass))
             return {"tensor": name}
         if isinstance(node, float):  # NumPy's float64 is one
+            if kind is not float and kind.__module__ != "numpy":
+                self.lost.add(class_name(kind))
             return float(node) if math.isfinite(node) else {"float": str(float(node))}
         if node is None or kind in (str, int, bool, torch.torch_version.TorchVersion):
             return node
@@ -106,8 +113,10 @@ class _Splitter:
             items = [self.encode(item, (*path, i)) for i, item in enumerate(ordered)]
             return items if kind is list else {_TAGS[kind]: items}
         if not isinstance(node, dict):
-            what = f"a {kind.__module__}.{kind.__qualname__}, which this format can't hold"
+            what = f"a {class_name(kind)}, which this format can't hold"
             raise cannot_hold((*self._where, *path), what, USE_ZIP)
+        if kind not in _MAPPINGS.values():
+            self.lost.add(class_name(kind))
         pairs = []
         for key, value in node.items():
             pair = [self.encode(key, path), self.encode(value, (*path, key))]

@@ -5,7 +5,7 @@ format is read and written here, and tested against the library. What the format
 metadata strings, which other readers ignore:
 
 ``torchstow``
-    JSON. ``version``; ``tree`` (see ``skeleton``), unless it is a flat dict; ``views``, for each tensor
+    JSON. ``version``; ``tree`` (see ``outline``), unless it is a flat dict; ``views``, for each tensor
     that lies inside another entry; ``buffers``, the entries that exist only to be viewed; ``traits``.
 ``torchstow.crc32``
     Eight hex digits for the header's meaning, then eight for each entry, in order of name.
@@ -15,28 +15,34 @@ import dataclasses
 import json
 import struct
 import zlib
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
-from torchstow.errors import UnsupportedError
+from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, damaged
 from torchstow.formats import outline
 from torchstow.formats.pickle.pickler import cannot_hold
 from torchstow.formats.sink import Prepared, Sink
 from torchstow.index import limits
 from torchstow.index.blocks import Block, FileBlock
+from torchstow.index.contents import Index
 from torchstow.index.dtypes import SAFETENSORS
 from torchstow.index.live import read_tensor
-from torchstow.index.nodes import PLAIN, Index, Stored, Traits, geometry, is_count, with_traits
+from torchstow.index.nodes import PLAIN, Stored, Traits, geometry, is_count, with_traits
 from torchstow.index.repacking import pack
-from torchstow.storage.source import Source, damaged
+from torchstow.storage.source import Source
 from torchstow.views.trees import map_tree
 
 _LAYOUT, _CHECKSUMS = "torchstow", "torchstow.crc32"
 _CODES = {dtype: code for code, dtype in SAFETENSORS.items()}
 _FLAGS = ("requires_grad", "parameter", "conj", "neg")
 _ALIGNMENT = 64
+_IF_EDITED = (
+    "If another program edited it on purpose and kept Torchstow's metadata, read it with "
+    "safetensors.torch.load_file, and save that again."
+)
 
 to_json = partial(json.dumps, separators=(",", ":"))
 
@@ -94,7 +100,6 @@ def _view(name: str, base: Stored, place: dict[str, Any]) -> Stored:
 
 
 def _restore(entries: dict[str, Stored], layout: dict[str, Any]) -> Any:
-    outline.check_version(layout.get("version"))
     views, buffers = layout.get("views", {}), set(layout.get("buffers", ()))
     tensors = {name: entry for name, entry in entries.items() if name not in buffers}
     for name, place in views.items():
@@ -123,26 +128,42 @@ def read(source: Source) -> Index:
     blocks: dict[str, Any] = {name: entry.block for name, entry in entries.items()}
     index = Index("safetensors", entries, [source], list(blocks.values()), metadata=metadata)
     index.listed = blocks.keys()
+    # Another program orders the metadata by chance, and aligns the data less.
+    rewritten = list(metadata)[:2] != [_CHECKSUMS, _LAYOUT] or (8 + size) % _ALIGNMENT != 0
     layout, checksums = metadata.pop(_LAYOUT, None), metadata.pop(_CHECKSUMS, None)
     if layout is None and checksums is None:
         return index
     if layout is None or checksums is None:
         raise damaged("half of its Torchstow metadata is missing")
     parsed = json.loads(layout)
-    index.tree = _restore(entries, parsed)
-    index.listed = blocks.keys() - set(parsed.get("buffers", ()))
+    outline.check_version(parsed.get("version"))
+    index.listed, index.remedy = blocks.keys() - set(parsed.get("buffers", ())), f"{REFETCH} {_IF_EDITED}"
     crcs = struct.unpack(f">{len(checksums) // 8}I", bytes.fromhex(checksums))
-    for name, crc in zip(sorted(blocks), crcs[1:], strict=False):
-        blocks[name].crc = crc
-
-    def audit() -> None:
-        if len(crcs) != len(blocks) + 1 or crcs[0] != _meaning(header, layout):
-            raise damaged(
-                "its header fails its checksum (or another program edited it and kept our metadata)"
-            )
-
-    index.audits.append(audit)
+    if len(crcs) == len(blocks) + 1 and crcs[0] == _meaning(header, layout):
+        index.tree = _restore(entries, parsed)
+        for name, crc in zip(sorted(blocks), crcs[1:], strict=True):
+            blocks[name].crc = crc
+    elif rewritten:
+        index.tree = _restore_edited(entries, parsed)
+        index.warnings.append(
+            "Another program edited it and kept Torchstow's checksums, which no longer apply. It was read "
+            "without them. Convert it once to renew them."
+        )
+    else:
+        raise DamagedFileError(f"The file is damaged: its header fails its checksum. {index.remedy}")
     return index
+
+
+def _restore_edited(entries: dict[str, Stored], layout: dict[str, Any]) -> Any:
+    """The tree, if our metadata still describes the entries that another program has left."""
+    with suppress(DamagedFileError, KeyError):
+        views = [place for place in layout.get("views", {}).values() if type(place) is dict]
+        if all(entries[place["of"]].dtype == SAFETENSORS[place["dtype"]] for place in views):
+            return _restore(entries, layout)
+    raise UnsupportedError(
+        "Another program edited it and kept Torchstow's metadata, which no longer describes its tensors. "
+        "Read them with safetensors.torch.load_file, and save that again."
+    )
 
 
 def _resolved(node: Any) -> Any:
@@ -160,7 +181,7 @@ def _check(name: str, node: Any) -> None:
         what = f"a {node.kind} tensor" if node.kind != "storage" else "a bare storage"
     elif node.dtype not in _CODES or (node.dtype is torch.float4_e2m1fn_x2 and not node.shape):
         what = f"of dtype {node.dtype}"
-    elif node.traits.subclass:
+    elif node.traits.subclass and not node.traits.parameter:
         what = f"a {node.traits.subclass.__name__}"
     elif not name.isascii() and name != name.encode(errors="replace").decode():
         what = "named in invalid Unicode"
@@ -172,7 +193,7 @@ def _check(name: str, node: Any) -> None:
 def _traits(name: str, traits: Traits) -> dict[str, Any]:
     encoded: dict[str, Any] = {flag: True for flag in _FLAGS if getattr(traits, flag)}
     if traits.attributes:
-        encoded["attributes"], inner = outline.split(traits.attributes, (name,))
+        encoded["attributes"], inner, _ = outline.split(traits.attributes, (name,))
         if inner:
             raise cannot_hold((name,), "a tensor with tensors as attributes", outline.USE_ZIP)
     return encoded
@@ -213,7 +234,7 @@ def _arrange(tensors: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, A
 
 
 def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
-    description, tensors = outline.split(tree)
+    description, tensors, lost = outline.split(tree)
     limits.check("The number of tensors", len(tensors), limits.MAX_TENSORS)
     for name, node in tensors.items():
         _check(name, node)
@@ -252,7 +273,7 @@ def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
         sink.file.seek(8 + header.index(b'":"') + 3)
         sink.file.write(struct.pack(f">{len(sums)}I", *sums).hex().encode())
 
-    return Prepared(total, write, [name for name in tensors if name in entries])
+    return Prepared(total, write, [name for name in tensors if name in entries], lost)
 
 
 def _unshared_signs(tensors: dict[str, Stored]) -> dict[str, Stored]:

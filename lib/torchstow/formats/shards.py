@@ -1,37 +1,33 @@
 """Sharded checkpoints as the Hugging Face Hub has them: flat files, and a JSON index of keys to files.
 
-Replacing the index is what replaces the set, so no shard that the index in place names is ever changed.
+Beside the Hub's fields, an index of ours has ``torchstow`` (the version, the tree's outline, and a
+fingerprint of each shard's data) and ``torchstow.crc32``, a checksum of that and of the keys.
 """
 
 import json
-import os
 import re
-import secrets
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, damaged
 from torchstow.formats import outline
-from torchstow.formats.sink import Prepared, Progress, Sink
+from torchstow.formats.sink import Prepared, fingerprint
 from torchstow.index import limits
 from torchstow.index.blocks import Block
-from torchstow.index.nodes import Index, Stored
+from torchstow.index.contents import Index
+from torchstow.index.nodes import Stored
 from torchstow.index.repacking import pack
-from torchstow.storage import atomic
-from torchstow.storage.source import REFETCH, Source, damaged
+from torchstow.storage.locations import Location, names_in
+from torchstow.storage.source import Source, spare_descriptors
 from torchstow.text import listing
 from torchstow.views.trees import collect
 
-INDEX_SUFFIX = ".index.json"
 _OURS = "torchstow"
-
-
-def index_of(path: Path) -> Path:
-    return path.with_name(path.name + INDEX_SUFFIX)
+_MIXED = f"The index and the shards are from different saves. {REFETCH}"
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,88 +55,112 @@ def _parse(source: Source) -> dict[str, Any]:
     return document
 
 
-def _shard_path(folder: Path, key: str, name: Any) -> Path:
+def _shard_path(folder: Location, key: str, name: Any) -> Location:
     relative = PurePosixPath(name.replace("\\", "/")) if isinstance(name, str) else PurePosixPath()
     if not relative.parts or relative.is_absolute() or ".." in relative.parts or "\0" in name:
         raise DamagedFileError(
             f"It puts {key!r} in {name!r}, which is not a file inside its folder. Correct the index."
         )
-    if not (folder / relative).is_file():
+    if not (path := folder / str(relative)).is_file():
         raise DamagedFileError(
             f"It puts {key!r} in the shard {name!r}, which is missing. Download or copy that shard too."
         )
-    return folder / relative
+    return path
 
 
-def _forgotten(named: Collection[Path]) -> list[Path]:
+def _forgotten(named: Collection[Location]) -> list[Location]:
     """Files that are numbered as shards of the same set, but that the index never mentions."""
     first = next(iter(named))
     numbered = re.fullmatch(r"(.*-)\d+(-of-\d+.*)", first.name)
     if not numbered:
         return []
     pattern = re.compile(re.escape(numbered[1]) + r"\d+" + re.escape(numbered[2]))
-    return sorted(
-        path for path in first.parent.iterdir() if pattern.fullmatch(path.name) and path not in named
-    )
+    siblings = [first.with_name(name) for name in names_in(first.parent) if pattern.fullmatch(name)]
+    return [path for path in siblings if path not in named]
 
 
 def _checksum(keys: Any, tree: Any) -> int:
     return zlib.crc32(json.dumps([sorted(keys), tree], sort_keys=True).encode())
 
 
-def read(source: Source, open_file: Callable[[Path], Index]) -> Index:
-    document = _parse(source)
-    if not document["weight_map"]:
-        raise damaged("the shard index lists no tensors")
-    if not os.path.isfile(source.name):
-        raise UnsupportedError("It is a shard index, which needs the files beside it. Give its path instead.")
-    weight_map, folder = document["weight_map"], Path(source.name).parent
-    paths: dict[Any, Path] = {}
-    wanted: dict[Path, list[str]] = {}
+def _keys_by_shard(weight_map: dict[str, Any], folder: Location) -> dict[Location, list[str]]:
+    paths: dict[Any, Location] = {}
+    wanted: dict[Location, list[str]] = {}
     for key, name in weight_map.items():
         if not isinstance(name, str) or name not in paths:
             paths[name] = _shard_path(folder, key, name)
         wanted.setdefault(paths[name], []).append(key)
-    for path in _forgotten(wanted.keys()):
-        with open_file(path) as shard:
-            _check_shard(shard, path.name, [], {})
-    tensors: dict[str, Any] = {}
-    index = Index("sharded", tensors, [source], [])
+    return wanted | {path: [] for path in _forgotten(wanted.keys())}
+
+
+def read(source: Source, read_shard: Callable[[Location], Index]) -> Index:
+    document = _parse(source)
+    if not document["weight_map"]:
+        raise damaged("the shard index lists no tensors")
+    if source.location is None and not Path(source.name).is_file():
+        raise UnsupportedError("It is a shard index, which needs the files beside it. Give its path instead.")
+    folder = (source.location or Path(source.name)).parent
+    index = Index("sharded", {}, [source], [])
+    shards: dict[str, Index] = {}
+    absent: dict[str, str] = {}  # keys that the index lists and their shard lacks, with that shard's name
+    unlisted: dict[str, str] = {}  # the reverse
     with ExitStack() as on_failure:
-        for path, keys in wanted.items():
-            shard = on_failure.enter_context(open_file(path))
-            _check_shard(shard, path.name, keys, tensors)
-            tensors.update(shard.tree)
-            index.format = f"sharded {shard.format}"
-            for field in ("sources", "blocks", "foreign", "notes", "audits", "guards"):
-                getattr(index, field).extend(getattr(shard, field))
-            index.metadata |= shard.metadata
-            if hasattr(shard.tree, "_metadata"):
-                index.tree = index.tree if index.tree is not tensors else OrderedDict()
-                vars(index.tree).update(vars(shard.tree))
-        index.tree.update(tensors)
-        index.foreign = sorted(set(index.foreign))
-        _restore(index, document, tensors)
+        for path, keys in _keys_by_shard(document["weight_map"], folder).items():
+            shard = shards[str(path)] = on_failure.enter_context(read_shard(path))
+            spare_descriptors(shard.sources[0], len(shards))
+            if not isinstance(shard.tree, dict):
+                raise DamagedFileError(f"The shard {path.name!r} holds no dict of tensors. {_MIXED}")
+            if twice := [key for key in shard.tree if key in index.tree]:
+                raise _disagreement({}, dict.fromkeys(twice, path.name))
+            visible, listed = shard.tree if shard.listed is None else shard.listed, set(keys)
+            absent |= {key: path.name for key in keys if key not in shard.tree}
+            unlisted |= {key: path.name for key in shard.tree if key in visible and key not in listed}
+            _merge(index, shard)
+        index.warnings += _index_warnings(absent, unlisted, index.tree)
+        _restore(index, document, shards)
         on_failure.pop_all()
     return index
 
 
-def _check_shard(shard: Index, name: str, keys: list[str], earlier: dict[str, Any]) -> None:
-    remedy = f"The index and the shards are from different saves. {REFETCH}"
-    held = shard.tree if isinstance(shard.tree, dict) else {}
-    if missing := [key for key in keys if key not in held]:
-        raise DamagedFileError(
-            f"It puts {listing(missing)} in the shard {name!r}, which lacks them. {remedy}"
-        )
-    listed = set(keys)
-    visible = held if shard.listed is None else shard.listed
-    if extra := [key for key in held if key in earlier or (key in visible and key not in listed)]:
-        raise DamagedFileError(
-            f"The shard {name!r} holds {listing(extra)}, but the index disagrees. {remedy}"
-        )
+def _merge(index: Index, shard: Index) -> None:
+    if hasattr(shard.tree, "_metadata"):
+        index.tree = index.tree if isinstance(index.tree, OrderedDict) else OrderedDict(index.tree)
+        vars(index.tree).update(vars(shard.tree))
+    index.tree.update(shard.tree)
+    index.format, index.remedy = f"sharded {shard.format}", shard.remedy
+    for field in ("sources", "blocks", "notes", "warnings", "full_checks", "use_checks"):
+        getattr(index, field).extend(getattr(shard, field))
+    index.foreign = sorted({*index.foreign, *shard.foreign})
+    index.metadata |= shard.metadata
+    index.simplified |= shard.simplified
 
 
-def _restore(index: Index, document: dict[str, Any], tensors: dict[str, Any]) -> None:
+def _disagreement(absent: dict[str, str], unlisted: dict[str, str]) -> DamagedFileError:
+    if absent:
+        shard = next(iter(absent.values()))
+        keys = listing(key for key in absent if absent[key] == shard)
+        return DamagedFileError(f"It puts {keys} in the shard {shard!r}, which lacks them. {_MIXED}")
+    shard = next(iter(unlisted.values()))
+    return DamagedFileError(
+        f"The shard {shard!r} holds {listing(unlisted)}, but the index disagrees. {_MIXED}"
+    )
+
+
+def _index_warnings(absent: dict[str, str], unlisted: dict[str, str], held: Collection[str]) -> list[str]:
+    """Writers disagree on whether an index lists a tied key. Keys that moved or were renamed are damage."""
+    if absent and (unlisted or any(key in held for key in absent)):
+        raise _disagreement(absent, unlisted)
+    if absent:
+        return [
+            f"Its index lists {listing(absent)}, which no shard holds, so the result lacks them. That is "
+            "harmless for a key that the model ties to another. Otherwise, download or copy it again."
+        ]
+    return [f"Its index omits {listing(unlisted)}, which the shards hold. They were read too."] * bool(
+        unlisted
+    )
+
+
+def _restore(index: Index, document: dict[str, Any], shards: dict[str, Index]) -> None:
     # Beside "metadata", not in it, where transformers adds entries of its own and passes them on.
     ours, checksum = document.get(_OURS), document.get(f"{_OURS}.crc32")
     if ours is None and checksum is None:
@@ -148,16 +168,20 @@ def _restore(index: Index, document: dict[str, Any], tensors: dict[str, Any]) ->
     if ours is None or checksum is None:
         raise damaged("half of its Torchstow metadata is missing")
     outline.check_version(ours["version"])
-    index.tree = outline.join(ours["tree"], tensors)
+    on_purpose = f"If it was edited on purpose, delete the index's two {_OURS!r} entries."
+    if checksum != _checksum(index.tree, ours):
+        raise DamagedFileError(
+            f"The file is damaged: the shard index, or the shards' keys, fail its checksum. "
+            f"{REFETCH} {on_purpose}"
+        )
+    for name, shard in shards.items() if "shards" in ours else ():  # the first release wrote none
+        checksums: list[Any] = [block.crc for block in shard.blocks]
+        if None not in checksums and fingerprint(checksums) not in ours["shards"]:
+            raise DamagedFileError(f"The shard {name} is not the one that was saved. {_MIXED} {on_purpose}")
+    index.tree = outline.join(ours["tree"], index.tree)
 
-    def audit() -> None:
-        if checksum != _checksum(tensors, ours):
-            raise damaged("the shard index fails its checksum")
 
-    index.audits.append(audit)
-
-
-def divide(tensors: dict[str, Any], most: int) -> list[dict[str, Any]]:
+def divide(tensors: dict[str, Any], most: int | None) -> list[dict[str, Any]]:
     """Fill shards in order. Tensors that overlap stay together; one that is too large goes alone."""
     shards: list[dict[str, Any]] = [{}]
     homes: dict[Block, dict[str, Any]] = {}
@@ -167,7 +191,7 @@ def divide(tensors: dict[str, Any], most: int) -> list[dict[str, Any]]:
         home = next((homes[block] for block in blocks if block in homes), None)
         if home is None:
             nbytes = sum(block.nbytes for block in blocks)
-            if size and size + nbytes > most:
+            if most and size and size + nbytes > most:
                 shards.append({})
                 size = 0
             home, size = shards[-1], size + nbytes
@@ -176,79 +200,29 @@ def divide(tensors: dict[str, Any], most: int) -> list[dict[str, Any]]:
     return shards
 
 
-class ShardedSave:
+class ShardPlan:
     """Everything about a sharded save that can be settled, or refused, before a file is touched."""
 
-    def __init__(self, tree: Any, most: int, prepare: Callable[[Any], Prepared]) -> None:
-        description, tensors = outline.split(tree)
-        self._shards = divide(pack(tensors), most)
+    def __init__(self, tree: Any, most: int | None, prepare: Callable[[Any], Prepared]) -> None:
+        self._outline, self._tensors, lost = outline.split(tree)
+        self._shards = divide(pack(self._tensors), most)
         self.files = [prepare(shard) for shard in self._shards]
         self.nbytes = sum(file.nbytes for file in self.files)
-        self._ours = {"version": outline.VERSION, "tree": description}
-        self._checksum = _checksum(tensors, self._ours)
+        self.lost = lost.union(*(file.lost for file in self.files))
+        if not self._tensors and most is None:
+            raise UnsupportedError("There are no tensors for an index to list. Save to a single file.")
 
-    def _index(self, names: list[str]) -> bytes:
+    def index(self, names: list[str], fingerprints: list[int]) -> bytes:
+        """The index of the shards, once they are written under these names."""
         weight_map = {
             key: name
             for name, file, shard in zip(names, self.files, self._shards, strict=True)
             for key in file.listed or shard  # a shard of views alone must still be named
         }
         document = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+        ours = {"version": outline.VERSION, "tree": self._outline, "shards": fingerprints}
         # One line each for ours, so that the part people read stays readable.
-        ours = f',\n  "{_OURS}": {json.dumps(self._ours)},\n  "{_OURS}.crc32": {self._checksum}\n}}\n'
-        return (json.dumps(document, indent=2).removesuffix("\n}") + ours).encode()
-
-    def _commit(self, path: Path, names: list[str], stage: Path) -> None:
-        # A link in the index's place is replaced, not followed: shards are found beside the index.
-        new = stage / "index"
-        new.write_bytes(self._index(names))
-        atomic.inherit(new, index_of(path) if index_of(path).exists() else path)
-        atomic.sync(new)
-        atomic.sync(path.parent)
-        os.replace(new, index_of(path))
-        atomic.sync(path.parent)
-
-    def write(self, path: Path, progress: Progress | None) -> None:
-        folder, count = path.parent, len(self.files)
-        stems = [f"{path.stem}-{i:05}-of-{count:05}" for i in range(1, count + 1)]
-        final = [stem + path.suffix for stem in stems]
-        for target in (path, index_of(path), *(folder / name for name in final)):
-            atomic.check_replaceable(target)
-        with atomic.staging(path, folder=True) as stage:
-            for name, prepared in zip(final, self.files, strict=True):
-                with open(stage / name, "wb", buffering=atomic.BUFFER) as file:
-                    atomic.inherit(stage / name, index_of(path) if index_of(path).exists() else path)
-                    prepared.write(Sink(file, progress))
-                atomic.sync(stage / name)
-            with atomic.locked(folder):
-                names = final
-                if any(os.path.lexists(folder / name) for name in final):
-                    token = secrets.token_hex(4)
-                    names = [f"{stem}.{token}{path.suffix}" for stem in stems]
-                for staged, name in zip(final, names, strict=True):
-                    os.replace(stage / staged, folder / name)
-                self._commit(path, names, stage)
-                path.unlink(missing_ok=True)  # a single file of that name would hide the index
-                if names != final and _relink(folder, names, final, stage):
-                    self._commit(path, names := final, stage)
-                remove_shards(path, keep=names)
-                atomic.sync(folder)
-
-
-def _relink(folder: Path, interim: list[str], final: list[str], stage: Path) -> bool:
-    """Give the shards their usual names too, now that the old set is out of use."""
-    try:
-        for old, new in zip(interim, final, strict=True):
-            os.link(folder / old, stage / new)
-            os.replace(stage / new, folder / new)
-    except OSError:  # no hard links here; the interim names serve as well
-        return False
-    return True
-
-
-def remove_shards(path: Path, keep: list[str]) -> None:
-    """Remove the shards of earlier saves to ``path``."""
-    pattern = re.escape(path.stem) + r"-\d{5,}-of-\d{5,}(\.[0-9a-f]{8})?" + re.escape(path.suffix)
-    for name in set(filter(re.compile(pattern).fullmatch, os.listdir(path.parent))).difference(keep):
-        with suppress(OSError):
-            (path.parent / name).unlink()
+        tail = (
+            f',\n  "{_OURS}": {json.dumps(ours)},\n  "{_OURS}.crc32": {_checksum(self._tensors, ours)}\n}}\n'
+        )
+        return (json.dumps(document, indent=2).removesuffix("\n}") + tail).encode()

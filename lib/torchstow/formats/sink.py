@@ -1,22 +1,31 @@
 """Writing blocks to a file, with their checksums."""
 
 import os
+import struct
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from torchstow.index.blocks import Block
-
-Progress = Callable[[int], Any]  # told each further count of bytes done
+from torchstow.progress import Progress, silent
 
 _PIECE = 512 << 10  # still in the CPU's cache when it is written, after its checksum
 _WRITEBACK = 8 << 20
 
 
+def fingerprint(checksums: list[int]) -> int:
+    """One number for all the tensor data of a file, from its blocks' checksums in any order."""
+    return zlib.crc32(struct.pack(f"<{len(checksums)}I", *sorted(checksums)))
+
+
 class Sink:
-    def __init__(self, file: BinaryIO, progress: Progress | None = None) -> None:
+    def __init__(self, file: BinaryIO, progress: Progress = silent) -> None:
         self.file, self._progress = file, progress
         self._pending = 0
+        self._checksums: list[int] = []
+
+    def fingerprint(self) -> int:
+        return fingerprint(self._checksums)
 
     def write_block(self, block: Block) -> int:
         """Write at the current position, and return the CRC-32."""
@@ -28,11 +37,11 @@ class Sink:
                 crc = zlib.crc32(piece, crc)
                 self.file.write(piece)
                 self._wrote(len(piece))
+        self._checksums.append(crc)
         return crc
 
     def _wrote(self, count: int) -> None:
-        if self._progress:
-            self._progress(count)
+        self._progress(count)
         self._pending += count
         if self._pending >= _WRITEBACK and hasattr(os, "posix_fadvise"):
             # On pages that are still dirty this only starts the disk, so the final fsync has little left.
@@ -47,3 +56,4 @@ class Prepared(NamedTuple):
     nbytes: int  # of tensor data
     write: Callable[[Sink], None]
     listed: list[str]  # of a flat dict, the keys that other programs will find
+    lost: set[str]  # the classes that a load will not give back

@@ -1,12 +1,9 @@
-"""What a file is, by its first bytes; and for those that are no checkpoint, what to do instead."""
+"""For a file that is no checkpoint: what it is, by its first bytes, and what to do instead."""
 
 import re
 
-from torchstow.errors import DamagedFileError, UnsupportedError
-from torchstow.formats.pt.legacy import MAGIC
-from torchstow.storage.source import REFETCH, Source, truncated
+from torchstow.errors import REFETCH, CheckpointError, DamagedFileError, UnsupportedError, truncated
 
-_LEGACY_MAGIC = (b"\x8a\x0a" + MAGIC.to_bytes(10, "little"), str(MAGIC).encode())
 _UNPACK = "Unpack it, and open the checkpoint inside."
 _WEIGHTS = "Look for a .safetensors or .pt file of the same model."
 
@@ -52,35 +49,23 @@ _OTHERS: list[tuple[bytes, str]] = [
 ]
 
 
-def sniff(source: Source) -> str:
-    """Return "zip", "legacy", "safetensors" or "json", or say what else the file is."""
-    head = source.read(0, min(source.size, 2048))
-    if not head and source.start:
-        raise UnsupportedError("The open file is at its end, so it reads as empty. Call seek(0) first.")
+def refusal(head: bytes, position: int) -> CheckpointError:
+    """Say what a file is that begins with ``head``, which was read at ``position``."""
+    if not head and position:
+        return UnsupportedError("The open file is at its end, so it reads as empty. Call seek(0) first.")
     if not head:
-        raise DamagedFileError(f"The file is empty: a save or a download stopped at its start. {REFETCH}")
-    # A header's length can begin with any bytes, so safetensors goes first: no other has zeros and "{" here.
-    if head[4:8] == bytes(4) and re.match(rb"\s*\{\s*(\"|\}|$)", head[8:]):
-        return "safetensors"
-    if head.startswith((b"PK\3\4", b"PK\5\6")):
-        return "zip"
-    if any(magic in head[:32] for magic in _LEGACY_MAGIC):
-        return "legacy"
-    if re.match(
-        rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]{0,64}((//|```).*\s*)?\{[\s\0]*(\"|\}|'|/|$)", head
-    ):
-        return "json"
+        return DamagedFileError(f"The file is empty: a save or a download stopped at its start. {REFETCH}")
     if len(head) < 4 or (len(head) < 16 and not head.decode("latin-1").strip().isprintable()):
-        raise truncated(f"it has only {len(head)} bytes")
+        return truncated(f"it has only {len(head)} bytes")
     for pattern, verdict in _OTHERS:
         if re.match(pattern, head, re.DOTALL):
-            raise UnsupportedError(f"The file is {verdict}")
+            return UnsupportedError(f"The file is {verdict}")
     if not head.strip(b"\0"):
-        raise DamagedFileError(f"The file begins with zeros, as an incomplete download does. {REFETCH}")
+        return DamagedFileError(f"The file begins with zeros, as an incomplete download does. {REFETCH}")
     text = head[:80].decode(errors="replace")
     if "".join(text[:-3].split()).isprintable() and "\ufffd" not in text[:-3]:
-        raise UnsupportedError(f"The file is text, not a PyTorch checkpoint: it begins {text!r}. {REFETCH}")
-    raise UnsupportedError(
+        return UnsupportedError(f"The file is text, not a PyTorch checkpoint: it begins {text!r}. {REFETCH}")
+    return UnsupportedError(
         f"The file is not a PyTorch or safetensors checkpoint, or its start is damaged: it begins "
         f"{head[:12]!r}. {REFETCH}"
     )

@@ -3,13 +3,13 @@
 import ctypes
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 
-from torchstow.errors import DamagedFileError
-from torchstow.storage.source import REFETCH, Source
-from torchstow.views.compacting import storage_bytes
+from torchstow.errors import REFETCH, DamagedFileError
+from torchstow.progress import Progress, silent
+from torchstow.storage.source import Range, Source
+from torchstow.views.tensors import storage_bytes
 
 CHUNK = 4 << 20
 _SMALL = 64 << 10
@@ -71,8 +71,13 @@ class FileBlock(Block):
 
     @property
     def mappable(self) -> bool:
-        aligned = (self.source.start + self.offset) % self.width == 0
-        return aligned and self.deflated is None and self.swap == 1
+        if self.source.remote or self.deflated is not None or self.swap > 1:
+            return False
+        return (self.source.start + self.offset) % self.width == 0
+
+    def extent(self) -> Range:
+        """The stretch of the file that reading this block will ask for."""
+        return self.offset, self.nbytes if self.deflated is None else self.deflated
 
     def map(self, dtype: torch.dtype) -> torch.Tensor | None:
         count, rest = divmod(self.nbytes, dtype.itemsize)
@@ -107,11 +112,20 @@ class FileBlock(Block):
     def pieces(self) -> Iterable[bytes | memoryview]:
         return self.chunks() if self.swap == 1 else super().pieces()  # copied through, however large
 
-    def check(self, progress: Callable[[int], Any] = lambda count: None) -> None:
+    def check(self, progress: Progress = silent) -> None:
         """Compare the bytes with the checksum, in constant memory."""
         if not self.checked and (self.crc is not None or self.deflated is not None):
             for chunk in self.chunks():
                 progress(len(chunk))
+
+    def check_mapped(self) -> None:
+        """The same through the mapping, so that bytes which are used from there are fetched only once."""
+        mapping = self.source.mapping() if self.mappable else None
+        if mapping is None:
+            self.check()
+        elif not self.checked and self.crc is not None:
+            start = self.source.start + self.offset
+            self._compare(zlib.crc32(mapping[start : start + self.nbytes]))
 
     def chunks(self) -> Iterator[bytes]:
         """All the bytes in order. The checksum is compared after the last."""
@@ -143,6 +157,13 @@ class FileBlock(Block):
                     yield chunk
         except zlib.error:
             raise ChecksumError(self) from None
+
+
+def blocks_by_source(blocks: Iterable[FileBlock]) -> dict[Source, list[FileBlock]]:
+    grouped: dict[Source, list[FileBlock]] = {}
+    for block in blocks:
+        grouped.setdefault(block.source, []).append(block)
+    return grouped
 
 
 class MemoryBlock(Block):

@@ -14,17 +14,19 @@ storage    its elements, and whether it is typed
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchstow._private import serialization as private
+from torchstow.errors import damaged
 from torchstow.index.dtypes import QUANTIZED
 from torchstow.index.nodes import Composite, geometry
-from torchstow.storage.source import damaged
-from torchstow.views.compacting import storage_bytes
+from torchstow.views.tensors import storage_bytes
 
-STORAGES = (torch.UntypedStorage, torch.storage.TypedStorage)
+# PyTorch means to remove TypedStorage.
+STORAGES = (torch.UntypedStorage, getattr(torch.storage, "TypedStorage", torch.UntypedStorage))
 
 
 def take_apart(tensor: Any) -> Composite | None:
@@ -92,7 +94,20 @@ def _sparse(node: Composite, layout: torch.layout, *parts: Any) -> torch.Tensor:
         where, values, coalesced = parts
         return torch.sparse_coo_tensor(where, values, node.shape, is_coalesced=coalesced, **options)
     compressed, plain, values = parts
-    return torch.sparse_compressed_tensor(compressed, plain, values, node.shape, layout=layout, **options)
+    build: Any = partial(torch.sparse_compressed_tensor, size=node.shape, layout=layout, **options)
+    try:
+        return build(compressed, plain, values)
+    except RuntimeError:
+        # torch's check wants each row's indices in order, which its own matrix product doesn't give.
+        build(compressed, _sorted_in_rows(compressed, plain), values)
+        return build(compressed, plain, values, check_invariants=False)
+
+
+def _sorted_in_rows(compressed: torch.Tensor, plain: torch.Tensor) -> torch.Tensor:
+    positions = torch.arange(plain.shape[-1], dtype=compressed.dtype, device=plain.device)
+    rows = torch.searchsorted(compressed.contiguous(), positions.expand_as(plain).contiguous(), right=True)
+    plain, order = plain.sort(stable=True)
+    return plain.gather(-1, rows.gather(-1, order).argsort(stable=True))
 
 
 def _quantized(node: Composite, data: torch.Tensor, scaling: tuple[Any, ...]) -> torch.Tensor:

@@ -1,38 +1,52 @@
 """What the formats call each dtype."""
 
+from typing import TypeVar
+
 import torch
 
 BY_NAME = {f"torch.{name}": value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
+_Value = TypeVar("_Value")
+
+
+def _known(table: dict[str, _Value]) -> dict[torch.dtype, _Value]:
+    """A table by dtype, of those dtypes that this torch has: it means to remove the quantized ones."""
+    return {BY_NAME[f"torch.{name}"]: value for name, value in table.items() if f"torch.{name}" in BY_NAME}
+
+
 # Newer dtypes have no storage class: a file gives them an untyped storage and names the dtype.
-STORAGE_CLASSES = {
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "LongStorage": torch.int64,
-    "IntStorage": torch.int32,
-    "ShortStorage": torch.int16,
-    "CharStorage": torch.int8,
-    "ByteStorage": torch.uint8,
-    "BoolStorage": torch.bool,
-    "ComplexDoubleStorage": torch.complex128,
-    "ComplexFloatStorage": torch.complex64,
-    "QInt8Storage": torch.qint8,
-    "QInt32Storage": torch.qint32,
-    "QUInt8Storage": torch.quint8,
-    "QUInt4x2Storage": torch.quint4x2,
-    "QUInt2x4Storage": torch.quint2x4,
-}
+STORAGE_CLASSES = _known(
+    {
+        "float64": "DoubleStorage",
+        "float32": "FloatStorage",
+        "float16": "HalfStorage",
+        "bfloat16": "BFloat16Storage",
+        "int64": "LongStorage",
+        "int32": "IntStorage",
+        "int16": "ShortStorage",
+        "int8": "CharStorage",
+        "uint8": "ByteStorage",
+        "bool": "BoolStorage",
+        "complex128": "ComplexDoubleStorage",
+        "complex64": "ComplexFloatStorage",
+        "qint8": "QInt8Storage",
+        "qint32": "QInt32Storage",
+        "quint8": "QUInt8Storage",
+        "quint4x2": "QUInt4x2Storage",
+        "quint2x4": "QUInt2x4Storage",
+    }
+)
 
 # PyTorch's own quantized dtypes: the integer that holds them, and how many values it holds.
-QUANTIZED = {
-    torch.qint8: (torch.int8, 1),
-    torch.quint8: (torch.uint8, 1),
-    torch.qint32: (torch.int32, 1),
-    torch.quint4x2: (torch.uint8, 2),
-    torch.quint2x4: (torch.uint8, 4),
-}
+QUANTIZED = _known(
+    {
+        "qint8": (torch.int8, 1),
+        "quint8": (torch.uint8, 1),
+        "qint32": (torch.int32, 1),
+        "quint4x2": (torch.uint8, 2),
+        "quint2x4": (torch.uint8, 4),
+    }
+)
 
 SAFETENSORS = {
     "F64": torch.float64,

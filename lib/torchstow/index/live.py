@@ -7,11 +7,15 @@ import torch
 from torch import nn
 
 from torchstow._private.serialization import set_lazy_signs
+from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.index import limits
 from torchstow.index.blocks import Block, MemoryBlock
 from torchstow.index.composites import STORAGES, put_together, take_apart
-from torchstow.index.nodes import PLAIN, Composite, Stored, Traits
-from torchstow.views.compacting import is_dense
+from torchstow.index.nodes import PLAIN, Composite, Stored, Traits, with_traits
+from torchstow.progress import Progress, silent
 from torchstow.views.layout import measure
+from torchstow.views.snapshots import Snapshot
+from torchstow.views.tensors import NO_STORAGE, has_storage, is_dense
 from torchstow.views.trees import Mapper
 
 
@@ -32,10 +36,13 @@ def materialize(
     device: torch.device | str = "cpu",
     mmap: bool = True,
     leave: Callable[[Any], Any] | None = None,
+    on_map: Callable[[torch.Tensor], None] | None = None,
+    progress: Progress = silent,
 ) -> Any:
     """Turn an index's tree into tensors that share storage as they did. What is copied is checked."""
     target = torch.device(device)
     mmap = mmap and target.type == "cpu"
+    home = torch.device("cpu") if target.type in NO_STORAGE else target  # where storages are made
     first: dict[Block, torch.Tensor] = {}
 
     def dense(node: Stored) -> torch.Tensor:
@@ -44,14 +51,18 @@ def materialize(
             mapped = block.map(node.dtype) if mmap else None
             if mapped is not None:
                 first[block] = mapped
+                if on_map:
+                    on_map(mapped)
                 return mapped.as_strided_(node.shape, node.stride, node.offset)
             if target.type == "meta":
                 first[block] = torch.empty(block.nbytes, dtype=torch.uint8, device=target)
             else:
                 data = block.read(0, block.nbytes)
-                first[block] = data.to(target, copy=bool(data.storage_offset()))
-        tensor = torch.empty(0, dtype=node.dtype, device=target)
-        return tensor.set_(first[block].untyped_storage(), node.offset, node.shape, node.stride)
+                borrowed = type(block) is MemoryBlock or data.untyped_storage().nbytes() != data.nbytes
+                first[block] = data.to(home, copy=borrowed)
+                progress(block.nbytes)
+        tensor = torch.empty(0, dtype=node.dtype, device=home)
+        return tensor.set_(first[block].untyped_storage(), node.offset, node.shape, node.stride).to(target)
 
     def visit(node: Any) -> Any:
         if type(node) is Stored:
@@ -97,8 +108,10 @@ class Describer(Mapper):
     ``expand`` may give a tree to describe in place of any other object.
     """
 
-    def __init__(self, expand: Callable[[Any], Any] = lambda node: node) -> None:
-        super().__init__(self._describe)
+    def __init__(
+        self, expand: Callable[[Any], Any] = lambda node: node, leave: Callable[[Any], Any] | None = None
+    ) -> None:
+        super().__init__(self._describe, leave)
         self._expand = expand
 
     def once(self, tree: Any) -> Any:
@@ -109,6 +122,10 @@ class Describer(Mapper):
 
     def _describe(self, node: Any) -> Any:
         if isinstance(node, torch.Tensor) and is_dense(node):
+            if node.ndim > limits.MAX_DIMENSIONS:
+                limits.check("A tensor's number of dimensions", node.ndim, limits.MAX_DIMENSIONS)
+            if not (node.is_cpu or has_storage(node)):
+                return with_traits(self.map(node.detach().cpu()), _traits(node))
             block = MemoryBlock(node.untyped_storage())
             stored = Stored(block, node.dtype, tuple(node.shape), node.stride(), int(node.storage_offset()))
             reach = measure(stored.shape, stored.stride)[0]
@@ -121,6 +138,8 @@ class Describer(Mapper):
         composite = take_apart(node) if isinstance(node, (torch.Tensor, *STORAGES)) else None
         if composite is None:
             return node
+        if composite.kind == "sparse":
+            _check_readable(composite)
         composite.parts = self.map(composite.parts)
         if composite.kind == "jagged":
             composite.traits = Traits(node.requires_grad, isinstance(node, nn.Parameter))
@@ -129,10 +148,20 @@ class Describer(Mapper):
         return composite
 
 
+def _check_readable(composite: Composite) -> None:
+    try:
+        put_together(composite, composite.parts)
+    except DamagedFileError as error:
+        raise UnsupportedError(
+            f"A sparse tensor of shape {composite.shape} breaks torch's rules for its indices "
+            f"({error.__cause__}), so it would not load. Build it with check_invariants=True."
+        ) from None
+
+
 def _traits(tensor: torch.Tensor) -> Traits:
     cls, conj, neg = type(tensor), tensor.is_conj(), tensor.is_neg()
     if cls is torch.Tensor and not (tensor.requires_grad or conj or neg or vars(tensor)):
         return PLAIN
     parameter = issubclass(cls, nn.Parameter)
-    subclass = None if parameter or cls is torch.Tensor else cls
+    subclass = None if cls in (torch.Tensor, nn.Parameter, Snapshot) else cls
     return Traits(tensor.requires_grad, parameter, conj, neg, dict(vars(tensor)) or None, subclass)

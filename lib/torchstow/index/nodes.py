@@ -1,20 +1,17 @@
-"""What every format is read into and written from: the saved tree, with tensors not yet read."""
+"""The nodes of a saved tree: tensors that are described but not yet read, and objects that were not run."""
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
 
-from torchstow.errors import DamagedFileError
+from torchstow.errors import damaged
 from torchstow.index import limits
-from torchstow.index.blocks import Block, ChecksumError, ComputedBlock, FileBlock
-from torchstow.storage.source import REFETCH, Source, damaged
-from torchstow.text import listing
+from torchstow.index.blocks import Block, ComputedBlock
 from torchstow.views.layout import View, row_major
-from torchstow.views.trees import collect, dotted, walk
 
 
 @dataclass(eq=False, repr=False)
@@ -106,6 +103,11 @@ class Composite:
     traits: Traits = PLAIN
 
 
+def class_name(cls: type) -> str:
+    """What a pickle, and so a :class:`Foreign`, calls a class."""
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
 def is_tensor(node: Any) -> bool:
     return type(node) is Stored or type(node) is Composite
 
@@ -131,53 +133,3 @@ def geometry(shape: Any, stride: Any = None) -> tuple[tuple[int, ...], tuple[int
     if len(stride) != len(shape) or not all(is_count(step) and step < 1 << 59 for step in stride):
         raise damaged("a tensor has impossible strides")
     return tuple(shape), tuple(stride), View(0, tuple(shape), tuple(stride), 1).span
-
-
-@dataclass
-class Index:
-    """An open checkpoint. Use it in ``with``: that closes its files, and names damaged tensors."""
-
-    format: str
-    tree: Any
-    sources: list[Source]
-    blocks: list[FileBlock]  # all tensor data in the files, used or not
-    foreign: list[str] = field(default_factory=list)  # names that were not imported
-    metadata: dict[str, str] = field(default_factory=dict)  # other programs' safetensors metadata
-    notes: list[str] = field(default_factory=list)
-    # Checks of what is not tensor data, to be run by whoever reads every byte.
-    audits: list[Callable[[], None]] = field(default_factory=list)
-    # Checks to be run before any tensor is used.
-    guards: list[Callable[[], None]] = field(default_factory=list)
-    listed: Collection[str] | None = None  # the keys that other programs see, if not the tree's own
-    name: str = ""
-
-    def tensors(self) -> Iterator[tuple[str, Stored | Composite]]:
-        return ((dotted(path), node) for path, node in walk(self.tree, is_tensor) if is_tensor(node))
-
-    def names_in(self, blocks: Sequence[FileBlock]) -> list[str]:
-        """The tensors whose bytes are in these blocks."""
-        wanted = set(blocks)
-        return [
-            name or "the tensor"
-            for name, node in self.tensors()
-            if any(wanted.intersection(part.block.stored_in()) for part in collect(node, Stored))
-        ]
-
-    def damage(self, blocks: Sequence[FileBlock]) -> DamagedFileError:
-        files = ", ".join(dict.fromkeys(block.source.name for block in blocks))
-        names = listing(self.names_in(blocks), most=20) or "a storage that no named tensor uses"
-        return DamagedFileError(f"{files}: The file is damaged: the checksum fails for {names}. {REFETCH}")
-
-    def close(self) -> None:
-        for source in self.sources:
-            source.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        try:  # a distributed folder may have to be read further, to name a tensor
-            if isinstance(error, ChecksumError) and error.block.source in self.sources:
-                raise self.damage([error.block]) from None
-        finally:
-            self.close()

@@ -19,11 +19,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchstow.errors import PrecisionError, TorchstowWarning
-from torchstow.models import precision, slots
+from torchstow.models import precision
 from torchstow.quant import gptq
 from torchstow.quant.selection import Choice
 from torchstow.quant.tensor import IntxTensor
 from torchstow.text import listing
+from torchstow.views import slots
 
 #: The statistics held at once stay under this many bytes, unless a single layer needs more.
 MEMORY = 512 << 20

@@ -1,22 +1,22 @@
 """``quantize_``: every new weight is made first, and only then is the model changed."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchstow.errors import PrecisionWarning, TorchstowWarning
-from torchstow.models import precision, slots
+from torchstow.errors import PrecisionWarning, warn
+from torchstow.models import precision
 from torchstow.models.calibration import calibrate
 from torchstow.models.quantization_report import LayerReport, QuantizationReport
-from torchstow.models.slots import Held
 from torchstow.quant.config import Recipe
 from torchstow.quant.selection import Candidate, Filter, survey
 from torchstow.quant.tensor import IntxTensor, finite_float32, row_slices
 from torchstow.text import listing
-from torchstow.transforms.casting import cast
+from torchstow.transforms.casting import Cast
+from torchstow.views import slots
+from torchstow.views.slots import Held
 
 
 class Prepared(NamedTuple):
@@ -91,18 +91,17 @@ def prepare(
     chosen = [everything[id(each.weight)] for each in candidates if each.choice]
     if not chosen:
         reasons = sorted({each.reason for each in candidates}) or ["the model has no matrices"]
-        warnings.warn(f"Nothing was quantized: {'; '.join(reasons[:3])}.", TorchstowWarning, stacklevel=3)
+        warn(f"Nothing was quantized: {'; '.join(reasons[:3])}.")
     sources, rounded = {}, []
     for held in chosen:
         exact = precision.exact_values(held)
         sources[held.name] = held.tensor.detach() if exact is None else exact
         rounded += [held.name] if exact is None else []
     if rounded:
-        warnings.warn(
+        warn(
             f"{listing(rounded, 2)} were rounded by a dtype override, so their codes may differ from the "
             f"checkpoint's. Quantize first, then call to_dtype.",
             PrecisionWarning,
-            stacklevel=3,
         )
     made: dict[str, IntxTensor] = {}
     if calibration is not None:
@@ -113,7 +112,7 @@ def prepare(
     for name, (config, transposed) in choices.items():
         if name not in made:
             made[name] = IntxTensor.from_float(sources[name], config, transposed, name=name)
-    weights = [(held, cast(held.name, made[held.name], held.tensor.dtype)) for held in chosen]
+    weights = [(held, Cast(held.tensor.dtype)(held.name, made[held.name])) for held in chosen]
     return Prepared(weights, sources, calibrated)
 
 

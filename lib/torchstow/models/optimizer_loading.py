@@ -1,20 +1,23 @@
 """``load_optimizer``: each rank takes the optimizer state of the slices that it holds."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchstow._private.dtensors import is_dtensor
-from torchstow.checkpoint.reader import Slices, open_slices, spread_like
-from torchstow.checkpoint.subtree import Key, pick
+from torchstow._private.dtensors import is_dtensor, spread_like
+from torchstow.checkpoint.matching import unwrapped
+from torchstow.checkpoint.reader import open_checkpoint
+from torchstow.checkpoint.stand_ins import StandIns
+from torchstow.checkpoint.subtree import Key
+from torchstow.checkpoint.verifying import insist
 from torchstow.distributed.collectives import box_of, groups_of, together
 from torchstow.errors import KeyMatchError
 from torchstow.formats.opening import File
 from torchstow.index.regions import Box
 from torchstow.text import listing
-from torchstow.views.trees import dotted, map_tree, walk
+from torchstow.views.trees import dotted, walk
 
 Opt = TypeVar("Opt", bound=Optimizer)
 
@@ -23,12 +26,14 @@ _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_av
 _SAME_ORDER = "Build it as the saved one was built, from the same parameters in the same order."
 
 
-def load_optimizer(optimizer: Opt, path: File, *, key: Key | None = None, verify: bool = False) -> Opt:
+def load_optimizer(
+    optimizer: Opt, path: File | Mapping[str, Any], *, key: Key | None = None, verify: bool = False
+) -> Opt:
     """Give an optimizer its saved state and settings, whatever number of ranks saved them.
 
     Call it after :func:`load_model`, and on every rank if the parameters are DTensors. Each rank reads
-    only the state of its own slices. As with ``load_state_dict``, parameters are matched by their order
-    in the groups, and the state takes their dtype.
+    only the state of its own slices. Parameters are matched by name if both optimizers were built from
+    ``named_parameters()``, and otherwise by their order in the groups. The state takes their dtype.
 
     Args:
         optimizer: Filled in place, and returned. If there is an error, it is unchanged.
@@ -39,25 +44,52 @@ def load_optimizer(optimizer: Opt, path: File, *, key: Key | None = None, verify
 
     Raises:
         KeyMatchError: The checkpoint has no optimizer state, or several, or one of other parameters.
+
+    >>> model = torch.nn.Linear(2, 2)
+    >>> stow.save({"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.5)}, "run.pt")
+    >>> stow.load_optimizer(torch.optim.SGD(model.parameters()), "run.pt").param_groups[0]["lr"]
+    0.5
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer and then a path, not a {type(optimizer).__name__}.")
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    with together(groups_of(list(filter(is_dtensor, parameters)))), open_slices(path, verify) as slices:
-        if any(parameter.is_meta for parameter in parameters):
-            raise ValueError("The optimizer's parameters are on the meta device. Call load_model first.")
-        saved = _find(pick(slices.tree, key))
-        names = _names(saved["param_groups"], optimizer)
-        # A stock distributed save turns the numbers that stand for parameters into strings.
-        states = {str(name): state for name, state in saved.get("state", {}).items()}
-        state = {
-            name: dict(_read(slices, name, states[str(name)], parameter))
-            for name, parameter in zip(names, parameters, strict=True)
-            if str(name) in states
-        }
-        groups = map_tree(slices.whole(saved["param_groups"]), _own)
-    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    with together(groups_of(_spread(optimizer))), open_checkpoint(path, state_dicts=True) as reader:
+        reader.mmap, reader.checks_mapped, reader.checks_parts = False, True, verify
+        reader.begin(everything=verify)
+        saved = StandIns(reader, reader.subtree(key))
+        state = read_state(optimizer, saved, _find(saved.tree))
+        if verify:
+            insist(reader, whole_file=False)
+        reader.finish()
+    optimizer.load_state_dict(state)
     return optimizer
+
+
+def _parameters(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _spread(optimizer: Optimizer) -> list[Any]:
+    return list(filter(is_dtensor, _parameters(optimizer)))
+
+
+def read_state(optimizer: Optimizer, saved: StandIns, tree: dict[str, Any]) -> dict[str, Any]:
+    """What to give the optimizer's ``load_state_dict``, from the part of ``saved`` that is its state."""
+    parameters = _parameters(optimizer)
+    if any(parameter.is_meta for parameter in parameters):
+        raise ValueError("The optimizer's parameters are on the meta device. Call load_model first.")
+    groups = _in_own_order(saved.read(tree["param_groups"]), optimizer)
+    # A stock distributed save turns the numbers that stand for parameters into strings.
+    states = {str(name): state for name, state in tree.get("state", {}).items()}
+    names = [name for group in groups for name in group["params"]]
+    if not _spread(optimizer):
+        saved.expect([states.get(str(name)) for name in names])
+    state = {
+        name: dict(_read(saved, name, states[str(name)], parameter))
+        for name, parameter in zip(names, parameters, strict=True)
+        if str(name) in states
+    }
+    others = {name: value for name, value in tree.items() if name not in ("state", "param_groups")}
+    return {"state": state, "param_groups": groups, **saved.read(others)}
 
 
 def _is_state(node: Any) -> bool:
@@ -76,29 +108,53 @@ def _find(tree: Any) -> dict[str, Any]:
     return found.popitem()[1]
 
 
-def _names(saved_groups: list[Any], optimizer: Optimizer) -> list[Any]:
-    """What the checkpoint calls each of the optimizer's parameters."""
-    saved = [len(group.get("params", ())) if isinstance(group, dict) else 0 for group in saved_groups]
+def _in_own_order(groups: list[Any], optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The saved groups, each listing its parameters in the order in which the optimizer has them."""
+    saved = [len(group.get("params", ())) if isinstance(group, dict) else 0 for group in groups]
     own = [len(group["params"]) for group in optimizer.param_groups]
+    theirs, ours = _names(groups) if all(saved) else None, _names(optimizer.param_groups)
+    if theirs and ours and sorted(saved) == sorted(own) and set().union(*theirs) & set().union(*ours):
+        return [_by_name(groups, theirs, *pair) for pair in zip(optimizer.param_groups, ours, strict=True)]
     if saved != own:
         raise KeyMatchError(
             f"The saved optimizer has groups of {saved} parameters, and this one of {own}. {_SAME_ORDER}"
         )
-    return [name for group in saved_groups for name in group["params"]]
+    return groups
 
 
-def _own(node: Any) -> Any:
-    """An optimizer writes to its state, so nothing of that may share memory."""
-    return node.detach().clone() if isinstance(node, Tensor) else node
+def _names(groups: list[Any]) -> list[list[str]] | None:
+    """Each group's parameter names, without wrappers' prefixes; None unless all have distinct ones."""
+    names = [group.get("param_names") or group["params"] for group in groups]
+    if not all(isinstance(name, str) for group in names for name in group):
+        return None
+    plain = [list(map(unwrapped, group)) for group in names]
+    return plain if len(set().union(*plain)) == sum(map(len, plain)) else None
 
 
-def _read(slices: Slices, name: Any, state: dict[str, Any], parameter: Any) -> Iterator[tuple[str, Any]]:
+def _by_name(
+    groups: list[Any], theirs: list[list[str]], own: dict[str, Any], names: list[str]
+) -> dict[str, Any]:
+    for group, saved_names in zip(groups, theirs, strict=True):
+        if set(saved_names) == set(names):
+            params = dict(zip(saved_names, group["params"], strict=True))
+            return group | {"params": [params[name] for name in names], "param_names": own["param_names"]}
+    closest = max(map(set, theirs), key=lambda saved_names: len(saved_names.intersection(names)))
+    raise KeyMatchError(
+        f"The saved optimizer and this one differ in the parameters {listing(sorted(closest ^ set(names)))}, "
+        "or have them in other groups. Build it with the names and groups that the saved one had."
+    )
+
+
+def _read(saved: StandIns, name: Any, state: dict[str, Any], parameter: Any) -> Iterator[tuple[str, Any]]:
     for field, value in state.items():
         label = f"{name}.{field}"
         if not isinstance(value, Tensor) or field == "step" or (not value.ndim and parameter.ndim):
-            yield field, map_tree(slices.whole(value), _own)
+            yield field, saved.read(value)
         elif value.shape == parameter.shape and is_dtensor(parameter):
-            yield field, spread_like(parameter, slices.part(value, box_of(label, parameter)))
+            yield (
+                field,
+                spread_like(parameter, saved.part(value, box_of(label, parameter)).to(parameter.device)),
+            )
         elif value.shape != parameter.shape and field in _ELEMENTWISE:
             raise KeyMatchError(
                 f"The optimizer state {label!r} has the shape {tuple(value.shape)}, and its parameter "
@@ -107,7 +163,7 @@ def _read(slices: Slices, name: Any, state: dict[str, Any], parameter: Any) -> I
         elif is_dtensor(parameter):  # a summary of it, such as Adafactor's row averages
             from torch.distributed.tensor import DTensor
 
-            whole = slices.part(value, Box.whole(value.shape))
+            whole = saved.part(value, Box.whole(value.shape))
             yield field, DTensor.from_local(whole, parameter.device_mesh, run_check=False)
         else:
-            yield field, slices.part(value, Box.whole(value.shape))
+            yield field, saved.part(value, Box.whole(value.shape))

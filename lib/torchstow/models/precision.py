@@ -1,19 +1,16 @@
-"""The one place where a model's dtype is overridden, and the memory of what it was."""
+"""Overriding a model's dtype, and remembering what it was."""
 
-import warnings
 from collections import Counter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from torchstow.checkpoint import is_mapped
-from torchstow.errors import PrecisionWarning
-from torchstow.models import slots
-from torchstow.models.slots import Held
-from torchstow.quant.tensor import IntxTensor
-from torchstow.text import listing
-from torchstow.transforms.casting import cast, check_target, is_castable, loses_precision
+from torchstow.models import replacing
+from torchstow.transforms.casting import Cast, check_target, is_castable
+from torchstow.views import slots
+from torchstow.views.slots import Held
+from torchstow.views.tensors import is_intact, is_mapped
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -61,7 +58,7 @@ def exact_values(held: Held) -> Tensor | None:
     current = held.tensor.detach()
     if not roundings:
         return current
-    if exact is None:
+    if exact is None or not is_intact(exact):
         return None
     rounded = exact
     for dtype in (*roundings, current.dtype):
@@ -70,49 +67,18 @@ def exact_values(held: Held) -> Tensor | None:
     return exact.to(current.device) if torch.equal(rounded.to(current.device), current) else current
 
 
-class Override:
-    """Casts tensors to one dtype (or with ``None``, leaves them), noting which of them it rounded."""
-
-    def __init__(self, dtype: torch.dtype | None) -> None:
-        if dtype is not None:
-            check_target(dtype)
-        self.dtype = dtype
-        self._rounded: dict[str, torch.dtype] = {}
-
-    def __call__(
-        self, name: str, tensor: Tensor, before: Origin | None = None
-    ) -> tuple[Tensor, Origin | None]:
-        """The cast tensor, and what to :func:`remember` about it."""
-        result = tensor if self.dtype is None else cast(name, tensor, self.dtype)
-        if result is tensor:
-            return tensor, before
-        before = before or Origin(tensor.dtype, (), None)
-        if not _rounds(tensor, result):
-            return result, before
-        self._rounded[name] = before.dtype
-        exact = before.exact if before.roundings else tensor.detach() if _is_mapped(tensor) else None
-        return result, Origin(before.dtype, (*before.roundings, result.dtype), exact)
-
-    def warn(self) -> None:
-        """One warning for everything that was rounded, addressed to the caller's caller."""
-        if self._rounded:
-            sources = " and ".join(sorted(set(map(str, self._rounded.values()))))
-            warnings.warn(
-                f"The checkpoint is {sources}, and {self.dtype} loses precision in {len(self._rounded)} of "
-                f"its tensors ({listing(self._rounded, 2)}). Keep the checkpoint if you need them exactly.",
-                PrecisionWarning,
-                stacklevel=3,
-            )
-
-
-def _is_mapped(tensor: Tensor) -> bool:
-    return slots.is_plain(tensor) and is_mapped(tensor)
-
-
-def _rounds(before: Tensor, after: Tensor) -> bool:
-    if isinstance(before, IntxTensor) or before.is_meta or not loses_precision(before.dtype, after.dtype):
-        return False
-    return not slots.is_plain(before) or not slots.same_values(before.detach(), after.to(before.dtype))
+def override(
+    cast: Cast, name: str, tensor: Tensor, before: Origin | None = None
+) -> tuple[Tensor, Origin | None]:
+    """The cast tensor, and what to :func:`remember` about it."""
+    result = cast(name, tensor)
+    if result is tensor:
+        return tensor, before
+    before = before or Origin(tensor.dtype, (), None)
+    if name not in cast.rounded:
+        return result, before
+    exact = before.exact if before.roundings else tensor.detach() if is_mapped(tensor) else None
+    return result, Origin(before.dtype, (*before.roundings, result.dtype), exact)
 
 
 def to_dtype(model: M, dtype: torch.dtype) -> M:
@@ -126,29 +92,30 @@ def to_dtype(model: M, dtype: torch.dtype) -> M:
         PrecisionError: A value overflows ``dtype``. The model is unchanged.
 
     Warns:
-        PrecisionWarning: Values were rounded.
+        PrecisionWarning: Values were rounded, or small ones became zero.
 
     >>> model = to_dtype(nn.Linear(4, 2, dtype=torch.bfloat16), torch.float32)
     >>> model.weight.dtype, checkpoint_dtype(model)
     (torch.float32, torch.bfloat16)
     """
     check_target(dtype)
-    override = Override(dtype)
-    changes = [
-        (held, *override(held.name, held.tensor, origin(held)))
-        for held in slots.saved(model)
-        if not nn.parameter.is_lazy(held.tensor)
-    ]
-    override.warn()  # before any change, in case warnings are errors
+    cast, saved = Cast(dtype), [held for held in slots.saved(model) if not nn.parameter.is_lazy(held.tensor)]
+    cast.keep_scales((held.name, held.tensor) for held in saved)
+    changes = [(held, *override(cast, held.name, held.tensor, origin(held))) for held in saved]
+    cast.warn()  # before any change, in case warnings are errors
     for held, value, source in changes:
         if value is not held.tensor:
             remember(held, source)
-            slots.overwrite(held, value)
+            replacing.overwrite(held, value)
     return model
 
 
 def checkpoint_dtype(model: nn.Module) -> torch.dtype | None:
-    """The float dtype that most of a model's values had before any override; ``None`` if it has none."""
+    """The float dtype that most of a model's values had before any override; ``None`` if it has none.
+
+    >>> checkpoint_dtype(to_dtype(nn.Linear(4, 2, dtype=torch.float16), torch.float32))
+    torch.float16
+    """
     counts: Counter[torch.dtype] = Counter()
     for held in slots.saved(model):
         if is_castable(held.tensor.dtype) and not nn.parameter.is_lazy(held.tensor):

@@ -1,11 +1,10 @@
 """What ``quantize_`` did to each weight."""
 
-import html
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchstow.quant.config import IntxConfig
-from torchstow.text import human
+from torchstow.text import SHORT_TABLE, Table, human
 
 
 @dataclass(frozen=True)
@@ -84,32 +83,20 @@ class QuantizationReport:
                 return layer
         raise KeyError(name)
 
-    def _rows(self) -> list[tuple[str, ...]]:
-        rows: list[tuple[str, ...]] = [("weight", "shape", "bytes", "error", "result")]
+    def _table(self) -> Table:
+        rows = []
         for layer in self:
             error = f"{layer.error:.1%}" if layer.config else ""
-            result = str(layer.config or f"left: {layer.reason}") + (
-                ", calibrated" if layer.calibrated else ""
-            )
+            result = str(layer.config or f"left: {layer.reason}") + ", calibrated" * layer.calibrated
             shape = " x ".join(map(str, layer.shape))
             rows.append((" = ".join(layer.names), shape, f"{layer.bytes_after:,}", error, result))
-        return rows
+        return Table(("weight", "shape", "bytes", "error", "result"), rows, right=("bytes", "error"))
 
     def __repr__(self) -> str:
-        rows = self._rows()
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = (
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>><", widths, strict=True))
-            for row in rows
-        )
-        return "\n".join([*map(str.rstrip, lines), self.summary()])
+        return "\n".join([*self._table().lines(SHORT_TABLE), self.summary()])
+
+    def __str__(self) -> str:
+        return "\n".join([*self._table().lines(), self.summary()])
 
     def _repr_html_(self) -> str:
-        def row(cells: tuple[str, ...], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        head, *body = self._rows()
-        return (
-            f"<table><caption>{html.escape(self.summary())}</caption><thead>{row(head, 'th')}</thead>"
-            f"<tbody>{''.join(row(cells, 'td') for cells in body)}</tbody></table>"
-        )
+        return self._table().html(self.summary())

@@ -4,6 +4,7 @@ A handler returns None where it does not apply. The call then goes one level dow
 operators it is made of, and from an operator to the same operator on dequantized weights.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstow._private import subclass
+from torchstow.errors import warn
 from torchstow.quant import ops
-from torchstow.quant.config import FLOAT_DTYPES
-from torchstow.quant.tensor import FUNCTIONS, OPERATORS, IntxTensor, read_only
+from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES
+from torchstow.quant.tensor import FUNCTIONS, OPERATORS, IntxTensor
+from torchstow.views.snapshots import mark_copy, read_only
 
 aten = torch.ops.aten
 
@@ -23,6 +26,9 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -
         return None
     if weight.config.weight_only:
         return None
+    if not x.is_meta and x.dtype in COMPUTE_DTYPES and torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     if bias is not None and bias.shape != weight._geometry[2:3]:
         return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias
     return ops.linear(x, weight.codes, weight.scales, weight.zeros, bias, *weight._geometry)
@@ -55,6 +61,87 @@ def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
 def _set_item(target: Tensor, index: Any, value: Any) -> None:
     if isinstance(target, IntxTensor):
         raise read_only("item assignment")
+
+
+def _taken(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
+    """Some rows or columns in float, without unpacking the whole weight. None where that gains nothing."""
+    if not isinstance(weight, IntxTensor) or type(weight.codes) is not Tensor or weight.codes.is_meta:
+        return None
+    if torch.compiler.is_compiling() or type(indices) is not Tensor:
+        return None
+    if not -2 <= dim < 2 or indices.ndim != 1 or indices.dtype != torch.int64 or not weight.numel():
+        return None
+    size = weight.shape[dim]
+    if not 0 < len(indices) < size or not bool(((-size <= indices) & (indices < size)).all()):
+        return None
+    indices = indices.to(weight.codes.device) % size
+    if dim % 2 == weight.transposed:  # along the outputs
+        matrix = ops.embedding(indices, weight.codes, weight.scales, weight.zeros, *weight._geometry)
+    else:
+        matrix = torch.cat([values[:, indices] for _, values in weight.bands()])
+    return (matrix.T if weight.transposed else matrix).to(weight.dtype).contiguous()
+
+
+def _select(weight: Tensor, dim: int, index: int) -> Tensor | None:
+    taken = _taken(weight, dim, torch.tensor([index], device="cpu")) if type(index) is int else None
+    return None if taken is None else mark_copy(taken.squeeze(dim))
+
+
+def _slice(weight: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor | None:
+    if (
+        not all(type(each) in (int, type(None)) for each in (start, end, step))
+        or step < 1
+        or not -2 <= dim < 2
+    ):
+        return None
+    if len(span := range(weight.shape[dim])[start:end:step]) == weight.shape[dim]:
+        return _transpose(weight, 0, 0)  # type: ignore[arg-type]
+    taken = _taken(weight, dim, torch.arange(len(span), device="cpu") * step + span.start)
+    return None if taken is None else mark_copy(taken)
+
+
+def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    *before, last = indices
+    return (
+        None
+        if last is None or any(each is not None for each in before)
+        else _taken(weight, len(before), last)
+    )
+
+
+def _index_select(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
+    return _taken(weight, dim, indices) if type(indices) is Tensor and bool((indices >= 0).all()) else None
+
+
+def _refuse(operation: str) -> Callable[..., None]:
+    def handler(target: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(target, IntxTensor):
+            raise read_only(operation)
+        raise RuntimeError(
+            f"{operation} needs a quantized weight's float memory, and it has none. Pass its .dequantize()."
+        )
+
+    return handler
+
+
+def _requires_grad(self: Tensor, requires_grad: bool = True) -> Tensor | None:
+    """Codes cannot learn, so the flag stays off. With it on, ``torch.export`` would fail."""
+    if requires_grad and not subclass.in_load_state_dict():  # which only copies the float weight's flag
+        warn(
+            "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave "
+            "it out of the recipe, as in {'*': config, 'head': None}, or give it a float weight: "
+            "layer.weight = nn.Parameter(layer.weight.dequantize())."
+        )
+    return self if requires_grad else None
+
+
+def _layout(self: Tensor) -> Any:
+    if subclass.in_torchscript_save():
+        raise RuntimeError(
+            "TorchScript can't save a quantized weight. Ship the model with torchstow.export, or save its "
+            "weights with torchstow.save."
+        )
+    return torch.strided
 
 
 def _set_data(target: Tensor, value: Tensor) -> None:
@@ -104,8 +191,11 @@ FUNCTIONS |= {
     Tensor.__setitem__: _set_item,
     # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
     Tensor.detach: lambda self: self._remade(torch.detach),
-    # Codes cannot learn. load_state_dict would unfreeze them, and torch.export then fails on the result.
-    Tensor.requires_grad_: lambda self, requires_grad=True: self if requires_grad else None,
+    Tensor.requires_grad_: _requires_grad,
+    Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
+    Tensor.data_ptr: lambda self: 0,
+    Tensor.layout.__get__: lambda self: torch.strided,  # type: ignore[attr-defined]
+    **{getattr(Tensor, name): _refuse(name) for name in ("apply_", "map_", "map2_", "set_")},
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda self: self.codes.is_shared(),
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
@@ -124,6 +214,11 @@ OPERATORS |= {
     aten.detach.default: lambda self: self._remade(torch.detach),
     aten.alias.default: lambda self: self._remade(torch.detach),
     aten.clone.default: lambda self, **options: self._remade(torch.clone),
+    subclass.LAYOUT: _layout,
+    aten.select.int: _select,
+    aten.slice.Tensor: _slice,
+    aten.index.Tensor: _index,
+    aten.index_select.default: _index_select,
     aten.t.default: _transpose,
     aten.transpose.int: _transpose,
     aten.permute.default: lambda self, order: _transpose(self, 0, order[0]),

@@ -1,21 +1,25 @@
 """Which weights are quantized, with which config and along which axis: for a module, or for a file."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from torchstow.errors import warn
 from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe
 from torchstow.quant.tensor import IntxTensor
-from torchstow.text import listing
+from torchstow.text import human, listing
+from torchstow.views import slots
+from torchstow.views.tensors import identity
 
 #: Called with a layer and its name; false leaves the layer in float.
 Filter = Callable[[nn.Module, str], bool]
 
 # What GPT-2 calls its Conv1D layers. GPT-Neo and StarCoder give the same names to Linear layers.
 _CONV1D_NAMES = ("c_attn", "q_attn", "c_fc", "c_proj")
+_NEGLIGIBLE = 0.01  # the share of a checkpoint that may stay in float without a warning
 
 
 class Choice(NamedTuple):
@@ -41,11 +45,13 @@ class Candidate:
 
 def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) -> list[Candidate]:
     """Decide on every parameter of two or more dimensions. Tied ones are decided together."""
-    candidates: dict[int, Candidate] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        for name, weight in module.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            if not nn.parameter.is_lazy(weight) and weight.ndim >= 2:
-                candidates.setdefault(id(weight), Candidate(weight)).owners[name] = module
+    candidates = {
+        key: Candidate(held.tensor, {slot.name: slot.module for slot in held.slots})
+        for key, held in slots.registered(model).items()
+        if isinstance(held.tensor, nn.Parameter)
+        and not nn.parameter.is_lazy(held.tensor)
+        and held.tensor.ndim >= 2
+    }
     patterns = _Patterns(recipe, (name for each in candidates.values() for name in each.owners))
     for candidate in candidates.values():
         config = patterns.config_for(candidate.owners)
@@ -65,8 +71,7 @@ def plan_file(tensors: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Choice
     ties: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
         if name.rpartition(".")[2] == "weight" and tensor.ndim == 2 and not _weight_obstacle(tensor):
-            place = (tensor.data_ptr(), tensor.shape, tensor.stride()) if tensor.data_ptr() else id(tensor)
-            ties.setdefault(place, []).append(name)
+            ties.setdefault(identity(tensor), []).append(name)
     patterns = _Patterns(recipe, (name for name, tensor in tensors.items() if tensor.ndim >= 2))
     transposed = _conv1d_weights(tensors)
     return {
@@ -75,6 +80,30 @@ def plan_file(tensors: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Choice
         if (config := patterns.config_for(names))
         for name in names
     }
+
+
+def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], recipe: Recipe) -> None:
+    """Name the matrices that stay in float though the recipe asks for them, unless they hardly count."""
+    patterns = _Patterns(recipe, None)
+    ties: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        ties.setdefault(identity(tensor), []).append(name)
+    left, total = {}, 0
+    for names in ties.values():
+        tensor = tensors[names[0]]
+        total += (nbytes := tensor.numel() * tensor.element_size())
+        is_float_matrix = (
+            tensor.ndim >= 2 and tensor.is_floating_point() and not isinstance(tensor, IntxTensor)
+        )
+        if is_float_matrix and not any(name in quantized for name in names) and patterns.config_for(names):
+            left[names[0]] = nbytes
+    if (nbytes := sum(left.values())) > total * _NEGLIGIBLE:
+        warn(
+            f"{listing(sorted(left, key=lambda name: -left[name]))} stayed in float: {human(nbytes)}, which "
+            f"is {nbytes / total:.0%} of the checkpoint's tensors. Only the weight matrices of linear and "
+            "embedding layers are quantized, and with model= only those whose keys match. Leave other "
+            "parts out with key=, or give them None in the recipe to say that this is meant."
+        )
 
 
 def _conv1d_weights(tensors: Mapping[str, Tensor]) -> set[str]:
@@ -127,7 +156,7 @@ def _obstacle(candidate: Candidate, filter_fn: Filter | None) -> str:
 class _Patterns:
     """A recipe's patterns. One that matches nothing is a typo, and is refused."""
 
-    def __init__(self, recipe: Recipe, names: Iterable[str]) -> None:
+    def __init__(self, recipe: Recipe, names: Iterable[str] | None) -> None:
         self.configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
         if not isinstance(self.configs, Mapping) or not all(
             isinstance(pattern, str) and isinstance(config, IntxConfig | None)
@@ -136,6 +165,8 @@ class _Patterns:
             raise TypeError(
                 f"Expected an IntxConfig, or a dict from name pattern to IntxConfig or None, not {recipe!r}"
             )
+        if names is None:
+            return
         names = list(names)
         for pattern in self.configs:
             if pattern != "*" and not any(_matches(name, pattern) for name in names):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.index.nodes import is_tensor
 from torchstow.quant import packing
 from torchstow.quant.config import FLOAT_DTYPES, IntxConfig
 from torchstow.quant.tensor import IntxTensor
@@ -37,6 +38,16 @@ def encode(tensor: IntxTensor) -> dict[str, Any]:
 def is_encoded(node: object) -> bool:
     """Whether a node of a saved tree is a quantized weight, of any version."""
     return isinstance(node, dict) and MARKER in node
+
+
+def is_weight(node: object) -> bool:
+    """Whether a node of an index's tree loads as one tensor, quantized or not."""
+    return is_tensor(node) or is_encoded(node)
+
+
+def decoded(node: Any) -> Any:
+    """A quantized weight for its plain form, and any other node as it is."""
+    return decode(node) if is_encoded(node) else node
 
 
 def describe(node: dict[str, Any]) -> str:

@@ -12,12 +12,13 @@ from torchstow.errors import PrecisionError
 from torchstow.quant import ops, packing, rounding
 from torchstow.quant.backends import direct, reference
 from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
+from torchstow.views.snapshots import guarded, mark_copy, read_only
 
 __all__ = ["IntxTensor"]
 
 #: Handlers for ``__torch_function__`` and ``__torch_dispatch__``. :mod:`torchstow.quant.handlers` adds them.
-FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {}
-OPERATORS: dict[Any, Callable[..., Tensor | None]] = {}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
+OPERATORS: dict[Any, Callable[..., Any]] = {}
 
 # Weights are worked on in slices of about this many values, which stay in cache and bound memory.
 _SLICE = 1 << 18
@@ -44,8 +45,8 @@ class IntxTensor(Tensor):
     """A quantized matrix that reports the shape and dtype of the float one it replaces.
 
     Linear layers, ``addmm`` and embedding lookups run on the packed bytes. Any other operation that only
-    reads it sees a temporary :meth:`dequantize` copy, and writing into it is an error. Make one with
-    :func:`quantize_` or :meth:`from_float`.
+    reads it sees a temporary :meth:`dequantize` copy, and writing into it, or into a view of it, is an
+    error. Make one with :func:`quantize_` or :meth:`from_float`.
 
     Attributes:
         codes: The bit-packed codes, as uint8.
@@ -110,7 +111,7 @@ class IntxTensor(Tensor):
         if weight.numel() and not weight.is_meta:
             matrix = weight.detach().T if transposed else weight.detach()
             for rows in row_slices(*matrix.shape):
-                result.fill_rows(rows, *rounding.round_rows(finite_float32(matrix[rows], name), config))
+                result.round_rows(rows, matrix[rows], name)
         return result
 
     @classmethod
@@ -129,6 +130,10 @@ class IntxTensor(Tensor):
             transposed,
         )
 
+    def round_rows(self, rows: slice, values: Tensor, name: str) -> None:
+        """Quantize float values into output rows that start at a block boundary."""
+        self.fill_rows(rows, *rounding.round_rows(finite_float32(values, name), self.config))
+
     def fill_rows(self, rows: slice, codes: Tensor, grid: rounding.Grid) -> None:
         """Pack int8 codes and their grid into output rows that start at a block boundary."""
         zeros = grid.zeros.to(torch.int8) if self.config.zero_point else None
@@ -144,8 +149,28 @@ class IntxTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """The float matrix that the codes stand for, in this tensor's shape and dtype."""
-        matrix = reference.dequantize(self.codes, self.scales, self.zeros, *self._geometry).to(self.dtype)
-        return (matrix.T if self.transposed else matrix).contiguous()
+        if type(self.codes) is not Tensor or self.codes.is_meta or torch.compiler.is_compiling():
+            matrix = reference.dequantize(self.codes, self.scales, self.zeros, *self._geometry).to(self.dtype)
+            return (matrix.T if self.transposed else matrix).contiguous()
+        result = torch.empty(self.shape, dtype=self.dtype, device=self.codes.device)
+        for (
+            rows,
+            values,
+        ) in self.bands():  # unpacking all at once would take several times the result's memory
+            (result.T if self.transposed else result)[rows] = values
+        return result
+
+    def bands(self) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of output rows, each with its values in float32."""
+        bits, group_size, height, width = self._geometry
+        for rows in row_slices(height, width, _SLICE if self.codes.is_cpu else 64 * _SLICE):
+            blocks = slice(rows.start // packing.BLOCK_ROWS, -(-rows.stop // packing.BLOCK_ROWS))
+            parts = (
+                self.codes[blocks],
+                self.scales[blocks],
+                None if self.zeros is None else self.zeros[blocks],
+            )
+            yield rows, reference.dequantize(*parts, bits, group_size, rows.stop - rows.start, width)
 
     def dequantize_rows(self, rows: slice) -> Tensor:
         """A run of output rows in float32, without unpacking the rest."""
@@ -227,7 +252,8 @@ class IntxTensor(Tensor):
         with subclass.plain_calls():
             handler = FUNCTIONS.get(func)
             result = None if handler is None else handler(*args, **kwargs)
-            return func(*args, **kwargs) if result is None else result
+            result = func(*args, **kwargs) if result is None else result
+            return result if torch.compiler.is_compiling() else guarded(result)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -244,14 +270,6 @@ class IntxTensor(Tensor):
             return _on_floats(func, args, kwargs) if result is NotImplemented else result
 
 
-def read_only(operation: str) -> RuntimeError:
-    """The error for an operation that would change a quantized weight."""
-    return RuntimeError(
-        f"{operation} would write into a quantized weight, which is read-only. "
-        f"Change the float weight (or .dequantize()), then quantize again."
-    )
-
-
 def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if any(isinstance(target, IntxTensor) for target in subclass.written_by(func, args, kwargs)):
         raise read_only(str(func))
@@ -259,6 +277,8 @@ def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     def as_float(value: Any) -> Any:
         if isinstance(value, list | tuple):
             return [as_float(item) for item in value]
-        return value.dequantize() if isinstance(value, IntxTensor) else value
+        if not isinstance(value, IntxTensor):
+            return value
+        return mark_copy(value.dequantize()) if func.is_view else value.dequantize()
 
     return func(*as_float(args), **{name: as_float(value) for name, value in kwargs.items()})

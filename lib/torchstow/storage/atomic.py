@@ -1,6 +1,6 @@
 """Replace a file or a folder so that a crash at any moment leaves the old one or the new one, whole.
 
-Work goes under a hidden name beside the target, which the writer keeps locked. The kernel drops the lock
+Work goes into a hidden folder beside the target, in which the writer holds a lock. The system drops the lock
 when a process dies, so the next save can tell a dead writer's leftovers from a live writer's work.
 """
 
@@ -10,62 +10,57 @@ import os
 import re
 import secrets
 import shutil
-import stat
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from torchstow.errors import UnsupportedError
-from torchstow.storage.source import PathLike
-
-if sys.platform != "win32":
-    import fcntl
+from torchstow.storage import locks, remote
+from torchstow.storage.locations import Location, PathLike, Url, locate, resolved
+from torchstow.storage.locks import Lock
+from torchstow.storage.permissions import check_replaceable, inherit, mounted_file
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-TEMPORARY_SUFFIX = ".stow-tmp"
-BUFFER = 128 << 10
-
-
-def _lock(fd: int, *, wait: bool) -> bool:
-    """Whether the lock was taken. Some network file systems have none."""
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-    except OSError:
-        return False
-    return True
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
-
-
-@contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Keep other writers from committing in this folder."""
-    with _opened(folder) as fd:
-        _lock(fd, wait=True)
-        yield
+_STAGE_SUFFIX, _STAGE_LOCK = ".stow-tmp", ".lock"
+_ABANDONED = 24 * 3600  # where there are no locks, work that is this many seconds old is a dead writer's
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names."""
+    """Flush a file, or a folder's list of names, to the disk."""
+    folder = path.is_dir()
     try:
-        with _opened(path) as fd:
+        fd = os.open(path, os.O_RDWR if sys.platform == "win32" and not folder else os.O_RDONLY)
+        try:
             os.fsync(fd)
+            if full_sync := getattr(locks.fcntl, "F_FULLFSYNC", None):
+                with suppress(OSError):  # on macOS, fsync leaves the data in the drive's own cache
+                    locks.fcntl.fcntl(fd, full_sync)
+        finally:
+            os.close(fd)
     except OSError as error:
-        if not path.is_dir() or error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
+        if not folder or error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
             raise
 
 
-def _stem(target: Path) -> str:
-    return "." + os.fsdecode(os.fsencode(target.name)[:200])  # leaves room under the limit of 255
+def _hidden(target: Path, ending: str) -> Path:
+    stem = os.fsdecode(os.fsencode(target.name)[:200])  # leaves room under the limit of 255 bytes
+    return target.with_name(f".{stem}{ending}")
+
+
+@contextmanager
+def committing(target: Location) -> Iterator[None]:
+    """Keep other writers of ``target`` waiting. There is no such lock for a URL."""
+    if isinstance(target, Url):
+        yield
+        return
+    lock = _hidden(target, ".stow-lock")
+    with locks.locked(lock) as outcome:
+        yield
+    if outcome is Lock.UNAVAILABLE:
+        lock.unlink(missing_ok=True)
 
 
 def _remove(path: Path) -> None:
@@ -75,100 +70,127 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def _is_abandoned(work: Path) -> bool:
+    last_change = max(entry.stat().st_mtime for entry in (work, *work.rglob("*")))
+    return time.time() - last_change > _ABANDONED
+
+
 def remove_leftovers(target: Path) -> None:
-    ours = re.compile(re.escape(_stem(target)) + r"\.[0-9a-f]{8}" + re.escape(TEMPORARY_SUFFIX))
+    """Remove the hidden work of writers that died while they saved to ``target``."""
+    ours = re.compile(re.escape(_hidden(target, ".").name) + "[0-9a-f]{8}" + re.escape(_STAGE_SUFFIX))
     with suppress(OSError):
         for name in filter(ours.fullmatch, os.listdir(target.parent)):
-            with suppress(OSError), _opened(target.parent / name) as fd:
-                if _lock(fd, wait=False):
-                    _remove(target.parent / name)
-
-
-def _temporary_name(target: Path) -> Path:
-    return target.with_name(f"{_stem(target)}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+            work = target.with_name(name)
+            with suppress(OSError):
+                old = _is_abandoned(work)
+                # The first release worked in a single file, which was its own lock.
+                with locks.locked(work / _STAGE_LOCK if work.is_dir() else work, wait=False) as outcome:
+                    dead = outcome is Lock.TAKEN or (outcome is Lock.UNAVAILABLE and old)
+                    if dead:
+                        _remove(work)
+                if dead:
+                    _remove(work)  # NFS and Windows keep a file for as long as it is open
 
 
 @contextmanager
-def staging(target: Path, *, folder: bool) -> Iterator[Path]:
-    """A new hidden file or folder beside ``target``. Whatever has that name afterwards is removed."""
+def _local_stage(target: Path) -> Iterator[Path]:
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "No such folder; create it first", str(target.parent))
     remove_leftovers(target)
     while True:
-        path = _temporary_name(target)
-        try:
-            if folder:
-                path.mkdir()
-            else:  # until it takes the old file's mode, nobody else may read it
-                path.touch(0o600 if target.exists() else 0o666, exist_ok=False)
-            # Another writer can sweep it away between its creation and the lock. Then start again.
+        stage = _hidden(target, f".{secrets.token_hex(4)}{_STAGE_SUFFIX}")
+        stage.mkdir()
+        with ExitStack() as cleanup:
+            cleanup.callback(_remove, stage)
             try:
-                fd = os.open(path, os.O_RDONLY)
-            except FileNotFoundError:
+                cleanup.enter_context(locks.locked(stage / _STAGE_LOCK))
+            except FileNotFoundError:  # another writer swept it away before it was locked
                 continue
-            try:
-                _lock(fd, wait=True)
-                if path.exists():
-                    yield path
-                    return
-            finally:
-                os.close(fd)
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                error.add_note(f"{target} was not changed. Free some space, or save somewhere else.")
-            raise
-        finally:
-            with suppress(OSError):
-                _remove(path)
-
-
-def check_replaceable(target: Path) -> None:
-    if target.is_dir():
-        raise IsADirectoryError(errno.EISDIR, "A folder is in the way", str(target))
-    if target.exists() and not target.is_file():
-        raise UnsupportedError(f"{target} is a device or a pipe, which can't be replaced. Save to a file.")
-    if target.exists() and not os.access(target, os.W_OK):
-        raise PermissionError(errno.EACCES, "The file is read-only", str(target))
-
-
-def inherit(new: Path, old: Path) -> None:
-    """Give ``new`` the permissions, and if allowed the owner, of what it replaces."""
-    with suppress(FileNotFoundError):
-        status = old.stat()
-        for owner in ((-1, status.st_gid), (status.st_uid, -1)):
-            with suppress(OSError):
-                os.chown(new, *owner)
-        with suppress(PermissionError):  # FAT and some mounts have no modes
-            new.chmod(stat.S_IMODE(status.st_mode))
+            yield stage
+            return
 
 
 @contextmanager
-def replace_path(path: PathLike) -> Iterator[Path]:
-    """Yield a name to write to; if the block succeeds, that file replaces ``path``. Links are followed."""
-    target = Path(os.path.realpath(path))
-    check_replaceable(target)
-    with staging(target, folder=False) as new:
-        yield new
-        inherit(new, target)
-        sync(new)
+def staging(target: Location) -> Iterator[Path]:
+    """A local folder to write in, which is removed afterwards. For a URL it is in ``TMPDIR``."""
+    try:
+        with tempfile.TemporaryDirectory() if isinstance(target, Url) else _local_stage(target) as stage:
+            yield Path(stage)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            other = "set TMPDIR to a larger disk" if isinstance(target, Url) else "save somewhere else"
+            error.add_note(f"{target} was not changed. Free some space, or {other}.")
+        raise
+
+
+def new_file(path: Path, like: Location) -> Path:
+    """Create an empty file that only those may read who may read ``like``, if that exists."""
+    path.touch(0o600 if isinstance(like, Path) and like.exists() else 0o666, exist_ok=False)
+    return path
+
+
+def finish_file(path: Path, like: Location) -> None:
+    """Make a written file ready for :func:`publish`: durable, and with the permissions of ``like``."""
+    if isinstance(like, Path):
+        inherit(path, like)
+        sync(path)
+
+
+def publish(new: Path, target: Location) -> None:
+    """Put a finished file in the place of ``target``, in one step."""
+    if isinstance(target, Url):
+        remote.upload(new, target)
+        new.unlink()
+        return
+    try:
         os.replace(new, target)
-        sync(target.parent)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+        kept = target.with_name(f"new-{secrets.token_hex(2)}-{target.name}")
+        os.rename(new, kept)
+        raise UnsupportedError(f"{mounted_file(target)} The new checkpoint is in {kept}.") from error
+
+
+def discard(file: Location) -> None:
+    """Remove what a failed save had published. If that fails too, the next save removes it."""
+    with suppress(Exception):
+        file.unlink(missing_ok=True)
+
+
+def sync_names(folder: Location) -> None:
+    """Make the renames in a folder durable."""
+    if isinstance(folder, Path):
+        sync(folder)
+
+
+def check_target(target: Location) -> None:
+    if isinstance(target, Url):
+        remote.check_writable(target)
+    else:
+        check_replaceable(target)
 
 
 @contextmanager
-def replace_file(path: PathLike) -> Iterator[BinaryIO]:
-    """Like :func:`replace_path`, with the file open."""
-    with replace_path(path) as new, open(new, "r+b", buffering=BUFFER) as file:
-        yield file
+def replace_path(path: PathLike | Url) -> Iterator[Path]:
+    """Yield a local name to write to. If the block succeeds, that file replaces ``path``, links followed."""
+    target = resolved(locate(path))
+    check_target(target)
+    with staging(target) as stage:
+        new = new_file(stage / "new", like=target)
+        yield new
+        finish_file(new, like=target)
+        publish(new, target)
+        sync_names(target.parent)
 
 
 def previous(target: Path) -> Path:
     """Where a folder waits while it is replaced, on systems that can't swap two names at once."""
-    return target.with_name(f"{_stem(target)}.stow-old")
+    return _hidden(target, ".stow-old")
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
     return bool(rename and rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0)
 
 
@@ -178,13 +200,14 @@ def replace_folder(path: PathLike) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(errno.ENOTDIR, "A file is in the way", str(target))
-    with staging(target, folder=True) as new:
-        yield new
+    with staging(target) as stage:
+        (new := stage / "new").mkdir()
         inherit(new, target)
+        yield new
         for entry in (*new.rglob("*"), new):
             if not entry.is_symlink():
                 sync(entry)
-        with locked(target.parent):
+        with committing(target):
             if not target.exists():
                 new.rename(target)
             elif not _exchange(new, target):

@@ -11,7 +11,6 @@ import sys
 import weakref
 
 import numpy as np
-import torch
 
 # Without it Linux refuses a writable private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -29,7 +28,6 @@ def _libc() -> ctypes.CDLL:
 
 class _Mapping:
     def __init__(self, address: int, size: int) -> None:
-        self.address, self.size = address, size
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
@@ -40,9 +38,6 @@ class _Mapping:
         weakref.finalize(self, _libc().munmap, address, size).atexit = False
 
 
-_mappings: weakref.WeakValueDictionary[int, _Mapping] = weakref.WeakValueDictionary()
-
-
 def map_file(fd: int, size: int) -> memoryview | None:
     """None if the system declines: some network file systems do, and a process has only so many mappings."""
     address = _libc().mmap(
@@ -50,13 +45,4 @@ def map_file(fd: int, size: int) -> memoryview | None:
     )
     if address == _FAILED:
         return None
-    mapping = _mappings[address] = _Mapping(address, size)
-    return np.asarray(mapping).data
-
-
-def is_mapped(tensor: torch.Tensor) -> bool:
-    """Whether a tensor points into a file that ``load`` mapped."""
-    if tensor.device.type != "cpu" or tensor.layout is not torch.strided:
-        return False
-    address, mappings = tensor.data_ptr(), (reference() for reference in _mappings.valuerefs())
-    return any(mapping and 0 <= address - mapping.address < mapping.size for mapping in mappings)
+    return np.asarray(_Mapping(address, size)).data

@@ -1,11 +1,18 @@
-"""Changing a tensor's float dtype without silently losing its range."""
+"""The one cast, for files and models alike. It refuses overflow, and says what it rounded or made zero."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchstow.errors import PrecisionError
+from torchstow.errors import PrecisionError, PrecisionWarning, warn
 from torchstow.quant.config import FLOAT_DTYPES
 from torchstow.quant.tensor import IntxTensor, row_slices
+from torchstow.text import listing
+
+_PIECE = 1 << 18  # values that are examined at once
 
 
 def check_target(dtype: object) -> None:
@@ -18,42 +25,127 @@ def check_target(dtype: object) -> None:
 
 
 def is_castable(dtype: torch.dtype) -> bool:
-    """Whether an override applies. 8-bit floats are codes that come with scales, so they stay."""
+    """Whether a cast applies. 8-bit floats are codes that come with scales, so they stay."""
     return dtype in FLOAT_DTYPES
 
 
-def loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
+def _loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether some values of ``source`` have no exact twin in ``target``."""
-    if not is_castable(source):
-        return False
     old, new = torch.finfo(source), torch.finfo(target)
     return new.eps > old.eps or new.max < old.max
 
 
-def cast(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """``tensor`` in ``dtype``. Integers are returned as they are, and overflow is an error."""
-    check_target(dtype)
-    if not is_castable(tensor.dtype) or tensor.dtype == dtype:
-        return tensor
-    may_overflow = torch.finfo(dtype).max < torch.finfo(tensor.dtype).max and not tensor.is_meta
-    if isinstance(tensor, IntxTensor):
-        return _relabel(name, tensor, dtype, may_overflow)
-    result = tensor.detach().to(dtype)
-    if may_overflow:
-        _refuse_overflow(name, _values(tensor.detach()), _values(result))
-    return result
+class Cast:
+    """Casts tensors to one dtype (or with ``None``, leaves them), and keeps count of what that loses.
+
+    >>> cast = Cast(torch.float16)
+    >>> cast("v", torch.tensor([1.0, 1e-9])), cast.rounded
+    (tensor([1., 0.], dtype=torch.float16), {'v': torch.float32})
+    """
+
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        if dtype is not None:
+            check_target(dtype)
+        self.dtype = dtype
+        self.rounded: dict[str, torch.dtype] = {}  # the dtype that each had
+        self._scales: dict[str, None] = {}
+        self._seen: Counter[str] = Counter()
+        self._vanished: Counter[str] = Counter()
+
+    def keep_scales(self, tensors: Iterable[tuple[str, Any]]) -> None:
+        """Exempt the scales that lie beside 8-bit weights. Rounding one would shift a whole block."""
+        if self.dtype is None:
+            return
+        described = {name: (t.dtype, len(t.shape)) for name, t in tensors}
+        coded = [
+            n
+            for n, (dtype, ndim) in described.items()
+            if dtype.itemsize == 1 and dtype != torch.bool and ndim > 1
+        ]
+        owners = {*coded, *(name.rpartition(".")[0] for name in coded)}
+        for name, (dtype, _) in described.items():
+            owner, _, leaf = name.rpartition(".")
+            if (
+                owner in owners
+                and "scale" in leaf
+                and is_castable(dtype)
+                and _loses_precision(dtype, self.dtype)
+            ):
+                self._scales[name] = None
+
+    def changes(self, name: str, dtype: torch.dtype) -> bool:
+        return self.dtype not in (None, dtype) and is_castable(dtype) and name not in self._scales
+
+    def __call__(self, name: str, tensor: Tensor) -> Tensor:
+        """The tensor, or one piece of it, in the new dtype. Integers are returned as they are."""
+        if self.dtype is None or not self.changes(name, tensor.dtype):
+            return tensor
+        if isinstance(tensor, IntxTensor):
+            return _relabel(name, tensor, self.dtype)
+        result = tensor.detach().to(self.dtype)
+        if _loses_precision(tensor.dtype, self.dtype) and not tensor.is_meta:
+            for before, after in zip(_pieces(tensor.detach()), _pieces(result), strict=True):
+                self._examine(name, before, after)
+        return result
+
+    def _examine(self, name: str, before: Tensor, after: Tensor) -> None:
+        least, most = torch.aminmax(after.abs())
+        if not most.isfinite():
+            _refuse_overflow(name, before, after)
+        self._seen[name] += len(before)
+        if not least > 0:
+            self._vanished[name] += int(before.bool().count_nonzero() - after.bool().count_nonzero())
+        if name not in self.rounded and ((after.to(before.dtype) != before) & ~before.isnan()).any():
+            self.rounded[name] = before.dtype
+
+    def warn(self) -> None:
+        """One warning for all that was rounded, made zero or left out."""
+        said = []
+        if self.rounded:
+            sources = " and ".join(sorted(set(map(str, self.rounded.values()))))
+            said.append(
+                f"The checkpoint is {sources}, and {self.dtype} loses precision in {len(self.rounded)} of "
+                f"its tensors ({listing(self.rounded, 2)}). Keep the checkpoint if you need them exactly: "
+                f"casting {sources} to {self.dtype} can't be undone."
+            )
+        if shares := {name: count / self._seen[name] for name, count in self._vanished.items() if count}:
+            worst = sorted(shares, key=lambda name: -shares[name])
+            named = ", ".join(f"{name!r} ({100 * shares[name]:.3g}%)" for name in worst[:5])
+            said.append(
+                f"Values too small for {self.dtype} became 0 in {named}"
+                + f" and {len(worst) - 5} more" * (len(worst) > 5)
+                + ". An optimizer can't resume from such state: cast only the weights (key=), or use a dtype "
+                + (
+                    "with more range, such as torch.bfloat16."
+                    if self.dtype == torch.float16
+                    else "with more range."
+                )
+            )
+        if self._scales:
+            said.append(
+                f"The 8-bit weights were not cast, and nor were their scales ({listing(self._scales, 2)})."
+            )
+        if said:
+            warn(" ".join(said), PrecisionWarning)
 
 
-def _values(tensor: Tensor) -> Tensor:
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """The stored values, a flat run at a time."""
+    if hasattr(tensor, "to_local"):  # a DTensor
+        tensor = tensor.to_local()
     if tensor.layout == torch.sparse_coo:
-        return tensor.coalesce().values()
-    return tensor if tensor.layout == torch.strided else tensor.values()
+        tensor = tensor.coalesce()
+    if tensor.layout != torch.strided or tensor.is_nested:
+        tensor = tensor.values()
+    return iter(tensor.reshape(-1).split(_PIECE) if tensor.numel() else ())
 
 
-def _relabel(name: str, tensor: IntxTensor, dtype: torch.dtype, may_overflow: bool) -> IntxTensor:
+def _relabel(name: str, tensor: IntxTensor, dtype: torch.dtype) -> IntxTensor:
     """Only the dtype that it reports changes: codes and scales are shared, and so stay mapped."""
+    limit = torch.finfo(dtype).max
+    may_overflow = limit < torch.finfo(tensor.dtype).max and not tensor.is_meta and tensor.numel()
     # A code is less than 256 from its zero point, so small scales settle it without reading the codes.
-    if may_overflow and tensor.numel() and float(tensor.scales.abs().max()) * 256 > torch.finfo(dtype).max:
+    if may_overflow and float(tensor.scales.abs().max()) * 256 > limit:
         for rows in row_slices(*(tensor.T if tensor.transposed else tensor).shape):
             values = tensor.dequantize_rows(rows)
             _refuse_overflow(name, values, values.to(dtype))
@@ -64,8 +156,6 @@ def _relabel(name: str, tensor: IntxTensor, dtype: torch.dtype, may_overflow: bo
 
 
 def _refuse_overflow(name: str, before: Tensor, after: Tensor) -> None:
-    if not after.numel() or all(bound.isfinite() for bound in torch.aminmax(after)):
-        return
     lost = before[after.isinf() & before.isfinite()]
     if lost.numel():
         raise PrecisionError(

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstow.errors import CheckpointError, UnsupportedError
+from torchstow.errors import CheckpointError, UnsupportedError, damaged
+from torchstow.index.contents import Index
 from torchstow.index.live import read_tensor
-from torchstow.index.nodes import Foreign, Index, Stored
+from torchstow.index.nodes import Foreign, Stored
 from torchstow.quant import packing, stored
 from torchstow.quant.config import COMPUTE_DTYPES
-from torchstow.storage.source import damaged
 from torchstow.text import listing
 from torchstow.views.trees import dotted, map_tree, walk
 
@@ -76,7 +76,7 @@ def adopt(index: Index) -> None:
     if refused:
         error = _refusal(refused)
         index.notes.append(str(error))
-        index.guards.append(_raising(error))
+        index.use_checks.append(_raising(error))
 
 
 def _raising(error: CheckpointError) -> Callable[[], None]:

@@ -6,22 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchstow._private.serialization import as_class, set_lazy_signs
+from torchstow._private.serialization import set_lazy_signs
+from torchstow._private.subclass import as_class
+from torchstow.views import slots
 from torchstow.views.layout import View, fill, plan
+from torchstow.views.tensors import inner_tensors, is_dense, storage_bytes
 from torchstow.views.trees import collect, map_tree
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is nothing but strides over a storage that has data."""
-    return (
-        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and tensor.layout is torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested or nn.parameter.is_lazy(tensor))
-    )
-
-
-def storage_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def compact(obj: Any) -> Any:
@@ -54,7 +44,7 @@ def compact(obj: Any) -> Any:
         if isinstance(node, nn.Module):
             moved.update({id(tensor): replace(tensor) for tensor in _parts(node)})
             return copy.deepcopy(node, moved)
-        if id(node) not in moved and _is_wrapper(node):
+        if id(node) not in moved and hasattr(node, "__tensor_flatten__") and inner_tensors(node):
             names, context = node.__tensor_flatten__()
             inner = {name: replace(getattr(node, name)) for name in names}
             if any(new is not getattr(node, name) for name, new in inner.items()):
@@ -66,18 +56,11 @@ def compact(obj: Any) -> Any:
     return map_tree(obj, replace)
 
 
-def _is_wrapper(node: Any) -> bool:
-    return isinstance(node, torch.Tensor) and hasattr(node, "__tensor_flatten__") and not node.is_nested
-
-
 def _parts(node: Any) -> list[torch.Tensor]:
     if isinstance(node, nn.Module):
-        values = [value for module in node.modules() for value in vars(module).values()]
-        return [*node.parameters(), *node.buffers(), *(v for v in values if isinstance(v, torch.Tensor))]
-    if _is_wrapper(node):
-        inner = [getattr(node, name) for name in node.__tensor_flatten__()[0]]
-        return [part for part in inner if isinstance(part, torch.Tensor)]
-    return []
+        held = [each.tensor for each in slots.registered(node).values()]
+        return held + [tensor for _, tensor in slots.unregistered(node)]
+    return list(inner_tensors(node).values())
 
 
 def _dense_parts(node: Any) -> list[torch.Tensor]:

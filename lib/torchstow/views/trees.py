@@ -53,15 +53,20 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     return None if fields is None else fields.items()
 
 
-def walk(tree: Any, stop: Callable[[Any], bool] = lambda node: False) -> Iterator[tuple[KeyPath, Any]]:
+def walk(
+    tree: Any, stop: Callable[[Any], bool] = lambda node: False, *, containers: bool = False
+) -> Iterator[tuple[KeyPath, Any]]:
     """Yield every leaf, and every node that ``stop`` picks, with each path that leads to it.
+
+    With ``containers``, each container is yielded too, before what it holds.
 
     >>> list(walk({"a": [1, 2], "b": None}))
     [(('a', 0), 1), (('a', 1), 2), (('b',), None)]
     """
     top = None if stop(tree) else children(tree)
-    if top is None:
+    if top is None or containers:
         yield (), tree
+    if top is None:
         return
     stack: list[tuple[KeyPath, Any, Iterator[tuple[Any, Any]], bool]] = [((), tree, iter(top), False)]
     above, seen, repeats = {id(tree)}, {id(tree)}, 0
@@ -75,9 +80,9 @@ def walk(tree: Any, stop: Callable[[Any], bool] = lambda node: False) -> Iterato
                     "Store each branch under one key."
                 )
             below = None if type(node) in ATOMS or stop(node) else children(node)
-            if below is None:
+            if below is None or containers:
                 yield (*path, key), node
-            elif id(node) not in above:
+            if below is not None and id(node) not in above:
                 if len(stack) >= MAX_DEPTH:
                     raise too_deep()
                 stack.append(((*path, key), node, iter(below), id(node) in seen))

@@ -5,28 +5,29 @@
 A chunk's archive is opened only when it is needed, so a rank never touches those outside its slice.
 """
 
-import errno
 import functools
 import itertools
 import math
-import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 import torch
 
-from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.errors import REFETCH, DamagedFileError, MissingFileError, UnsupportedError, damaged
 from torchstow.formats.dcp import trailer as trailer
+from torchstow.formats.parsing import reading
 from torchstow.formats.pickle.revival import unpickle
 from torchstow.formats.pt import torchzip
 from torchstow.index import limits
 from torchstow.index.blocks import FileBlock
-from torchstow.index.nodes import Foreign, Index, Stored, geometry, is_count
+from torchstow.index.contents import Index
+from torchstow.index.nodes import Foreign, Stored, geometry, is_count
 from torchstow.index.regions import Box, Chunk, ChunkedBlock
-from torchstow.storage.source import REFETCH, MissingFileError, Source, damaged
+from torchstow.storage.remote import open_source
+from torchstow.storage.source import Source, Window, spare_descriptors
 from torchstow.text import listing
 from torchstow.views.trees import MAX_DEPTH, too_deep
 
@@ -34,22 +35,11 @@ METADATA, SUFFIX = ".metadata", ".distcp"
 _PACKAGE = "torch.distributed."
 _MAX_SPLIT_DIMENSIONS = 8
 
-# Given a file's name, it words every failure to parse that file.
-Reading = Callable[[str], AbstractContextManager[None]]
-
 
 class _Place(NamedTuple):
     file: str
     offset: int
     length: int
-
-
-class _Window(Source):
-    """A stretch of an open file, which stays its owner's to close."""
-
-    def __init__(self, source: Source, offset: int, size: int) -> None:
-        vars(self).update(vars(source))
-        self.start, self.size = source.start + offset, size
 
 
 class _Later(Sequence[FileBlock]):
@@ -122,12 +112,12 @@ def tiles(shape: tuple[int, ...], boxes: list[Box]) -> bool:
 
 
 class _Folder:
-    def __init__(self, metadata: Source, storage: dict[Any, Any], reading: Reading) -> None:
+    def __init__(self, metadata: Source, storage: dict[Any, Any]) -> None:
         blocks: Any = _Later(self._all_blocks)
-        self.index = Index("distributed", None, [metadata], blocks, audits=[self._audit])
+        self.index = Index("distributed", None, [metadata], blocks, full_checks=[self._check_archives])
         self.files: dict[str, Source] = {}
         self.tensors: dict[Any, Stored] = {}  # keys whose chunks lie in the same places are tied
-        self._folder, self._reading = Path(metadata.name).parent, reading
+        self._folder = (metadata.location or Path(metadata.name)).parent
         self._places = _places(storage)
         self._archives: dict[_Place, tuple[str, Index]] = {}
 
@@ -137,23 +127,18 @@ class _Folder:
             if name not in self.files:
                 self.files[name] = self._open(name)
                 self.index.sources.append(self.files[name])
+                spare_descriptors(self.files[name], len(self.files))
             if offset + length > self.files[name].size:
-                with self._reading(self.files[name].name):
+                with reading(self.files[name].name):
                     self.files[name].require(offset, length)
 
     def _open(self, name: str) -> Source:
         path = PurePosixPath(name)
         if path.is_absolute() or ".." in path.parts or "\\" in name:
             raise damaged(f"it refers to {name!r}, which is outside its folder")
-        try:
-            if os.path.isfile(self._folder / name):
-                return Source(self._folder / name)
-        except MissingFileError:
-            pass
-        except OSError as error:
-            if error.errno == errno.EMFILE:
-                error.add_note("Every rank's file is open while the folder is read. Raise `ulimit -n`.")
-            raise
+        with suppress(MissingFileError):
+            if (file := self._folder / name).is_file():
+                return open_source(file)
         raise DamagedFileError(
             f"The folder lacks {name!r}. If the ranks saved to disks of their own, copy all their files "
             f"into one folder. Otherwise: {REFETCH}"
@@ -161,19 +146,19 @@ class _Folder:
 
     @contextmanager
     def _inside(self, key: str, place: _Place) -> Iterator[None]:
-        with self._reading(f"{self.files[place.file].name}, in {key!r}"):
+        with reading(f"{self.files[place.file].name}, in {key!r}"):
             yield
 
     def _archive(self, key: str, place: _Place) -> Index:
         if place not in self._archives:
             file = self.files[place.file]
             with self._inside(key, place):
-                window = _Window(file, place.offset, place.length)
+                window = Window(file, place.offset, place.length)
                 if window.read(0, 4) != b"PK\3\4":
                     raise damaged("a chunk is not the torch.save archive that it should be")
                 archive = torchzip.read(window)
-            for block in archive.blocks:
-                block.source, block.offset = file, block.offset + place.offset
+                for block in archive.blocks:
+                    block.source, block.offset = file, block.offset + place.offset
             self._archives[place] = key, archive
         return self._archives[place][1]
 
@@ -189,11 +174,11 @@ class _Folder:
             node.block.stored_in()
         return [block for _, archive in self._archives.values() for block in archive.blocks]
 
-    def _audit(self) -> None:
+    def _check_archives(self) -> None:
         self._all_blocks()
         for place, (key, archive) in self._archives.items():
             with self._inside(key, place):
-                for check in archive.audits:
+                for check in archive.full_checks:
                     check()
 
     def _place(self, key: str, offsets: tuple[int, ...] | None) -> _Place:
@@ -205,6 +190,9 @@ class _Folder:
         if type(entry) is Foreign and entry.name.endswith(".BytesStorageMetadata"):
             archive = self._archive(key, self._place(key, None))
             self.index.foreign += [name for name in archive.foreign if name not in self.index.foreign]
+            self.index.simplified |= {
+                f"{key}.{at}".rstrip("."): cls for at, cls in archive.simplified.items()
+            }
             return archive.tree
         entry = _fields(entry, "TensorStorageMetadata")
         properties = _fields(entry["properties"], "TensorProperties")
@@ -261,10 +249,10 @@ def _nest(flat: dict[str, Any], paths: Any) -> Any:
     return finish(root)
 
 
-def read(source: Source, reading: Reading) -> Index:
+def read(source: Source) -> Index:
     limits.check(f"The size of {METADATA}", source.size, limits.MAX_HEADER_BYTES)
     data = source.read(0, source.size)
-    pickled, _, end = unpickle(data)
+    pickled, _, end, _simplified = unpickle(data)
     ours = trailer.parse(data, end)
     metadata = _fields(pickled, "Metadata")
     if type(metadata.get("storage_data")) is not dict:
@@ -272,7 +260,7 @@ def read(source: Source, reading: Reading) -> Index:
             "It was written by another storage writer than PyTorch's FileSystemWriter. Load it with the "
             "program that saved it, and save it with torchstow.save."
         )
-    folder = _Folder(source, metadata["storage_data"], reading)
+    folder = _Folder(source, metadata["storage_data"])
     try:
         folder.open_files()
         if ours is not None:

@@ -17,11 +17,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, damaged
 from torchstow.formats.pickle.pickler import dump
 from torchstow.formats.pickle.revival import unpickle
 from torchstow.storage import atomic
-from torchstow.storage.source import REFETCH, Source, damaged
+from torchstow.storage.source import LocalSource, Source
 from torchstow.text import listing
 
 VERSION = 1
@@ -60,12 +60,12 @@ def append(metadata: Path, outline: Any, files: Iterable[str]) -> None:
     """Add the trailer to a finished ``.metadata``, beside which lie the sealed ``files``."""
     seals = {}
     for name in sorted(files):
-        source = Source(metadata.with_name(name))
+        source = LocalSource(metadata.with_name(name))
         try:
             seals[name] = _seal_of(source)
         finally:
             source.close()
-    body = _MAGIC + _U32.pack(VERSION) + dump({"outline": outline, "seals": seals})[0]
+    body = _MAGIC + _U32.pack(VERSION) + dump({"outline": outline, "seals": seals}).data
     _append(metadata, body + _U32.pack(zlib.crc32(body, zlib.crc32(metadata.read_bytes()))))
 
 

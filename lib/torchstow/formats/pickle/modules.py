@@ -1,12 +1,20 @@
 """The weights of a pickled module or a TorchScript object, read from its attributes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torchstow.errors import UnsupportedError
 from torchstow.formats.pickle.unpickler import Call
 from torchstow.index.nodes import Foreign, is_tensor
 from torchstow.views.trees import MAX_DEPTH, MAX_REPEATS, dotted, too_deep, walk
+
+#: In a state dict's ``_metadata``, this marks a module that was pickled whole, and so has no version number.
+WHOLE_MODULE = "torchstow.whole_module"
+
+
+def whole_module_metadata(keys: Iterable[str]) -> dict[str, dict[str, bool]]:
+    paths = ("", *(key.rpartition(".")[0] for key in keys))
+    return {path: {WHOLE_MODULE: True} for path in paths}
 
 
 def _is_scripted(node: Any) -> bool:

@@ -9,20 +9,36 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchstow._private import serialization as private
-from torchstow.errors import CheckpointError, UnsupportedError
-from torchstow.index.blocks import Block
+from torchstow._private.dtensors import is_rank_local
+from torchstow._private.serialization import rebuild_function, reduce_jagged
+from torchstow.errors import REFETCH, CheckpointError, UnsupportedError
+from torchstow.formats.parsing import parsing
+from torchstow.formats.pickle.revival import unpickle
+from torchstow.index.blocks import Block, FileBlock
 from torchstow.index.composites import STORAGES
 from torchstow.index.dtypes import STORAGE_CLASSES
 from torchstow.index.live import Describer
-from torchstow.index.nodes import PLAIN, Composite, Foreign, Stored, Traits, is_tensor, with_traits
+from torchstow.index.nodes import (
+    PLAIN,
+    Composite,
+    Foreign,
+    Stored,
+    Traits,
+    class_name,
+    is_tensor,
+    with_traits,
+)
 from torchstow.index.repacking import pack
-from torchstow.views.compacting import is_dense
+from torchstow.storage.source import Source
 from torchstow.views.layout import row_major
+from torchstow.views.tensors import is_dense
 from torchstow.views.trees import ATOMS, collect, dotted, map_tree, walk
 
-_CLASSES = {dtype: getattr(torch, name) for name, dtype in STORAGE_CLASSES.items()}
 _PROTOCOL = 2  # the only one that torch.load(weights_only=True) reads without complaint
+_USE_DTENSORS = (
+    "Keep DTensors in dicts, lists and tuples. With FSDP1, take the state from get_state_dict in "
+    "torch.distributed.checkpoint.state_dict, with full_state_dict=True or a device mesh."
+)
 
 Reduction = tuple[Callable[..., Any], tuple[Any, ...]]
 
@@ -52,6 +68,10 @@ def refuse_foreign(path: tuple[Any, ...], node: Foreign) -> UnsupportedError:
     )
 
 
+class _RankLocalError(Exception):
+    """Pickling this tensor would keep one rank's shard, and lose the others."""
+
+
 class _Finder(pickle.Pickler):
     """Pickles an object for nothing, to learn whether that works and which tensors it hides."""
 
@@ -60,6 +80,8 @@ class _Finder(pickle.Pickler):
         self.found: dict[int, Any] = {}
 
     def persistent_id(self, node: Any) -> Any:
+        if is_rank_local(node):
+            raise _RankLocalError(type(node).__name__)
         if isinstance(node, STORAGES) or (isinstance(node, torch.Tensor) and is_dense(node)):
             self.found[id(node)] = node
             return 0
@@ -80,6 +102,9 @@ def _hidden(tree: Any) -> dict[int, Any]:
         if type(node) not in ATOMS and not is_tensor(node):
             try:
                 finder.dump(node)
+            except _RankLocalError as error:
+                what = f"or holds a {error}, of which each rank has only a part"
+                raise cannot_hold(path, what, _USE_DTENSORS) from None
             except Exception as error:
                 what = f"a {type(node).__name__} that can't be pickled ({error})"
                 raise cannot_hold(path, what, "Remove it, or save plain values in its place.") from error
@@ -120,6 +145,7 @@ class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO, hidden: dict[int, Any], mixed: set[Block]) -> None:
         super().__init__(file, _PROTOCOL)
         self.keys: dict[Block, str] = {}
+        self.lost: set[str] = set()  # subclasses of Parameter, for which torch's format has no place
         self._hidden, self._mixed = hidden, mixed
 
     def _late(self, node: Any) -> Any:
@@ -139,13 +165,13 @@ class _Pickler(pickle.Pickler):
             data, typed = node.parts
             if data.view.span != data.block.nbytes:
                 data = pack(data)
-            node = _Storage(data.block, node.dtype if typed and node.dtype in _CLASSES else None)
+            node = _Storage(data.block, node.dtype if typed and node.dtype in STORAGE_CLASSES else None)
         block, dtype = node
         key = self.keys.setdefault(block, str(len(self.keys)))
         # Always "cpu": the file then opens on any machine.
         if dtype is None:
             return "storage", torch.UntypedStorage, key, "cpu", block.nbytes
-        return "storage", _CLASSES[dtype], key, "cpu", block.nbytes // dtype.itemsize
+        return "storage", getattr(torch, STORAGE_CLASSES[dtype]), key, "cpu", block.nbytes // dtype.itemsize
 
     def reducer_override(self, node: Any) -> Any:
         if type(node) is not Stored:
@@ -159,22 +185,23 @@ class _Pickler(pickle.Pickler):
         if traits is PLAIN:
             return self._tensor(node, False)
         if traits.parameter:
+            self.lost.update(map(class_name, filter(None, [traits.subclass])))
             function, plain = self._tensor(node, False)
             args: tuple[Any, ...] = (_Reduced(function, *plain), traits.requires_grad, OrderedDict())
             if traits.attributes:
-                return private.REBUILD_PARAMETER_WITH_STATE, (*args, traits.attributes)
-            return private.REBUILD_PARAMETER, args
+                return rebuild_function("parameter_with_state"), (*args, traits.attributes)
+            return rebuild_function("parameter"), args
         function, plain = self._tensor(node, traits.requires_grad)
         if traits.attributes or traits.subclass:
             cls = traits.subclass or torch.Tensor
-            return private.REBUILD_FROM_TYPE, (function, cls, plain, traits.attributes or {})
+            return rebuild_function("from_type_v2"), (function, cls, plain, traits.attributes or {})
         return function, plain
 
     def _tensor(self, node: Any, grad: bool) -> Reduction:
         if type(node) is Composite:
             return self._composite(node, grad)
         # One storage can have only one class, so views of several dtypes share an untyped one.
-        typed = node.dtype in _CLASSES and node.block not in self._mixed
+        typed = node.dtype in STORAGE_CLASSES and node.block not in self._mixed
         storage = _Storage(node.block, node.dtype if typed else None)
         shape, stride = (*node.shape,), (*node.stride,)  # fresh, so that the memo can't make bytes vary
         args: tuple[Any, ...] = (storage, node.offset, shape, stride, grad, OrderedDict())
@@ -182,33 +209,62 @@ class _Pickler(pickle.Pickler):
             args += (node.dtype,)
         if node.traits.conj or node.traits.neg:
             args += ({name: True for name in ("conj", "neg") if getattr(node.traits, name)},)
-        return private.REBUILD_V2 if typed else private.REBUILD_V3, args
+        return rebuild_function("tensor_v2" if typed else "tensor_v3"), args
 
     def _composite(self, node: Composite, grad: bool) -> Reduction:
         if node.kind == "meta":
-            return private.REBUILD_META, (node.dtype, node.shape, *node.parts, grad)
+            return rebuild_function("meta_tensor_no_storage"), (node.dtype, node.shape, *node.parts, grad)
         if grad and node.kind in ("nested", "sparse"):  # their values carry the flag
             values = next(part for part in node.parts if type(part) is Stored and part.dtype == node.dtype)
             parts = [with_traits(part, Traits(True)) if part is values else part for part in node.parts]
             node = Composite(node.kind, node.dtype, node.shape, tuple(parts))
         if node.kind == "nested":
-            return private.REBUILD_NESTED, node.parts
+            return rebuild_function("nested_tensor"), node.parts
         if node.kind == "sparse":
             layout, *parts = node.parts
             at = 2 if layout is torch.sparse_coo else 3
-            return private.REBUILD_SPARSE, (layout, (*parts[:at], torch.Size(node.shape), *parts[at:]))
+            return rebuild_function("sparse_tensor"), (
+                layout,
+                (*parts[:at], torch.Size(node.shape), *parts[at:]),
+            )
         if node.kind == "quantized":
             data, scaling = node.parts
             scheme = torch.per_tensor_affine if len(scaling) == 2 else torch.per_channel_affine
             stride = data.stride if data.shape == node.shape else row_major(node.shape)
             place = (_Storage(data.block, node.dtype), data.offset, node.shape, stride)
-            return private.REBUILD_QUANTIZED, (*place, (scheme, *scaling), False, OrderedDict())
+            return rebuild_function("qtensor"), (*place, (scheme, *scaling), False, OrderedDict())
         values, offsets, lengths, dim = node.parts
-        return private.reduce_jagged(values, offsets, lengths, dim, grad)
+        return reduce_jagged(values, offsets, lengths, dim, grad)
 
 
-def dump(tree: Any) -> tuple[bytes, list[Block]]:
-    """The pickle, and the compacted blocks that it calls "0", "1" and so on."""
+class Pickled(NamedTuple):
+    data: bytes
+    blocks: list[Block]  # compacted; the pickle calls them "0", "1" and so on
+    lost: set[str]  # the classes and functions in it that a load will not give back
+
+
+def _read_back(data: bytes) -> list[str]:
+    """Read a pickle as a load will. Return the names that it leaves foreign."""
+    nowhere = Source()
+    try:
+        with parsing():
+            return unpickle(data, 0, lambda key, nbytes: FileBlock(nowhere, 0, nbytes)).foreign
+    except CheckpointError as error:
+        reason = str(error).removeprefix("The file is damaged: ").removesuffix(f". {REFETCH}")
+        raise UnsupportedError(
+            f"It could be written, but not read back ({reason}), so nothing was. Save plainer values."
+        ) from error
+
+
+def _is_flat_state(tree: Any) -> bool:
+    plain = type(tree) in (dict, OrderedDict) and getattr(tree, "__dict__", {}).keys() <= {"_metadata"}
+    return plain and all(
+        type(key) is str and type(node) is Stored and not (node.traits.attributes or node.traits.subclass)
+        for key, node in tree.items()
+    )
+
+
+def dump(tree: Any) -> Pickled:
     hidden = _hidden(tree)
     tree, described = pack((tree, Describer().once(list(hidden.values()))))
     dtypes: dict[Block, torch.dtype] = {}
@@ -224,4 +280,7 @@ def dump(tree: Any) -> tuple[bytes, list[Block]]:
         raise UnsupportedError(
             f"A container, key or attribute can't be pickled ({error}). Use plain ones."
         ) from error
-    return file.getvalue(), list(pickler.keys)
+    data = file.getvalue()
+    return Pickled(
+        data, list(pickler.keys), pickler.lost.union(() if _is_flat_state(tree) else _read_back(data))
+    )

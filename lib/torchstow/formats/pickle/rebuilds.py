@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchstow.errors import damaged
 from torchstow.formats.pickle.unpickler import Call, StorageRef, Unpickler
 from torchstow.index.dtypes import QUANTIZED
 from torchstow.index.nodes import PLAIN, Composite, Stored, Traits, geometry, is_tensor, with_traits
-from torchstow.storage.source import damaged
 
 Revive = Callable[[Any], Any]
 

@@ -4,14 +4,14 @@ import dataclasses
 from collections import OrderedDict, defaultdict, deque
 from typing import Any, NamedTuple
 
+from torchstow.errors import damaged
 from torchstow.formats.pickle import unpickler, values
-from torchstow.formats.pickle.modules import is_module, module_weights
+from torchstow.formats.pickle.modules import is_module, module_weights, whole_module_metadata
 from torchstow.formats.pickle.rebuilds import REBUILDS, bare_storage, is_old_tensor, old_tensor
 from torchstow.formats.pickle.unpickler import Call, Locate, Sealed, StorageRef, name_of
 from torchstow.index.live import settable
 from torchstow.index.nodes import Foreign, Stored, is_tensor, with_traits
-from torchstow.storage.source import damaged
-from torchstow.views.trees import ATOMS, MAX_DEPTH, too_deep
+from torchstow.views.trees import ATOMS, MAX_DEPTH, dotted, too_deep, walk
 
 _FROM_TYPE = (
     "torch._tensor._rebuild_from_type",
@@ -30,12 +30,13 @@ class Unpickled(NamedTuple):
     tree: Any
     foreign: list[str]  # the names that were not imported
     end: int
+    simplified: dict[str, str]  # see ``Index``
 
 
 def unpickle(
     data: bytes, start: int = 0, locate: Locate | None = None, big_endian: bool = False
 ) -> Unpickled:
-    """Read one pickle without running it. Call this under ``formats.reading``, which words the errors.
+    """Read one pickle without running it. Call this under ``parsing``, which words the errors.
 
     >>> import pickle, fractions
     >>> unpickle(pickle.dumps({"lr": 0.1, "ratio": fractions.Fraction(1, 3)})).tree
@@ -45,12 +46,19 @@ def unpickle(
     reviver = _Reviver(reader, encoding)
     tree = reviver.revive(raw, 0)
     vars(reader).clear()  # it refers to itself, and its memo is as large as the header
-    return Unpickled(tree, sorted(reviver.foreign), end)
+    return Unpickled(tree, sorted(reviver.foreign), end, _by_key(tree, reviver.simplified))
+
+
+def _by_key(tree: Any, classes: dict[int, str]) -> dict[str, str]:
+    """Turn a table by the ``id`` of a node into one by its dotted key."""
+    nodes = walk(tree, is_tensor, containers=True) if classes else ()
+    return {dotted(path): classes[id(node)] for path, node in nodes if id(node) in classes}
 
 
 class _Reviver:
     def __init__(self, reader: unpickler.Unpickler, encoding: str) -> None:
         self.foreign: dict[str, int] = {}  # how many placeholders have each name
+        self.simplified: dict[int, str] = {}  # the class that each such node had, by the node's id
         self._reader = reader
         self._builders = values.builders(encoding)
         self._done: dict[int, Any] = {}
@@ -60,6 +68,11 @@ class _Reviver:
         self.foreign[name] = self.foreign.get(name, 0) + change
         if self.foreign[name] <= 0:
             del self.foreign[name]
+
+    def _simplify(self, node: Any, name: str) -> Any:
+        self._count(name)
+        self.simplified[id(node)] = name
+        return node
 
     def _absorb(self, *nodes: Any) -> None:
         """These names were arguments of something that was understood, so nothing of them remains."""
@@ -125,6 +138,7 @@ class _Reviver:
         if is_module(node):
             new = self._done[id(node)] = OrderedDict()
             new.update(module_weights(node, lambda part: self.revive(part, depth), self._count))
+            vars(new)["_metadata"] = whole_module_metadata(new)
             return new
         if name == "collections.defaultdict":
             factory = self.revive(args[0], depth) if args else None
@@ -137,12 +151,11 @@ class _Reviver:
             new.extend([self.revive(item, depth) for item in (*first, *node.elements)])
             return new
         if node.pairs:  # a subclass of dict: its items are ordinary, whatever its class
-            self._count(name)
             attributes = settable(node.state, OrderedDict)
-            return self._fill(node, OrderedDict() if attributes else {}, node.pairs, attributes, depth)
+            new = self._fill(node, OrderedDict() if attributes else {}, node.pairs, attributes, depth)
+            return self._simplify(new, name)
         if node.elements:
-            self._count(name)
-            return self.revive(node.elements, depth)
+            return self._simplify(self.revive(node.elements, depth), name)
 
         new = self._done[id(node)] = Foreign(name)
         new.args, new.state = self.revive(args, depth - 1), self.revive(node.state, depth - 1)
@@ -173,7 +186,10 @@ class _Reviver:
                 return tensor
             attributes = self.revive(state, depth)
             attributes = attributes[0] if type(attributes) is tuple else attributes  # (dict, slots)
-            return with_traits(tensor, dataclasses.replace(tensor.traits, attributes=attributes or None))
+            tensor = with_traits(tensor, dataclasses.replace(tensor.traits, attributes=attributes or None))
+            if name not in _NOT_FOREIGN:
+                self.simplified[id(tensor)] = name
+            return tensor
         new = self._done[id(node)] = Foreign(name)
         new.args = self.revive(args[1:] if args and args[0] is cls else args, depth)
         new.state = self.revive(state, depth)

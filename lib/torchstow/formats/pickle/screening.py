@@ -12,8 +12,7 @@ import re
 import struct
 from typing import Any
 
-from torchstow.errors import UnsupportedError
-from torchstow.storage.source import damaged
+from torchstow.errors import UnsupportedError, damaged
 from torchstow.views.trees import MAX_DEPTH, too_deep
 
 _OPCODES = {ord(op.code): op for op in pickletools.opcodes}

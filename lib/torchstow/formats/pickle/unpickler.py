@@ -13,13 +13,12 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
-from torchstow.errors import UnsupportedError
+from torchstow.errors import UnsupportedError, damaged
 from torchstow.formats.pickle.screening import check_arguments, screen
 from torchstow.index import limits
 from torchstow.index.blocks import FileBlock
 from torchstow.index.dtypes import BY_NAME, QUANTIZED, STORAGE_CLASSES
 from torchstow.index.nodes import PLAIN, Stored, Traits, geometry
-from torchstow.storage.source import damaged
 
 # Given a storage's key and size in bytes, a format says where it is.
 Locate = Callable[[str, int], FileBlock]
@@ -28,7 +27,7 @@ _OLD_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg", "pathlib._loca
 _STORAGE_DTYPES = {
     **{
         f"{module}.{name}": dtype
-        for name, dtype in STORAGE_CLASSES.items()
+        for dtype, name in STORAGE_CLASSES.items()
         for module in ("torch", "torch.cuda")
     },
     "torch.storage.UntypedStorage": torch.uint8,
@@ -113,6 +112,7 @@ class Unpickler(pickle.Unpickler):
         self._names: dict[str, Any] = {}
         table: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": _ordered_dict,
+            "builtins.getattr": self._member,
             "torch._utils._rebuild_tensor": self.tensor,
             "torch._utils._rebuild_tensor_v2": self.tensor,
             "torch._utils._rebuild_tensor_v3": self._tensor_v3,
@@ -123,10 +123,19 @@ class Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         name = f"{_OLD_MODULES.get(module, module)}.{name}"
-        if name not in self._names:
+        return self._names.get(name) or self._record_class(name, name)
+
+    def _record_class(self, name: str, key: str) -> Any:
+        if key not in self._names:
             limits.check("The number of classes that it names", len(self._names), limits.MAX_NAMES)
-            self._names[name] = type("Call", (Call,), {"__slots__": (), "name": name})
-        return self._names[name]
+            self._names[key] = type("Call", (Call,), {"__slots__": (), "name": name})
+        return self._names[key]
+
+    def _member(self, *args: Any) -> Any:
+        """Old pickle protocols spell a nested class as ``getattr(Outer, "Inner")``. Here it is one name."""
+        if len(args) == 2 and (owner := name_of(args[0])) and type(args[1]) is str and len(owner) < 1000:
+            return self._record_class(f"{owner}.{args[1][:1000]}", f"{owner}:{args[1][:1000]}")
+        return self._record_class("builtins.getattr", "getattr")(*args)
 
     def persistent_load(self, pid: Any) -> Any:
         if type(pid) is not tuple or self._locate is None:

@@ -3,12 +3,13 @@
 import struct
 from typing import Any
 
+from torchstow.errors import damaged
 from torchstow.formats.pickle.revival import unpickle
 from torchstow.formats.pickle.screening import IncompleteError
 from torchstow.index import limits
 from torchstow.index.blocks import FileBlock
-from torchstow.index.nodes import Index
-from torchstow.storage.source import Source, damaged
+from torchstow.index.contents import Index
+from torchstow.storage.source import Source
 
 MAGIC = 0x1950A86A20F9469CFC6C
 _VERSION = 1001
@@ -40,12 +41,12 @@ def _parse(source: Source, head: bytes) -> Index:
     at = 0
     preamble: list[Any] = []
     for _ in ("magic", "version", "system"):  # the data is little-endian whatever the system was
-        value, _names, at = unpickle(head, at)
+        value, _names, at, _simplified = unpickle(head, at)
         preamble.append(value)
     if preamble[:2] != [MAGIC, _VERSION]:
         raise damaged("its magic number or version is wrong")
-    tree, foreign, at = unpickle(head, at, locate)
-    keys, _names, at = unpickle(head, at)
+    tree, foreign, at, simplified = unpickle(head, at, locate)
+    keys, _names, at, _simplified = unpickle(head, at)
     if type(keys) is not list or sorted(keys) != sorted(blocks):
         raise damaged("its list of storages doesn't match its tensors")
     for key in keys:
@@ -56,4 +57,4 @@ def _parse(source: Source, head: bytes) -> Index:
             raise damaged("a storage's size doesn't match its tensors")
         block.offset = at + 8
         at = block.offset + block.nbytes
-    return Index("legacy", tree, [source], list(blocks.values()), foreign)
+    return Index("legacy", tree, [source], list(blocks.values()), foreign, simplified)

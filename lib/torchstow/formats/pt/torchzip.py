@@ -3,16 +3,18 @@
 from functools import partial
 from typing import Any
 
-from torchstow.errors import DamagedFileError, UnsupportedError
+from torchstow.errors import DamagedFileError, UnsupportedError, damaged
 from torchstow.formats.pickle.pickler import dump
 from torchstow.formats.pickle.revival import Unpickled, unpickle
 from torchstow.formats.pt import ziparchive
 from torchstow.formats.sink import Prepared, Sink
 from torchstow.index import limits
 from torchstow.index.blocks import ChecksumError, FileBlock
-from torchstow.index.nodes import Index, is_tensor
-from torchstow.storage.source import Source, damaged
+from torchstow.index.contents import Index
+from torchstow.index.nodes import is_tensor
+from torchstow.storage.source import Source
 from torchstow.text import listing
+from torchstow.views.trees import dotted, walk
 
 _NEWEST_VERSION = 10  # of the archive; TorchScript raised it when an operator's meaning changed
 
@@ -57,7 +59,7 @@ def _contents(name: str, block: FileBlock) -> bytes:
         raise damaged(f"its record {name!r} fails its checksum") from None
 
 
-def _refuse_skeleton(blocks: list[FileBlock]) -> None:
+def _refuse_blank(blocks: list[FileBlock]) -> None:
     if not any(chunk.strip(b"\0") for block in blocks for chunk in block.chunks()):
         raise DamagedFileError(
             "It was written under torch.serialization.skip_data and never filled in: it has room for "
@@ -104,31 +106,32 @@ def read(source: Source) -> Index:
         data = _contents(f"{name}.pkl", records[f"{prefix}{name}.pkl"])
         return unpickle(data, 0, locate, order == b"big")
 
-    tree, foreign, _ = load("data")
+    tree, foreign, _, simplified = load("data")
     scripted = f"{prefix}constants.pkl" in records
     if scripted and isinstance(tree, dict):  # tracing and freezing move weights here
-        constants = enumerate(load("constants").tree)
-        tree.update({f"CONSTANTS.c{i}": value for i, value in constants if is_tensor(value)})
+        for (number, *path), value in walk(load("constants").tree, is_tensor):
+            if is_tensor(value):  # also inside a list, or a quantized layer's packed weights
+                tree[dotted((f"CONSTANTS.c{number}", *path))] = value
 
     folders = (f"{prefix}data/", f"{prefix}constants/")
-    index = Index("torchscript" if scripted else "zip", tree, [source], [], foreign)
+    index = Index("torchscript" if scripted else "zip", tree, [source], [], foreign, simplified)
     for name, block in records.items():
         if name.startswith(folders) and not name.endswith("/"):
             index.blocks.append(block)
         else:
-            index.audits.append(partial(_check_record, name, block))
+            index.full_checks.append(partial(_check_record, name, block))
     filled = [block for block in index.blocks if block.nbytes]
     if filled and all(block.crc == 0 for block in filled):
         for block in filled:
             block.crc = None
         index.notes.append("Written under skip_data: its tensors are blank unless they were filled in later.")
-        index.guards.append(partial(_refuse_skeleton, filled))
+        index.use_checks.append(partial(_refuse_blank, filled))
     return index
 
 
 def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
     """The zip format has no place for ``metadata``."""
-    pickled, blocks = dump(tree)
+    pickled, blocks, lost = dump(tree)
     limits.check("The size of the header", len(pickled), limits.MAX_HEADER_BYTES)
     limits.check("The number of tensors", len(blocks), limits.MAX_TENSORS)
 
@@ -142,5 +145,5 @@ def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
         archive.finish()
 
     return Prepared(
-        sum(block.nbytes for block in blocks), write, list(tree) if isinstance(tree, dict) else []
+        sum(block.nbytes for block in blocks), write, list(tree) if isinstance(tree, dict) else [], lost
     )

@@ -1,18 +1,18 @@
 """The zip container: where each record lies, and a writer that aligns them.
 
-``zipfile`` spends more time on a directory entry than all the rest of loading its tensor does, doesn't
-say where a record's data begins, and can't align one. The tests hold this module to ``zipfile``'s answers.
+Mapping a tensor needs the offset of its record's data, aligned. ``zipfile`` neither tells that offset nor
+can align one, and speed is not the reason for this module. The tests hold it to ``zipfile``'s answers.
 """
 
 import struct
 import zlib
 from typing import NamedTuple
 
-from torchstow.errors import UnsupportedError
+from torchstow.errors import UnsupportedError, damaged, truncated
 from torchstow.formats.sink import Sink
 from torchstow.index import limits
 from torchstow.index.blocks import Block, FileBlock
-from torchstow.storage.source import Source, damaged, truncated
+from torchstow.storage.source import Range, Source
 
 ALIGNMENT = 64
 LOCAL_MAGIC = b"PK\3\4"
@@ -58,6 +58,36 @@ def _widen(extra: bytes, fields: tuple[int, int, int]) -> list[int]:
     return list(fields)
 
 
+def _data_offset(source: Source, name: str, header: int, stored: int, end: int) -> int:
+    """Where a record's data begins. Only the header in front of it says, and it must lie before ``end``."""
+    magic, name_size, extra_size = _LOCAL_LENGTHS.unpack(source.read(min(header, end), _LOCAL.size))
+    offset = header + _LOCAL.size + name_size + extra_size
+    if magic != LOCAL_MAGIC or offset + stored > end:
+        raise damaged(f"its record {name!r} is not where the zip directory says")
+    return offset
+
+
+class _RemoteRecord(FileBlock):
+    """A record whose header is fetched with its data, and not in a request of its own while opening."""
+
+    __slots__ = ("_place",)
+
+    def __init__(self, source: Source, nbytes: int, crc: int, place: tuple[str, int, int, int]) -> None:
+        super().__init__(source, 0, nbytes, crc)
+        self._place = place  # the arguments of _data_offset
+        del self.offset
+
+    def __getattr__(self, attribute: str) -> int:
+        if attribute != "offset":
+            raise AttributeError(attribute)
+        self.offset = _data_offset(self.source, *self._place)
+        return self.offset
+
+    def extent(self) -> Range:
+        name, header, stored, _ = self._place
+        return header, _LOCAL.size + len(name) + 2 * ALIGNMENT + stored
+
+
 def records(source: Source) -> dict[str, FileBlock]:
     """Every record by name. They are known to lie inside the file, and not to overlap."""
     start, size = _directory(source)
@@ -80,13 +110,20 @@ def records(source: Source) -> dict[str, FileBlock]:
             raise UnsupportedError(
                 f"Its record {name!r} is {how}. Unzip it, and zip it again with deflate or none."
             )
-        magic, name_size, extra_size = _LOCAL_LENGTHS.unpack(source.read(min(header, start), _LOCAL.size))
-        offset = header + _LOCAL.size + name_size + extra_size
-        if magic != LOCAL_MAGIC or offset + stored > start or (not method and stored != nbytes):
+        if header + stored > start or (not method and stored != nbytes):
             raise damaged(f"its record {name!r} is not where the zip directory says")
         if name in found:
             raise damaged(f"it has two records named {name!r}")
-        block = found[name] = FileBlock(source, offset, nbytes, crc)
+        block: FileBlock
+        if source.remote:
+            offset, block = (
+                header + _LOCAL.size,
+                _RemoteRecord(source, nbytes, crc, (name, header, stored, start)),
+            )
+        else:
+            offset = _data_offset(source, name, header, stored, start)
+            block = FileBlock(source, offset, nbytes, crc)
+        found[name] = block
         if method:
             block.deflated = stored
             inflated += nbytes

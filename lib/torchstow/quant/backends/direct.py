@@ -1,6 +1,7 @@
 """Connects kernels/direct.cpp, which runs plain linear layers with no Python and no dispatcher."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from ctypes import PYFUNCTYPE, c_ssize_t, c_uint64, c_void_p, py_object
@@ -12,6 +13,11 @@ from torchstow._private import dispatch
 from torchstow.quant.backends import native
 
 Function = TypeVar("Function", bound=Callable[..., object])
+#: The releases on which this shortcut has been tested. It relies on symbols that any release may change.
+TESTED_RELEASES = ("2.13", "2.16")
+#: Set this environment variable to 0 to do without it.
+SWITCH = "TORCHSTOW_DIRECT_CALLS"
+
 _FindKeys = PYFUNCTYPE(c_void_p)
 
 
@@ -56,10 +62,10 @@ def in_front_of(general: Function) -> Function:
 
     Native code then answers ``linear`` and ``addmm`` for plain CPU tensors that need no gradient, while
     nothing intercepts or profiles operators. ``general`` gets every other call; and all of them, if the
-    kernels did not load or this PyTorch lacks something that they need.
+    kernels did not load, the switch is off, or this PyTorch is not one of those tested.
     """
-    kernels = native.load()
-    if isinstance(kernels, OSError):
+    kernels, release = native.load(), ".".join(torch.__version__.split(".")[:2])
+    if isinstance(kernels, OSError) or release not in TESTED_RELEASES or os.environ.get(SWITCH) == "0":
         return general
     try:
         host = _describe(native.torch_library("libtorch_python"))  # which also finds what it links to

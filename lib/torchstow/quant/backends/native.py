@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -23,8 +24,10 @@ def library_file() -> Path:
     for folder in sys.modules["torchstow"].__path__:
         if (file := Path(folder, LIBRARY_NAME)).exists():
             return file
-    for entry in sys.path:
-        if (file := Path(entry, "torchstow", LIBRARY_NAME)).exists() and Path(entry).is_absolute():
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        if (
+            file := Path(str(metadata.distribution("torchstow").locate_file("torchstow")), LIBRARY_NAME)
+        ).exists():
             return file
     raise FileNotFoundError(f"this installation has no {LIBRARY_NAME}")
 

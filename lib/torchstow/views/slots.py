@@ -1,13 +1,10 @@
-"""Finding the tensors that a module holds, and putting others in their place."""
+"""The one inventory of the tensors that a module holds, and of the places where it holds them."""
 
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
-
-from torchstow.quant.tensor import IntxTensor
 
 
 class Slot(NamedTuple):
@@ -91,63 +88,3 @@ def _is_users_object(value: object) -> bool:
     return package not in ("builtins", "torch", "torchstow") and isinstance(
         getattr(value, "__dict__", 0), dict
     )
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether it is a dense tensor that holds its own data."""
-    return (
-        not nn.parameter.is_lazy(tensor)
-        and not hasattr(tensor, "__tensor_flatten__")
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    )
-
-
-def place(tensor: Tensor) -> object:
-    """Equal for two tensors that show the same memory in the same way."""
-    if isinstance(tensor, IntxTensor):
-        return place(tensor.codes), place(tensor.scales), tensor.shape
-    if not is_plain(tensor) or not tensor.numel():
-        return id(tensor)
-    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-
-
-def same_values(first: Tensor, second: Tensor) -> bool:
-    """Whether two tensors are equal, counting NaN as equal to NaN."""
-    if place(first) == place(second):
-        return True
-    if first.shape != second.shape:
-        return False
-    return torch.equal(first, second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def dressed_as(old: Tensor, value: Tensor) -> Tensor:
-    """A new tensor object on ``value``'s memory, with the class, attributes and gradient flag of ``old``."""
-    new = value.detach()
-    if isinstance(old, nn.Parameter):
-        new = nn.Parameter(new, old.requires_grad and not isinstance(value, IntxTensor))
-        if is_plain(old) and is_plain(new):
-            new.__class__ = type(old)
-    if is_plain(old) and is_plain(new):
-        vars(new).update(vars(old))
-    return new
-
-
-def overwrite(held: Held, value: Tensor) -> None:
-    """Give a tensor new contents. Where PyTorch allows, it stays the same object, so that optimizers,
-    closures and lists that already refer to it see them too."""
-    old = held.tensor
-    if isinstance(old, nn.Parameter) and is_plain(old) and is_plain(value) and old.device == value.device:
-        old.grad, gradient = None, old.grad
-        old.data = value.detach()
-        old.grad = None if gradient is None else gradient.to(value.dtype)
-        held.put(old)
-        return
-    new = dressed_as(old, value)
-    if old.is_meta:
-        try:
-            torch.utils.swap_tensors(old, new)
-            new = old
-        except RuntimeError:  # something holds a weak reference or a view, as RNNs do
-            pass
-    held.put(new)

@@ -1,0 +1,105 @@
+"""``load(allow=)``: rebuilding the caller's own dataclasses, enums and namedtuples from placeholders.
+
+Only the caller's list says which classes those are. Nothing is imported, and no constructor, ``__setstate__``
+or other method that a file chooses is called.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Iterable
+from typing import Any
+
+from torchstow.errors import UnsupportedError
+from torchstow.index.live import settable
+from torchstow.index.nodes import Foreign, class_name
+from torchstow.text import listing
+from torchstow.views.trees import Mapper
+
+_SCRIPTS = ("__main__", "__mp_main__")  # what a file calls the module of a class that a script defined
+
+
+def _is_namedtuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+class Allowed:
+    def __init__(self, classes: Iterable[type]) -> None:
+        listed = [classes] if isinstance(classes, type) else list(classes)
+        for cls in listed:
+            if not isinstance(cls, type):
+                raise TypeError(f"allow takes the classes themselves, as in allow=[Settings], not {cls!r}.")
+            if not (dataclasses.is_dataclass(cls) or issubclass(cls, enum.Enum) or _is_namedtuple(cls)):
+                raise TypeError(
+                    f"allow takes dataclasses, enums and namedtuples, and {cls.__qualname__} is none. "
+                    "Rebuild it yourself from its placeholder's args and state."
+                )
+        self._classes = {f"{script}.{cls.__qualname__}": cls for cls in listed for script in _SCRIPTS}
+        self._classes |= {class_name(cls): cls for cls in listed}
+
+    def rebuild(self, tree: Any) -> Any:
+        """The tree, with an instance in the place of each placeholder for an allowed class."""
+        if not self._classes:
+            return tree
+
+        def visit(node: Any) -> Any:
+            return type(node)(map(mapper.map, node)) if type(node) in (set, frozenset) else node
+
+        mapper = Mapper(visit, self._instance)
+        try:
+            return mapper.map(tree)
+        finally:
+            vars(mapper).clear()  # it refers to itself; don't leave the tensors to the cycle collector
+
+    def _instance(self, node: Any) -> Any:
+        if type(node) is not Foreign:
+            return node
+        owner, _, member = node.name.rpartition(".")
+        cls: Any = self._classes.get(node.name)
+        if node.args is None:  # a name alone: the class itself, or how Python 3.11 pickles an enum's member
+            members = getattr(self._classes.get(owner), "__members__", {})
+            return cls or members.get(member, node)
+        if cls is None:
+            return node
+        try:
+            if issubclass(cls, enum.Enum):
+                return cls(*node.args[:1] or [None])
+            return _namedtuple(cls, node.args) if _is_namedtuple(cls) else _dataclass(cls, node.state)
+        except (TypeError, ValueError) as error:
+            raise UnsupportedError(
+                f"Its {node.name!r} doesn't fit the class as it is now: {str(error)[:200]}. Load it without "
+                "allow=, and take the values from the placeholder's args and state."
+            ) from error
+
+
+def _namedtuple(cls: Any, values: tuple[Any, ...]) -> Any:
+    defaults = [
+        cls._field_defaults[name] for name in cls._fields[len(values) :] if name in cls._field_defaults
+    ]
+    return cls._make([*values, *defaults])
+
+
+def _dataclass(cls: Any, state: Any) -> Any:
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    if type(state) is list:  # from a frozen class with slots
+        state = dict(zip(fields, state, strict=True))
+    elif type(state) is tuple:  # its __dict__, and its slots
+        state = {name: value for part in state for name, value in dict(part or {}).items()}
+    saved = dict(state or {})
+    values = settable(saved, cls) | {name: saved[name] for name in fields if name in saved}
+    if shadowing := saved.keys() - values.keys():
+        raise ValueError(f"{listing(sorted(map(str, shadowing)))} is no field")
+    for name, field in fields.items():
+        if name in values:
+            continue
+        if field.default is not dataclasses.MISSING:
+            values[name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            values[name] = field.default_factory()
+        elif field.init:
+            raise ValueError(f"it has no {name!r}")
+    instance = object.__new__(cls)
+    for name, value in values.items():
+        if name not in fields and not hasattr(instance, "__dict__"):
+            raise ValueError(f"{name!r} is no field")
+        object.__setattr__(instance, name, value)  # also for frozen ones
+    return instance
