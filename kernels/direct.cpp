@@ -21,7 +21,7 @@ struct Host {
     PyObject *module, *name, *value;
   } quiet[2];
   const uint64_t* (*thread_keys)();
-  uint64_t harmless_keys;
+  uint64_t harmless_keys, autocast_key;
   bool (*is_neg)(AtenTensorHandle tensor);
   // From torch 2.14 on, the stable torch_tensor_from_pyobject and torch_tensor_to_pyobject.
   AOTITorchError (*from_python)(void* object, AtenTensorHandle* tensor);
@@ -38,7 +38,8 @@ bool is_idle() {
   for (const auto& flag : host.quiet) {
     if (attribute(flag.module, flag.name).get() != flag.value) return false;
   }
-  return keys && !(*keys & ~host.harmless_keys);
+  // The first word has the keys that were added. Autocast works by changing the second, the excluded ones.
+  return keys && !(keys[0] & ~host.harmless_keys) && !(keys[1] & host.autocast_key);
 }
 
 // A subclass has its own idea of every op.

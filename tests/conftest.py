@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -15,6 +16,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@functools.cache
+def _start_lazy_backend():
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+
+
+@pytest.fixture(params=["cpu", "lazy", *["cuda"] * torch.cuda.is_available()])
+def device(request):
+    """Every machine has the lazy device, so it stands for an accelerator."""
+    if request.param == "lazy":
+        _start_lazy_backend()
+    return request.param
 
 
 @pytest.fixture

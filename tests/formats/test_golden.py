@@ -30,7 +30,9 @@ def version_1():
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("name", ["v1.pt", "v1.safetensors", "v1-sharded.safetensors", "v1-sharded.bin"])
+@pytest.mark.parametrize(
+    "name", ["v1.pt", "v1.safetensors", "v1-sharded.safetensors", "v1-sharded.bin", "v1-fingerprints.bin"]
+)
 def test_version_1(name):
     tree = stow.load(GOLDEN / name, verify=True)
     assert_same(tree, version_1())

@@ -12,6 +12,8 @@ QUIET_FLAGS = ((profiler, "_is_profiler_enabled", False), (forward_ad, "_current
 
 #: The one dispatch key that may differ from the default and intercept nothing. Inference mode removes it.
 HARMLESS_KEYS: int = torch.DispatchKeySet(torch.DispatchKey.ADInplaceOrView).raw_repr()
+#: The key whose exclusion autocast lifts. Excluded keys are in the word after :func:`thread_keys`.
+AUTOCAST_KEY: int = torch.DispatchKeySet(torch.DispatchKey.AutocastCPU).raw_repr()
 
 
 def thread_keys(libc10: ctypes.CDLL) -> ctypes.c_uint64:

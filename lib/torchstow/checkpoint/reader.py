@@ -23,12 +23,16 @@ from torchstow.index.repacking import pack
 from torchstow.progress import Progress, silent
 from torchstow.quant.selection import Choice
 from torchstow.quant.tensor import IntxTensor
+from torchstow.storage import heap
 from torchstow.storage.locations import written_over
 from torchstow.text import listing
 from torchstow.transforms import torchao
 from torchstow.transforms.quantizing import quantize_stored
 from torchstow.views.tensors import mark_mapped
 from torchstow.views.trees import collect, dotted, map_tree
+
+# A model keeps its packed weights, and the temporary tensors of larger bands leave larger gaps between them.
+_BAND = 1 << 16
 
 
 def blocks_of(tree: Any) -> list[FileBlock]:
@@ -133,7 +137,9 @@ class Reader:
 
     def quantized(self, name: str, node: Stored, choice: Choice) -> IntxTensor:
         with self.explaining():
-            result = quantize_stored(name, node, choice)
+            result = quantize_stored(name, node, choice, _BAND)
+            if node.block.nbytes > 8 * _BAND:
+                heap.trim()
             self._check(blocks_of(node), mapped=False)  # reading has compared them; this notes those without
         return result
 

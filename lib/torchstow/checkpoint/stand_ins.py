@@ -40,9 +40,6 @@ class StandIns:
             self._by_identity[identity], self._nodes[id(stand_in)] = stand_in, node
         return self._by_identity[identity]
 
-    def __iter__(self) -> Any:
-        return iter(self._by_identity.values())
-
     def node(self, stand_in: Any) -> Any:
         """What a stand-in stands for; None for anything else."""
         return self._nodes.get(id(stand_in))

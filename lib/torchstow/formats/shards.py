@@ -15,7 +15,7 @@ from typing import Any
 
 from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, damaged
 from torchstow.formats import outline
-from torchstow.formats.sink import Prepared, fingerprint
+from torchstow.formats.sink import Prepared
 from torchstow.index import limits
 from torchstow.index.blocks import Block
 from torchstow.index.contents import Index
@@ -81,6 +81,11 @@ def _forgotten(named: Collection[Location]) -> list[Location]:
 
 def _checksum(keys: Any, tree: Any) -> int:
     return zlib.crc32(json.dumps([sorted(keys), tree], sort_keys=True).encode())
+
+
+def _fingerprint(keys: Collection[str], checksums: list[int]) -> int:
+    """One number for a shard's keys and data. It survives another program's reordering of them."""
+    return _checksum(keys, sorted(checksums))
 
 
 def _keys_by_shard(weight_map: dict[str, Any], folder: Location) -> dict[Location, list[str]]:
@@ -176,7 +181,7 @@ def _restore(index: Index, document: dict[str, Any], shards: dict[str, Index]) -
         )
     for name, shard in shards.items() if "shards" in ours else ():  # the first release wrote none
         checksums: list[Any] = [block.crc for block in shard.blocks]
-        if None not in checksums and fingerprint(checksums) not in ours["shards"]:
+        if None not in checksums and _fingerprint(shard.tree, checksums) not in ours["shards"]:
             raise DamagedFileError(f"The shard {name} is not the one that was saved. {_MIXED} {on_purpose}")
     index.tree = outline.join(ours["tree"], index.tree)
 
@@ -212,14 +217,15 @@ class ShardPlan:
         if not self._tensors and most is None:
             raise UnsupportedError("There are no tensors for an index to list. Save to a single file.")
 
-    def index(self, names: list[str], fingerprints: list[int]) -> bytes:
-        """The index of the shards, once they are written under these names."""
+    def index(self, names: list[str], checksums: list[list[int]]) -> bytes:
+        """The index of the shards, once they are written under these names, with these blocks' checksums."""
         weight_map = {
             key: name
             for name, file, shard in zip(names, self.files, self._shards, strict=True)
             for key in file.listed or shard  # a shard of views alone must still be named
         }
         document = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
+        fingerprints = list(map(_fingerprint, self._shards, checksums))
         ours = {"version": outline.VERSION, "tree": self._outline, "shards": fingerprints}
         # One line each for ours, so that the part people read stays readable.
         tail = (

@@ -1,7 +1,6 @@
 """Writing blocks to a file, with their checksums."""
 
 import os
-import struct
 import zlib
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
@@ -13,19 +12,11 @@ _PIECE = 512 << 10  # still in the CPU's cache when it is written, after its che
 _WRITEBACK = 8 << 20
 
 
-def fingerprint(checksums: list[int]) -> int:
-    """One number for all the tensor data of a file, from its blocks' checksums in any order."""
-    return zlib.crc32(struct.pack(f"<{len(checksums)}I", *sorted(checksums)))
-
-
 class Sink:
     def __init__(self, file: BinaryIO, progress: Progress = silent) -> None:
         self.file, self._progress = file, progress
         self._pending = 0
-        self._checksums: list[int] = []
-
-    def fingerprint(self) -> int:
-        return fingerprint(self._checksums)
+        self.checksums: list[int] = []  # of the blocks written
 
     def write_block(self, block: Block) -> int:
         """Write at the current position, and return the CRC-32."""
@@ -37,7 +28,7 @@ class Sink:
                 crc = zlib.crc32(piece, crc)
                 self.file.write(piece)
                 self._wrote(len(piece))
-        self._checksums.append(crc)
+        self.checksums.append(crc)
         return crc
 
     def _wrote(self, count: int) -> None:

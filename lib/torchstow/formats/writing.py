@@ -108,12 +108,12 @@ def _write_shards(
     to.check([to.index, *(to.folder / name for name in usual), *to.superseded([to.index.name])[:1]])
     like = to.index if to.index.exists() else to.file
     remote = isinstance(to.file, Url)
-    fingerprints: list[int] = []
+    checksums: list[list[int]] = []
 
     def publish_index(listed: list[str]) -> None:
         # A link in the index's place is replaced, not followed: shards are found beside the index.
         new = atomic.new_file(stage / "index", like)
-        new.write_bytes(plan.index(listed, fingerprints))
+        new.write_bytes(plan.index(listed, checksums))
         atomic.finish_file(new, like)
         atomic.sync_names(to.folder)
         atomic.publish(new, to.index)
@@ -123,7 +123,7 @@ def _write_shards(
         chosen = _free_names(to, usual) if remote else usual
         with ExitStack() as on_failure:
             for name, job in zip(chosen, plan.files, strict=True):
-                fingerprints.append(_fill(atomic.new_file(stage / name, like), job, progress).fingerprint())
+                checksums.append(_fill(atomic.new_file(stage / name, like), job, progress).checksums)
                 atomic.finish_file(stage / name, like)
                 if remote:  # at once, so that the local disk need hold only one
                     on_failure.callback(atomic.discard, to.folder / name)

@@ -195,7 +195,10 @@ FUNCTIONS |= {
     Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
     Tensor.data_ptr: lambda self: 0,
     Tensor.layout.__get__: lambda self: torch.strided,  # type: ignore[attr-defined]
-    **{getattr(Tensor, name): _refuse(name) for name in ("apply_", "map_", "map2_", "set_")},
+    # These reach for memory, or write through a view of their own, where no operator of ours would see it.
+    **{
+        getattr(Tensor, name): _refuse(name) for name in ("apply_", "map_", "map2_", "set_", "fill_diagonal_")
+    },
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda self: self.codes.is_shared(),
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]

@@ -16,14 +16,14 @@ from torchstow.transforms.streaming import blaming_damage, runs
 from torchstow.views.trees import map_tree
 
 
-def quantize_stored(name: str, weight: Stored, choice: Choice) -> IntxTensor:
-    """A matrix that lies row by row in its block is read a few rows at a time, and never held in float."""
+def quantize_stored(name: str, weight: Stored, choice: Choice, band: int = 1 << 18) -> IntxTensor:
+    """A matrix that lies row by row in its block is read about ``band`` values at a time, and never whole."""
     view, columns = weight.view, weight.shape[1]
     row_by_row = view.contiguous and 0 < view.span == weight.block.nbytes and not weight.traits.neg
     if choice.transposed or not row_by_row:
         return IntxTensor.from_float(read_tensor(weight), *choice, name=name)
     result = IntxTensor.blank(torch.empty((), dtype=weight.dtype, device="cpu").expand(weight.shape), *choice)
-    bands = list(row_slices(*weight.shape))
+    bands = list(row_slices(weight.shape[0], columns, band))
     with blaming_damage(weight.block):
         for rows, values in zip(
             bands, runs(weight.block, weight.dtype, bands[0].stop * columns), strict=True

@@ -27,7 +27,7 @@ class _CastBlock(ComputedBlock):
 
     def pieces(self) -> Iterator[memoryview]:
         with blaming_damage(self):
-            for values in runs(self.inputs[0], self._old, blocks.CHUNK // self._old.itemsize):
+            for values in runs(self.inputs[0], self._old, max(1, blocks.CHUNK // 16)):
                 yield as_buffer(self._cast(self._name, values).view(torch.uint8))
 
 

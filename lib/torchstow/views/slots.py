@@ -65,11 +65,12 @@ def unregistered(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             name, value, depth = pending.pop()
             if id(value) in seen or depth > 4:
                 continue
-            seen.add(id(value))
             if isinstance(value, Tensor):
+                seen.add(id(value))
                 yield name, value
-            else:
-                pending += [(name, item, depth + 1) for item in _contents(value)]
+            elif contents := _contents(value):
+                seen.add(id(value))
+                pending += [(name, item, depth + 1) for item in contents]
 
 
 def _contents(value: object) -> list[object]:

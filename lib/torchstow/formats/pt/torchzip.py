@@ -94,6 +94,8 @@ def read(source: Source) -> Index:
             f"Its archive version, {int(version)}, is newer than we know. Upgrade Torchstow."
         )
 
+    used: set[FileBlock] = set()
+
     def load(name: str) -> Unpickled:
         folder = f"{prefix}{name}/"
 
@@ -101,6 +103,7 @@ def read(source: Source) -> Index:
             block = records.get(folder + key)
             if block is None or block.nbytes < nbytes:
                 raise damaged(f"its record {folder + key!r} is missing or too short")
+            used.add(block)
             return block
 
         data = _contents(f"{name}.pkl", records[f"{prefix}{name}.pkl"])
@@ -116,7 +119,12 @@ def read(source: Source) -> Index:
     folders = (f"{prefix}data/", f"{prefix}constants/")
     index = Index("torchscript" if scripted else "zip", tree, [source], [], foreign, simplified)
     for name, block in records.items():
-        if name.startswith(folders) and not name.endswith("/"):
+        # A file for mobile has its constants a second time, as *.storage, for its bytecode.
+        if (
+            name.startswith(folders)
+            and not name.endswith("/")
+            and (block in used or not name.endswith(".storage"))
+        ):
             index.blocks.append(block)
         else:
             index.full_checks.append(partial(_check_record, name, block))

@@ -30,6 +30,7 @@ class _Host(ctypes.Structure):
         ("quiet", py_object * 3 * 2),
         ("thread_keys", _FindKeys),
         ("harmless_keys", c_uint64),
+        ("autocast_key", c_uint64),
         ("is_neg", c_void_p),
         ("from_python", c_void_p),
         ("to_python", c_void_p),
@@ -46,6 +47,7 @@ def _describe(library: ctypes.CDLL) -> _Host:
         dispatch.QUIET_FLAGS,
         _FindKeys(lambda: ctypes.addressof(dispatch.thread_keys(library))),
         dispatch.HARMLESS_KEYS,
+        dispatch.AUTOCAST_KEY,
         ctypes.cast(dispatch.is_neg_function(library), c_void_p),
     )
     if hasattr(library, "torch_tensor_from_pyobject"):

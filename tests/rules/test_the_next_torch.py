@@ -1,0 +1,42 @@
+"""Rule 7: what the next torch may remove or change does not stop the library."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from torchstow.quant.backends import direct, native
+
+
+@pytest.mark.slow
+def test_it_works_without_the_names_that_torch_means_to_remove(tmp_path):
+    script = """if True:
+        import torch, torch._dynamo
+        for name in ("quint2x4", "quint4x2", "qint8", "quint8", "qint32", "QUInt2x4Storage", "QInt8Storage"):
+            delattr(torch, name)
+        del torch.storage.TypedStorage, torch._utils._rebuild_qtensor
+        import torchstow as stow
+        for name in ("x.pt", "x.safetensors"):
+            stow.save({"w": torch.ones(2)}, name)
+            assert stow.load(name)["w"].sum() == 2
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_direct_calls_are_made_only_on_tested_releases_and_can_be_switched_off(monkeypatch):
+    assert direct.in_front_of(len) is not len
+    with monkeypatch.context() as patch:
+        patch.setenv(direct.SWITCH, "0")
+        assert direct.in_front_of(len) is len
+    monkeypatch.setattr(torch, "__version__", "2.130.0")
+    assert direct.in_front_of(len) is len
+
+
+def test_the_kernels_come_only_from_the_installation(tmp_path, monkeypatch):
+    (tmp_path / "torchstow").mkdir()
+    (tmp_path / "torchstow" / native.LIBRARY_NAME).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys.modules["torchstow"], "__path__", [os.devnull])
+    assert not native.library_file().is_relative_to(tmp_path)

@@ -1,0 +1,183 @@
+"""URLs: against a real S3 API and a web server, both on loopback, and fsspec's in-memory file system."""
+
+import functools
+import http.server
+import io
+import os
+import threading
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+import torch
+from torch import nn
+
+import torchstow as stow
+from sample_trees import SUFFIXES, assert_same
+from torchstow import cli
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+
+
+class Bucket:
+    """moto's S3 server. It notes each request, and fails those that ``fails`` picks."""
+
+    def __init__(self):
+        from moto.server import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import WSGIRequestHandler, make_server
+
+        self.requests, self.fails = [], lambda method, path: None
+        self._app = DomainDispatcherApplication(create_backend_app)
+        quiet = type("Quiet", (WSGIRequestHandler,), {"log": lambda *args: None})
+        self.server = make_server("127.0.0.1", 0, self._serve, threaded=True, request_handler=quiet)
+        threading.Thread(target=self.server.serve_forever, daemon=True).start()
+
+    def _serve(self, request, respond):
+        method, path = request["REQUEST_METHOD"], request["PATH_INFO"]
+        if failure := self.fails(method, path):
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            respond(failure[0], [])
+            return [f"<Error><Code>{failure[1]}</Code><Message>injected</Message></Error>".encode()]
+        body = b"".join(self._app(request, respond))
+        self.requests.append((method, len(body)))
+        return [body]
+
+
+@pytest.fixture(scope="module")
+def server():
+    bucket = Bucket()
+    options = {"endpoint_url": f"http://127.0.0.1:{bucket.server.port}", "key": "test", "secret": "test"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(fsspec.config.conf, "s3", options)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        yield bucket
+    bucket.server.shutdown()
+
+
+@pytest.fixture
+def s3(server):
+    server.fails = lambda method, path: None
+    fsspec.filesystem("s3").mkdir(name := uuid.uuid4().hex)
+    return f"s3://{name}"
+
+
+@pytest.fixture(params=["s3", "memory"])
+def url(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    yield request.getfixturevalue("s3") if request.param == "s3" else f"memory://{uuid.uuid4().hex}"
+    assert not os.listdir()
+
+
+def state(value, count=3, size=1000):
+    return {f"{i}.weight": torch.full((size,), float(value + i)) for i in range(count)}
+
+
+def names(url):
+    fs, path = fsspec.core.url_to_fs(url)
+    fs.invalidate_cache()
+    return sorted(Path(name).name for name in fs.find(path))
+
+
+@pytest.mark.filterwarnings("error::torchstow.TorchstowWarning")
+@pytest.mark.parametrize("shard", [None, 5000])
+@pytest.mark.parametrize("name", ["x.pt", "x.safetensors", "run/"])
+def test_every_verb_takes_a_url(url, name, shard, capsys):
+    path = f"{url}/{name}"
+    for value in range(2):
+        stow.save(state(value), path, max_shard_size=shard)
+    assert len(names(url)) == (4 if shard else 1)
+    assert_same(stow.load(path, verify=True), state(1))
+    assert stow.verify(path)
+    assert stow.inspect(path).elements == 3000
+    half = stow.convert(path, f"{url}/half.pt", dtype=torch.float16)
+    assert (half, stow.diff(path, half, ignore_dtype=True)) == (f"{url}/half.pt", [])
+    assert cli.main(["verify", path]) == 0
+    layer = stow.load_model(lambda: nn.LayerNorm(1000, bias=False), path, key="2")
+    assert layer.weight.mean() == 3
+
+
+def test_a_distributed_folder_is_read_from_a_bucket(url):
+    fs, path = fsspec.core.url_to_fs(url)
+    for file in (GOLDEN / "distributed-1").iterdir():
+        fs.put_file(str(file), f"{path}/run/{file.name}")
+    assert stow.verify(f"{url}/run")
+    assert not stow.diff(f"{url}/run", GOLDEN / "distributed-1")
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_only_what_is_needed_is_fetched(s3, server, suffix):
+    tree = {"model": state(0, 2), "rest": state(0, 198, 50_000)}
+    stow.save(tree, path := f"{s3}/x{suffix}")
+    for read in (stow.inspect, functools.partial(stow.load, key="model")):
+        server.requests.clear()
+        read(path)
+        assert len(server.requests) <= 8
+        assert sum(size for _, size in server.requests) < 2_000_000
+    server.requests.clear()
+    assert_same(stow.load(path), tree)
+    assert len(server.requests) <= 16
+    assert sum(size for _, size in server.requests) < 41_000_000
+
+
+@pytest.mark.parametrize(("old", "new"), [(None, None), (5000, 5000), (None, 5000), (5000, None)])
+def test_an_interrupted_upload_leaves_the_old_checkpoint(s3, server, old, new):
+    path = f"{s3}/run/"
+    stow.save(state(0), path, max_shard_size=old)
+    for allowed in range(4 if new else 1):
+        puts = iter(range(100))
+        server.fails = lambda method, _, puts=puts, allowed=allowed: (
+            method == "PUT" and next(puts) >= allowed and ("403 Forbidden", "AccessDenied")
+        )
+        with pytest.raises(PermissionError):
+            stow.save(state(1), path, max_shard_size=new)
+        assert_same(stow.load(path, verify=True), state(0))
+    server.fails = lambda method, path: None
+    stow.save(state(2), path, max_shard_size=new)
+    assert len(names(s3)) == (4 if new else 1)
+
+
+def test_a_passing_failure_is_retried(s3, server):
+    failures = dict.fromkeys(("PUT", "GET"), ("503 Slow Down", "SlowDown"))
+    server.fails = lambda method, path: path.endswith(".pt") and failures.pop(method, None)
+    stow.save(state(0), f"{s3}/x.pt")
+    assert_same(stow.load(f"{s3}/x.pt"), state(0))
+    assert not failures
+
+
+def test_a_web_server_without_ranges(tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    stow.save(state(0), tmp_path / "x.pt", max_shard_size=5000)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as web:
+        threading.Thread(target=web.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{web.server_port}"
+        assert_same(stow.load(f"{address}/x.pt.index.json?token=secret"), state(0))
+        with pytest.raises(FileNotFoundError) as caught:
+            stow.load(f"{address}/gone.pt?token=secret")
+        assert "secret" not in str(caught.value)
+        with pytest.raises(stow.UnsupportedError, match="only be read"):
+            stow.save({}, f"{address}/y.pt")
+        web.shutdown()
+
+
+def test_an_address_that_cannot_be_used_is_never_a_local_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(stow.UnsupportedError, match="pip install gcsfs"):
+        stow.save({}, "gs://bucket/run/")
+    with pytest.raises(stow.UnsupportedError, match="nosuch://"):
+        stow.save({}, "nosuch://bucket/run/")
+    with pytest.raises(ValueError, match="pathlib"):
+        stow.save({}, Path("s3://bucket/run/"), max_shard_size="1GB")
+    assert not os.listdir()
+
+
+def test_saving_to_an_open_file(tmp_path):
+    stow.save(state(0), buffer := io.BytesIO())
+    assert_same(torch.load(io.BytesIO(buffer.getvalue())), state(0))
+    with open(tmp_path / "x.safetensors", "wb") as file:
+        stow.save(state(0), file)
+    assert stow.inspect(tmp_path / "x.safetensors").format == "safetensors"
+    with pytest.raises(ValueError, match="several files"):
+        stow.save(state(0), buffer, max_shard_size=10)
