@@ -68,7 +68,7 @@ lab: setup ## open the generated notebooks in JupyterLab
 	mkdir -p build/notebooks
 	for notebook in source/tutorials/*.ipynb; do \
 	  test -e "build/notebooks/$${notebook##*/}" || cp "$$notebook" build/notebooks; done
-	"$(BIN)/jupyter" lab build/notebooks
+	"$(BIN)/jupyter" lab --notebook-dir=build/notebooks build/notebooks/00_start.ipynb
 
 # llama.cpp is compiled for this machine: a generic build would be no fair peer.
 $(VENV)/.peers: $(VENV)/.installed
@@ -79,6 +79,7 @@ $(VENV)/.peers: $(VENV)/.installed
 BENCH ?= kernels files models quality export distributed
 bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
 	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
+	"$(BIN)/python" -m benchmarks.results  # the README's table
 
 TARGET ?= whole_file
 fuzz: setup ## fuzz a parser for ten minutes; tests/fuzz lists each TARGET

@@ -1,19 +1,20 @@
 """Sphinx settings. Build with ``make docs``, or ``sphinx-build -c . source build/html -W``."""
 
+import os
 import sys
 from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).parent
-sys.path.insert(0, str(ROOT / "source" / "_ext"))
+sys.path[:0] = [str(ROOT / "source" / "_ext"), str(ROOT)]  # the extension, and the benchmarks' results
 
 project = "Torchstow"
 author = copyright = "The Torchstow contributors"
 release = metadata.version("torchstow")
 
 # "owner/name" of the public GitHub repository. It drives the source link, the Binder links and the
-# install cell of every notebook. While it is empty, the site shows none of those links.
-repository = ""
+# install cell of every notebook. GitHub's workflows set it. While it is empty, the site shows none of those.
+repository = os.environ.get("GITHUB_REPOSITORY", "")
 
 extensions = [
     "sphinx.ext.autodoc",
@@ -43,7 +44,7 @@ copybutton_exclude = ".linenos, .gp, .go, .gt, .gr"  # prompts, output and trace
 sphinx_gallery_conf = {
     "examples_dirs": "../tutorials",
     "gallery_dirs": "tutorials",
-    "within_subsection_order": "FileNameSortKey",
+    "within_subsection_order": "FileNameSortKey",  # the order of running; each lesson declares its own place
     "backreferences_dir": "generated/backreferences",
     "doc_module": ("torchstow",),
     "image_scrapers": ("stowsite.gallery.scrape_figures",),
@@ -61,20 +62,31 @@ html_theme = "pydata_sphinx_theme"
 html_title = project
 html_static_path = ["source/_static"]
 html_css_files = ["site.css"]
+html_js_files = [("tables.js", {"defer": "defer"})]
 html_favicon = html_logo = "source/_static/logo.svg"
 html_copy_source = html_use_index = html_domain_indices = False
 html_sidebars: dict[str, list[str]] = {
-    page: [] for page in ("index", "troubleshooting", "benchmarks", "claims", "contributing")
+    page: []
+    for page in (
+        "index",
+        "troubleshooting",
+        "benchmarks",
+        "claims",
+        "contributing",
+        "playground",
+        "glossary",
+        "cheatsheet",
+    )
 }
 html_context = {"default_mode": "auto"}
 html_theme_options = {
     "logo": {"text": project, "alt_text": "Home"},
-    "header_links_before_dropdown": 7,
+    "header_links_before_dropdown": 6,
     "navbar_align": "left",
     "navbar_persistent": ["search-button"],
     "secondary_sidebar_items": {"**": ["page-toc"], "index": [], "troubleshooting": []},
     "footer_start": ["copyright"],
     "footer_end": [],
     "pygments_light_style": "a11y-high-contrast-light",
-    "pygments_dark_style": "github-dark",
+    "pygments_dark_style": "a11y-high-contrast-dark",
 }

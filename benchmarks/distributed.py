@@ -24,6 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import torchstow as stow
+from benchmarks import results
 from torchstow import lab
 
 MIB = 1 << 20
@@ -130,11 +131,11 @@ def main() -> int:
         readings |= _merges(folder, options.rounds)
 
     print(f"{size // MIB} MiB in {count} tensors, {RANKS} ranks, torch {torch.__version__}")
-    print(f"{'':44}{'peak growth':>12}{'of model':>10}{'seconds':>9}")
     peaks = {name: max(usage.peak for usage in usages) for name, usages in readings.items()}
     for name, usages in readings.items():
         seconds = statistics.median(usage.seconds for usage in usages)
-        print(f"{name:44}{peaks[name] / MIB:8.0f} MiB{peaks[name] / size:10.0%}{seconds:9.2f}")
+        memory = {"Growth (MiB)": f"{peaks[name] / MIB:,.0f}", "Of the model": f"{peaks[name] / size:.0%}"}
+        results.record("distributed", {"Task and method": name, **memory, "Seconds": f"{seconds:.2f}"})
     targets = {
         "a rank grows by at most 60% of the model": max(
             peaks["file: stow.load_model"], peaks["folder: stow.load_model"]

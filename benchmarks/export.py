@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import torchstow as stow
+from benchmarks import results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FILES = {"torch": "model.pt2", "aoti": "compiled.pt2", "executorch": "model.pte"}
@@ -78,7 +79,12 @@ def export(model: nn.Module, example: Tensor, target: str, path: Path) -> None:
         kwargs={"use_cache": False},
         dynamic_shapes={"input_ids": {1: torch.export.Dim("length", max=MAX_LENGTH)}, "use_cache": None},
     )
-    print(f"{report}\n  exported in {sum(os.times()[:4]) - before:.0f} CPU seconds", flush=True)
+    row = {
+        "Target": target,
+        "File (MB)": f"{report.nbytes / 1e6:.1f}",
+        "Error at export": f"{report.error:.2g}",
+    }
+    results.record("export", row | {"Export (CPU s)": f"{sum(os.times()[:4]) - before:.0f}"})
 
 
 def compare_fresh(target: str, path: Path, tokens: Tensor, expected: Tensor) -> None:
@@ -93,11 +99,8 @@ def compare_fresh(target: str, path: Path, tokens: Tensor, expected: Tensor) -> 
     wanted, got = expected.log_softmax(-1), logits.log_softmax(-1)
     kl = (wanted.exp() * (wanted - got)).sum(-1).mean()
     same = int((logits.argmax(-1) == expected.argmax(-1)).sum())
-    print(
-        f"{target}: {path.stat().st_size / 1e6:.1f} MB; fresh process, other text: error {error:.1e}, "
-        f"KL {kl:.1e}, same top token at {same} of {tokens.numel()}",
-        flush=True,
-    )
+    row = {"Target": target, "Error in a fresh process": f"{error:.2g}", "KL": f"{kl:.2g}"}
+    results.record("export", row | {"Same top token": f"{same} of {tokens.numel()}"})
 
 
 def time_interleaved(runs: dict[str, Callable[[Tensor], Any]], tokens: Tensor, rounds: int = 7) -> None:

@@ -21,6 +21,7 @@ import safetensors.torch
 import torch
 
 import torchstow as stow
+from benchmarks import results
 from torchstow import lab
 from torchstow.formats.destinations import destination
 from torchstow.formats.writing import Write
@@ -51,21 +52,20 @@ def many(count: int) -> dict[str, torch.Tensor]:
 
 def bench_open(folder: Path) -> None:
     print("open: microseconds a tensor")
-    for count, rounds in ((10_000, 5), (100_000, 2)):
+    for count, rounds in ((10_000, 5), (100_000, 5)):
         state, zipped, flat = many(count), folder / "many.pt", folder / "many.safetensors"
         torch.save(state, zipped)
         safetensors.torch.save_file(state, flat)
         del state
         runners: dict[str, Callable[[], Any]] = {
             "torch.load(mmap=True)": partial(torch.load, zipped, mmap=True),
-            "stow.load .pt": partial(stow.load, zipped),
-            "safetensors load_file": partial(safetensors.torch.load_file, flat),
-            "stow.load .safetensors": partial(stow.load, flat),
+            "stow.load (zip)": partial(stow.load, zipped),
+            "load_file": partial(safetensors.torch.load_file, flat),
+            "stow.load (safetensors)": partial(stow.load, flat),
         }
         times = race(runners, rounds)
-        print(
-            f"  {count:>7,}: " + ", ".join(f"{name} {t / count * 1e6:.1f}" for name, t in times.items()),
-            flush=True,
+        results.record(
+            "open", {"Tensors": f"{count:,}"} | {n: f"{t / count * 1e6:.1f}" for n, t in times.items()}
         )
 
 
@@ -85,14 +85,15 @@ def bench_save(folder: Path, small: bool = False) -> None:
     state = many(10_000) if small else {f"w{i}": torch.randn(MATRIX) for i in range(16)}
     zipped, flat = folder / "out.pt", folder / "out.safetensors"
     runners: dict[str, Callable[[], Any]] = {
-        "torch.save + fsync": partial(synced, torch.save, state, zipped),
-        "stow.save .pt": partial(stow.save, state, zipped),
-        "save_file + fsync": partial(synced, safetensors.torch.save_file, state, flat),
-        "stow.save .safetensors": partial(stow.save, state, flat),
+        "torch.save": partial(synced, torch.save, state, zipped),
+        "stow.save (zip)": partial(stow.save, state, zipped),
+        "save_file": partial(synced, safetensors.torch.save_file, state, flat),
+        "stow.save (safetensors)": partial(stow.save, state, flat),
     }
     times = race(runners, 9 if small else 5, clear)
-    print(f"save {'10,000 tensors of 1 KiB' if small else '16 tensors of 32 MiB'}: seconds, to a new file")
-    print("  " + ", ".join(f"{name} {t:.3f}" for name, t in times.items()), flush=True)
+    print("save: seconds, to a new file that is synced")
+    label = "10,000 of 1 KiB" if small else "16 of 32 MiB"
+    results.record("save", {"Tensors": label} | {name: f"{t:.2f}" for name, t in times.items()})
     clear()
 
 
@@ -115,15 +116,15 @@ def bench_convert(folder: Path, gibibytes: int = 1) -> None:
         destination(source),
     ).run()
     cases: dict[str, Callable[..., None]] = {
-        "stow.convert, bfloat16": partial(our_convert, dtype=torch.bfloat16)
+        f"stow.convert to bfloat16, {gibibytes} GiB": partial(our_convert, dtype=torch.bfloat16)
     }
     if gibibytes == 1:
-        cases["torch.load(mmap=True), bfloat16, save_file"] = stock_convert
-        cases["stow.convert, no cast"] = our_convert
-        cases["stow.convert, 4 bits"] = partial(our_convert, quantize=stow.IntxConfig())
+        cases["load, cast, save_file"] = stock_convert
+        cases["stow.convert with no cast"] = our_convert
+        cases["stow.convert to 4 bits"] = partial(our_convert, quantize=stow.IntxConfig())
     for label, convert in cases.items():
         usage = lab.probe(convert, source, target)
-        print(f"  {label}: {usage.peak / MIB:,.0f} MiB", flush=True)
+        results.record("convert", {"Conversion": label, "Memory (MiB)": f"{usage.peak / MIB:,.0f}"})
         target.unlink()
     source.unlink()
 
@@ -132,10 +133,8 @@ def bench_million(folder: Path) -> None:
     state = {f"model.layers.{i}.mlp.weight": torch.ones(4) for i in range(1_000_000)}
     for path in (folder / "million.pt", folder / "million.safetensors"):
         times = race({"save": partial(stow.save, state, path), "load": partial(stow.load, path)}, 1)
-        print(
-            f"a million tensors, {path.suffix}: "
-            + ", ".join(f"{name} {t:.0f} s" for name, t in times.items()),
-            flush=True,
+        results.record(
+            "million", {"Format": path.suffix} | {f"{n} (s)": f"{t:.0f}" for n, t in times.items()}
         )
 
 

@@ -12,6 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 
 import torchstow as stow
+from benchmarks import results
 from torchstow import lab
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,7 +57,8 @@ def main() -> None:
         )
         for name, run in runs.items():
             usage = lab.probe(run, setup=warm_up)
-            print(f"{name:30} anonymous {usage.anonymous / MIB:6.1f} MiB  peak {usage.peak / MIB:6.1f} MiB")
+            figures = {"Anonymous (MiB)": usage.anonymous, "Peak (MiB)": usage.peak}
+            results.record("models", {"Method": name} | {k: f"{v / MIB:.1f}" for k, v in figures.items()})
 
 
 if __name__ == "__main__":

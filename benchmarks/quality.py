@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import torchstow as stow
+from benchmarks import results
 from torchstow.lab import quality
 
 EVALUATION_WINDOWS, CALIBRATION_WINDOWS, WINDOW = 8, 16, 256
@@ -49,12 +50,12 @@ def compare(size: str, only: str) -> None:
     methods: dict[str, Callable[[Any], Any]] = {
         "torchao, symmetric": partial(with_torchao, zero_point=False),
         "torchao, zero points": partial(with_torchao, zero_point=True),
-        "no data": partial(stow.quantize_, config=four),
-        "no data, zero points": partial(stow.quantize_, config=stow.IntxConfig(zero_point=True)),
-        "no data, 8-bit embedding": partial(
+        "Torchstow, no data": partial(stow.quantize_, config=four),
+        "Torchstow, no data, zero points": partial(stow.quantize_, config=stow.IntxConfig(zero_point=True)),
+        "Torchstow, no data, 8-bit embedding": partial(
             stow.quantize_, config={"*": four, "lm_head": stow.IntxConfig(8)}
         ),
-        "calibrated": partial(stow.quantize_, config=four, calibration=samples),
+        "Torchstow, calibrated": partial(stow.quantize_, config=four, calibration=samples),
     }
     for label, method in methods.items():
         if only in label:
@@ -64,8 +65,10 @@ def compare(size: str, only: str) -> None:
             kl, top1 = quality.agreement(model, batches, reference)
             # Sizes are for the checkpoint's own dtype, which is bfloat16.
             nbytes = file_size(model.bfloat16(), torch.save if "torchao" in label else stow.save)
-            row = f"{size} {label:25} {nbytes / 1e6:6.1f} MB  KL {kl:.3f}  same token {top1:.1%}"
-            print(f"{row}  {seconds:.0f} CPU s", flush=True)
+            row = {"Method": label, "File (MB)": f"{nbytes / 1e6:.1f}", "KL": f"{kl:.3f}"}
+            results.record(
+                f"quality-{size}", row | {"Same top token": f"{top1:.1%}", "CPU seconds": f"{seconds:.0f}"}
+            )
 
 
 def main() -> None:

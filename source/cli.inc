@@ -1,5 +1,5 @@
 ``torchstow``, or ``python -m torchstow``, has four commands. Each takes a file in any format that
-:func:`torchstow.load` reads, a folder, or a shard index, and each has ``--help`` and ``--json``. Long work
+:func:`torchstow.load` reads, a folder, a shard index or a :doc:`URL </howto/remote>`. Each has ``--help`` and ``--json``. Long work
 shows a progress bar on a terminal.
 
 .. code-block:: bash

@@ -7,15 +7,29 @@ Open a checkpoint of any size at once, and pay only for the tensors that you tou
 **tl;dr** Pass ``mmap=True`` to ``torch.load``. The tensors then point into the file, and the operating
 system reads each page when it is first used. :func:`torchstow.load` maps by default, and also gets right
 the files that ``torch.load`` maps wrongly.
+
+.. lesson::
+   :track: loading
+   :order: 1
+   :seconds: 10
+   :read-first: plot_00_first_model plot_03_views
+
+   - the two kinds of memory, and which one runs out
+   - what ``mmap=True`` saves, and what it still copies
 """
 
 # %%
 # Two kinds of memory
 # -------------------
-# *mmap* asks the operating system to make a file appear as memory, without reading it yet. That gives a
-# process two kinds of memory. *Anonymous* memory is what it allocates: it is private, and without swap it
-# stays until it is freed. *File-backed* memory is a cache of a file: processes share it, and the system
-# drops it when it needs the room. Running out of memory is about the first kind.
+# Whatever is read from a disk passes through the *page cache*: memory in which the operating system keeps
+# recently used pieces of files. An ordinary load copies from there into the program. *mmap*, short for memory
+# mapping, skips the copy. The file appears as memory, and each piece is read when it is first used.
+#
+# .. diagram:: mapping
+#
+# So a program has two kinds of memory. *Anonymous* memory is what it allocates, and it stays in use until the
+# program frees it. *File-backed* memory is the page cache: programs share it, and the system drops it when it
+# needs the room. Only anonymous memory can make a program run out.
 #
 # ``lab.probe`` runs a function in a fresh process and reports both. Here is an ordinary load.
 
@@ -42,7 +56,10 @@ def describe(usage):
 copied = lab.probe(lambda: torch.load(path))
 print(f"a file of {lab.human(size)}: {describe(copied)}")
 
-assert copied.anonymous > 0.95 * size
+
+# %% checks
+
+assert copied.anonymous > 0.95 * size, "an ordinary load should allocate the whole file"
 
 # %%
 # With ``mmap=True``, the same call reads only the description of the tensors.
@@ -50,14 +67,20 @@ assert copied.anonymous > 0.95 * size
 mapped = lab.probe(lambda: torch.load(path, mmap=True))
 print(describe(mapped))
 
-assert mapped.anonymous + mapped.file_backed < 0.1 * size
+
+# %% checks
+
+assert mapped.anonymous + mapped.file_backed < 0.1 * size, "a mapped load should read next to nothing"
 
 # %%
 # Why the file can be mapped
 # --------------------------
-# A checkpoint is a zip archive. One record, ``data.pkl``, describes the tensors. Each ``data/`` record is
-# the raw memory of one storage, uncompressed, and padded to start at a multiple of 64 bytes. So the bytes
-# in the file are already a well-aligned array.
+# A checkpoint is a zip archive. One file in it, ``data.pkl``, describes the tensors. Each under ``data/`` is
+# the raw memory of one storage, uncompressed, and padded to start at a multiple of 64 bytes. So the bytes in
+# the file are already a well-aligned array.
+
+
+# %% helper: Finding where a record's data begins
 
 
 def data_start(record):
@@ -67,20 +90,27 @@ def data_start(record):
         return record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
 
+# %%
+
 with zipfile.ZipFile(path) as archive:
     records = archive.infolist()
 print(f"{'record':<26}{'starts at':>10}{'bytes':>11}")
 for record in records[:8]:
     print(f"{record.filename:<26}{data_start(record):>10,}{record.file_size:>11,}")
 
-assert all(record.compress_type == zipfile.ZIP_STORED for record in records)
-assert all(data_start(record) % 64 == 0 for record in records)
+
+# %% checks
+
+assert all(record.compress_type == zipfile.ZIP_STORED for record in records), (
+    "torch.save should compress nothing"
+)
+assert all(data_start(record) % 64 == 0 for record in records), "each record should start at a multiple of 64"
 
 # %%
 # One tensor at a time
 # --------------------
-# Mapping pays when you work through a checkpoint tensor by tensor. This loop makes a bfloat16 copy of
-# each one. Each ``yield`` takes a reading.
+# Mapping pays when you work through a checkpoint tensor by tensor. This loop makes a bfloat16 copy of each
+# one. Each ``yield`` takes a reading.
 
 
 def halve(mmap):
@@ -93,6 +123,9 @@ def halve(mmap):
 
 
 runs = {"torch.load(path)": lab.probe(halve, False), "torch.load(path, mmap=True)": lab.probe(halve, True)}
+
+
+# %% plot
 
 fig, axes = lab.figure(
     "Memory while converting tensors one by one. Without mmap, anonymous memory starts at 100 MB and "
@@ -115,13 +148,17 @@ axes[1].legend(loc="upper left", reverse=True)
 plt.show()
 
 # %%
-# The totals end alike, which is why ``top`` makes mapping look useless. But with mmap only the results are
-# anonymous. The rest is cache, so the input may be larger than the machine's memory.
+# The totals end alike, which is why a monitor such as ``top`` makes mapping look useless. But with mmap only
+# the results are anonymous. The rest is cache, so the input may be larger than the machine's memory.
+
+# %% checks
 
 plain, lazy = runs.values()
 
-assert plain.anonymous > 1.4 * size
-assert lazy.anonymous < 0.6 * size and lazy.file_backed > 0.5 * size
+assert plain.anonymous > 1.4 * size, "without mmap, the weights and their halves should both be allocated"
+assert lazy.anonymous < 0.6 * size and lazy.file_backed > 0.5 * size, (
+    "with mmap, only the halves should be allocated"
+)
 
 # %%
 # What still copies
@@ -143,14 +180,17 @@ def edit():
 edited = lab.probe(edit)
 print(describe(edited))
 
-assert edited.anonymous > 0.95 * size
-assert torch.load(path, mmap=True)["embed.weight"].any()
+
+# %% checks
+
+assert edited.anonymous > 0.95 * size, "writing to every page should copy the whole file"
+assert torch.load(path, mmap=True)["embed.weight"].any(), "the file should be unchanged"
 
 # %%
 # Where it goes wrong
 # -------------------
-# ``torch.load`` takes for granted that the records are uncompressed. Unzip a checkpoint and zip it again,
-# as some upload tools do, and it maps compressed bytes as if they were weights, without an error.
+# ``torch.load`` takes for granted that the records are uncompressed. Unzip a checkpoint and zip it again, as
+# some upload tools do, and it maps compressed bytes as if they were weights, without an error.
 # :func:`torchstow.load` maps what can be mapped, and reads the rest.
 
 original = {"first": torch.arange(4.0).repeat(50), "second": torch.randn(1000)}
@@ -169,31 +209,53 @@ print("torch.load:", stock[:4])
 print("stow.load: ", ours[:4])
 print("stow.load of the model:", describe(usage))
 
-assert not torch.equal(stock, original["first"])
-assert torch.equal(ours, original["first"])
-assert usage.anonymous + usage.file_backed < 0.1 * size
+
+# %% checks
+
+assert not torch.equal(stock, original["first"]), "torch.load should misread the compressed file"
+assert torch.equal(ours, original["first"]), "stow.load should read it right"
+assert usage.anonymous + usage.file_backed < 0.1 * size, "stow.load should map an ordinary file"
 
 # %%
 # The other trap is saving over a file that is mapped, which :doc:`plot_10_crashes` takes up.
 #
+# Plan your own
+# -------------
+# Choose a model, and see what each way of loading would take. The next lesson explains the meta device.
+
+lab.explore_memory()
+
+# %%
 # Exercise
 # --------
-# Find the largest value in the embedding, ``"embed.weight"``, and show that most of the file was never
-# brought into the process.
-#
-# Solution
-# ~~~~~~~~
-# Keep the state dict alive for the measurement. The embedding is 1 MB; the system may map some of the
-# pages around it too.
+# Write ``largest(path)``, which returns the largest value in the tensor ``"embed.weight"`` without reading
+# the rest of the file. The check measures its memory.
+
+# %% checker
 
 
-def largest():
-    state = stow.load(path)
-    return state, state["embed.weight"].max().item()
+@lab.checker
+def check(largest):
+    assert largest(path) == torch.load(path)["embed.weight"].max(), 'Return the max() of "embed.weight".'
+    peak = lab.probe(largest, path).peak
+    assert peak < 0.3 * size, f"The value is right, but finding it took {lab.human(peak)}. Map the file."
 
 
-usage = lab.probe(largest, report=lambda kept: kept[1])
-print(f"{usage.result:.3f}: {describe(usage)}")
+# %% exercise
 
-assert usage.result == torch.load(path)["embed.weight"].max().item()
-assert usage.anonymous + usage.file_backed < 0.15 * size
+
+def largest(path):
+    raise NotImplementedError
+
+
+check(largest)
+
+# %% solution
+# With the file mapped, only the pages of that one tensor are read.
+
+
+def largest(path):
+    return torch.load(path, mmap=True)["embed.weight"].max().item()
+
+
+check(largest)

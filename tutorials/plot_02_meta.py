@@ -7,17 +7,26 @@ Build a model without allocating its weights, hand it a checkpoint's tensors, an
 **tl;dr** Build under ``torch.device("meta")``, load with ``assign=True``, and make the optimizer last.
 That recipe empties every buffer that the checkpoint lacks, and unties tied weights, without a word.
 :func:`torchstow.load_model` saves the same memory and gets those right.
+
+.. lesson::
+   :track: loading
+   :order: 2
+   :seconds: 15
+   :read-first: plot_01_mmap
+
+   - how to build a model that takes no memory, and fill it from a file
+   - the three ways in which that recipe breaks a model without an error
 """
 
 # %%
 # A tensor without data
 # ---------------------
-# The usual way to load does its work twice. The constructor allocates every weight and fills it with
-# random numbers, and then ``load_state_dict`` overwrites them all.
+# The usual way to load does its work twice. The constructor allocates every weight and fills it with random
+# numbers, and then ``load_state_dict`` overwrites them all.
 #
-# A tensor on the *meta* device avoids that. It keeps a shape, a dtype, strides and ``requires_grad``, and
-# has no values, so this terabyte costs nothing. Operations work out the shape of their result. Asking
-# for a value is an error.
+# A tensor on the *meta* device avoids that. It keeps a shape, a dtype, strides and ``requires_grad``, and has
+# no values, so this terabyte costs nothing. Operations work out the shape of their result. Asking for a value
+# is an error.
 
 import matplotlib.pyplot as plt
 import torch
@@ -35,20 +44,33 @@ except RuntimeError as error:
     refusal = str(error)
 print(refusal)
 
-assert (huge.dtype, huge.T.stride(), huge.requires_grad) == (torch.float32, (1, 500_000), True)
-assert (huge @ huge[0]).shape == (500_000,) and "meta" in refusal
+
+# %% checks
+
+assert (huge.dtype, huge.T.stride(), huge.requires_grad) == (torch.float32, (1, 500_000), True), (
+    "a meta tensor should keep its dtype, strides and flag"
+)
+assert (huge @ huge[0]).shape == (500_000,) and "meta" in refusal, (
+    "operations should give shapes, and a value should be refused"
+)
 
 # %%
 # The context manager sets a default
 # ----------------------------------
-# Inside ``with torch.device("meta")``, whatever names no device goes to meta. An explicit ``device=``
-# wins, which is how a constructor keeps one tensor real.
+# Inside ``with torch.device("meta")``, whatever names no device goes to meta. An explicit ``device=`` wins,
+# which is how a constructor keeps one tensor real.
 
 with torch.device("meta"):
     default = nn.Linear(4, 4)
     explicit = nn.Linear(4, 4, device="cpu")
+print(default.weight.device, explicit.weight.device)
 
-assert default.weight.is_meta and not explicit.weight.is_meta
+
+# %% checks
+
+assert default.weight.is_meta and not explicit.weight.is_meta, (
+    "an explicit device should win over the default"
+)
 
 # %%
 # Assign, don't copy
@@ -56,6 +78,8 @@ assert default.weight.is_meta and not explicit.weight.is_meta
 # ``load_state_dict`` normally copies values into the model's tensors, and a meta tensor has nowhere to put
 # them. With ``assign=True`` the model takes the checkpoint's tensors themselves. If those are mapped
 # (:doc:`plot_01_mmap`), nothing is allocated at all.
+#
+# .. diagram:: meta
 
 SIZES = {"vocab": 8192, "width": 512, "depth": 6}
 path = lab.scratch() / "model.pt"
@@ -93,6 +117,9 @@ runs = {
 }
 size = path.stat().st_size
 
+
+# %% plot
+
 fig, ax = lab.figure(
     "Bar chart of peak memory while loading a 92 MB model. Building and copying takes twice its size. "
     "Building on meta and assigning, and stow.load_model, take almost nothing.",
@@ -108,15 +135,20 @@ lab.bars(
 )
 plt.show()
 
-assert runs["build, then copy"].peak > 1.8 * size
-assert runs["meta, then assign"].anonymous < 0.1 * size and runs["stow.load_model"].anonymous < 0.1 * size
+
+# %% checks
+
+assert runs["build, then copy"].peak > 1.8 * size, "building and copying should hold the model twice"
+assert runs["meta, then assign"].anonymous < 0.1 * size and runs["stow.load_model"].anonymous < 0.1 * size, (
+    "assigning should allocate next to nothing"
+)
 
 # %%
 # The optimizer comes after
 # -------------------------
-# Assigning replaces the model's ``Parameter`` objects. An optimizer made earlier still holds the old ones,
-# so it trains nothing and raises nothing. Make it after loading. If you can't, ask PyTorch to swap the
-# contents of the existing objects instead.
+# Assigning replaces the model's ``Parameter`` objects. An optimizer made earlier still holds the old ones, so
+# it trains nothing and raises nothing. Make it after loading. If you can't, ask PyTorch to swap the contents
+# of the existing objects instead.
 
 
 def early_optimizer_trains():
@@ -128,23 +160,30 @@ def early_optimizer_trains():
     return bool(layer.weight.any())
 
 
-assert not early_optimizer_trains()
-
+by_default = early_optimizer_trains()
 torch.__future__.set_swap_module_params_on_conversion(True)
-assert early_optimizer_trains()
+with_swapping = early_optimizer_trains()
 torch.__future__.set_swap_module_params_on_conversion(False)
+print(f"it trains by default: {by_default}; with swapping: {with_swapping}")
+
+
+# %% checks
+
+assert with_swapping and not by_default, "an early optimizer should train only with swapping"
 
 # %%
 # Three traps
 # -----------
 # All keys matched above, and yet that model is broken.
 #
-# **Buffers stay empty.** Its rotary frequencies are a non-persistent buffer: the constructor computes them,
-# so no checkpoint has them. They are still on meta. ``to_empty`` is no cure, as it gives them memory but no
-# values.
+# **Buffers stay empty.** A :term:`buffer` is a tensor of the model that is not trained. This model has one,
+# its rotary ``frequencies``, with which it tells positions apart. It is a *non-persistent buffer*: the
+# constructor computes it, so no checkpoint has it. It is still on meta. ``to_empty`` is no cure, as it gives
+# memory but no values.
 #
-# **Ties come apart.** The embedding and the head were one ``Parameter``, and are now two over the same
-# memory. The model counts that matrix twice, and an optimizer steps it twice.
+# **Ties come apart.** The model uses one matrix both to look up its input tokens (the embedding) and to score
+# its output (the head). Such *tied weights* were one ``Parameter``, and are now two over the same memory. The
+# model counts that matrix twice, and an optimizer steps it twice.
 #
 # **Constructors can't compute.** One that calls ``.item()``, as many do for a schedule of dropout rates,
 # fails with the error from the first section.
@@ -158,10 +197,17 @@ broken = assigned()
 print("frequencies:", broken.frequencies)
 print(f"parameters: {count(broken):,} instead of {count(original):,}")
 
-assert broken.frequencies.is_meta
-assert broken.head.weight is not broken.embed.weight
-assert broken.head.weight.data_ptr() == broken.embed.weight.data_ptr()
-assert count(broken) == count(original) + original.embed.weight.numel()
+
+# %% checks
+
+assert broken.frequencies.is_meta, "the unsaved buffer should still be on meta"
+assert broken.head.weight is not broken.embed.weight, "the tie should have come apart"
+assert broken.head.weight.data_ptr() == broken.embed.weight.data_ptr(), (
+    "the two parameters should share their memory"
+)
+assert count(broken) == count(original) + original.embed.weight.numel(), (
+    "the tied matrix should be counted twice"
+)
 
 # %%
 # Only the parameters on meta
@@ -177,22 +223,50 @@ def build_with_schedule():
 
 
 model = stow.load_model(build_with_schedule, path)
+print(f"{count(model):,} parameters; frequencies on {model.frequencies.device}; rates {model.rates}")
 
-assert model.head.weight is model.embed.weight and count(model) == count(original)
-assert model.rates == [0, 0.25, 0.5]
-assert torch.equal(model(lab.tokens()), original(lab.tokens()))
+
+# %% checks
+
+assert model.head.weight is model.embed.weight and count(model) == count(original), "the tie should be kept"
+assert model.rates == [0, 0.25, 0.5], "the constructor should be able to compute"
+assert torch.equal(model(lab.tokens()), original(lab.tokens())), "the outputs should be the original's"
 
 # %%
 # Exercise
 # --------
-# Repair ``broken`` with plain PyTorch, so that it gives the original's output and parameter count.
-#
-# Solution
-# ~~~~~~~~
-# Tie the head again, and compute the buffer again. Both need knowledge of this particular model.
+# Write ``repair(model)``, which mends a model from ``assigned()`` in plain PyTorch. The frequencies depend
+# only on the width, so any model of the same width has the right ones, such as ``lab.Transformer(width=512,
+# depth=0)``.
 
-broken.head.weight = broken.embed.weight
-broken.frequencies = 10_000.0 ** (-torch.arange(0, 128, 2) / 128)
+# %% checker
 
-assert count(broken) == count(original)
-assert torch.equal(broken(lab.tokens()), original(lab.tokens()))
+
+@lab.checker
+def check(repair):
+    repair(mended := assigned())
+    assert not mended.frequencies.is_meta, "model.frequencies is still on meta. Give it real values."
+    assert mended.head.weight is mended.embed.weight, "The head and the embedding are still two Parameters."
+    assert torch.equal(mended(lab.tokens()), original(lab.tokens())), "The frequencies have the wrong values."
+
+
+# %% exercise
+
+
+def repair(model):
+    raise NotImplementedError
+
+
+check(repair)
+
+# %% solution
+# Tie the head again, and borrow the buffer. Both need knowledge of this particular model, which is why a
+# general loader keeps buffers real in the first place.
+
+
+def repair(model):
+    model.head.weight = model.embed.weight
+    model.frequencies = lab.Transformer(width=SIZES["width"], depth=0).frequencies
+
+
+check(repair)

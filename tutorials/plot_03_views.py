@@ -7,13 +7,26 @@ Why five values can save as 999, and how to shrink a checkpoint without losing w
 **tl;dr** ``torch.save`` writes the whole storage behind a tensor, not the part that you see. Cloning
 shrinks the file but unties shared tensors. :func:`torchstow.save` writes the least storage that keeps
 both the values and the sharing.
+
+.. lesson::
+   :track: start
+   :order: 2
+   :seconds: 3
+   :read-first: plot_00_first_model
+
+   - how a tensor relates to the storage behind it
+   - why a small tensor can make a large file, and how to prevent that
 """
 
 # %%
 # Five values that save 999
 # -------------------------
-# A tensor is a window on a flat array called its *storage*. The window is an offset, a shape and
-# strides. Slicing makes a new window on the same storage, called a *view*, and copies nothing.
+# A tensor's values lie in a flat array called its *storage*. The tensor itself is only a window on that
+# array: an offset at which it starts, a shape, and *strides*, which say how far to step for each dimension.
+# Slicing makes a new window on the same storage, called a *view*, and copies nothing.
+#
+# .. diagram:: views
+#
 # ``torch.save`` writes storages whole, so the values outside the window travel with it.
 
 import matplotlib.pyplot as plt
@@ -27,17 +40,21 @@ folder = lab.scratch()
 numbers = torch.arange(1, 1000)
 torch.save(numbers[:5], folder / "five.pt")
 five = torch.load(folder / "five.pt")
-hidden = five.as_strided((999,), (1,))  # widen the window again
+hidden = five.as_strided((len(numbers),), (1,))  # widen the window again
 
 print("saved:    ", five)
 print("also there:", hidden[-5:], "and", len(hidden) - 10, "more")
 
-assert five.untyped_storage().nbytes() == 999 * 8
-assert torch.equal(hidden, numbers)
+
+# %% checks
+
+assert five.untyped_storage().nbytes() == numbers.nbytes, "the five values should bring their whole storage"
+assert torch.equal(hidden, numbers), "the hidden values should be readable"
 
 # %%
 # That is a leak as well as a waste: one row of a table of user embeddings carries every other user.
-# ``contiguous()`` does not help, because a row is contiguous already and comes back unchanged.
+# ``contiguous()`` does not help, because it copies only a tensor whose values have gaps between them or are
+# out of order. A row has neither, and comes back unchanged.
 
 table = torch.randn(2000, 512)
 row = table[7]
@@ -53,8 +70,11 @@ def saved(save, obj):
 size, _ = saved(torch.save, row.contiguous())
 print(f"a row of {lab.human(row.nbytes)} makes a file of {lab.human(size)}")
 
-assert row.contiguous() is row
-assert size > table.nbytes
+
+# %% checks
+
+assert row.contiguous() is row, "a row should be contiguous already"
+assert size > table.nbytes, "the row's file should hold the whole table"
 
 # %%
 # Clone to shrink
@@ -64,17 +84,19 @@ assert size > table.nbytes
 size, _ = saved(torch.save, row.clone())
 print(f"the cloned row makes a file of {lab.human(size)}")
 
-assert size < 2 * row.nbytes
+
+# %% checks
+
+assert size < row.nbytes + 2000, "a clone's file should hold only the row, and a header"
 
 # %%
 # What cloning loses
 # ------------------
-# PyTorch saves storages for a reason: tensors that shared memory still share it after loading. Cloning
-# every tensor in a checkpoint throws that away. Here ``first`` is a part of ``rows``, and ``mask``
-# repeats one row 2,000 times with a stride of zero. Cloned, the first two drift apart, and the third is
-# written out in full.
+# PyTorch saves storages for a reason: tensors that shared memory still share it after loading. Cloning every
+# tensor in a checkpoint throws that away. Here ``first`` is a part of ``rows``, and ``mask`` repeats one row
+# 2,000 times with a stride of zero. Cloned, the first two drift apart, and the third is written out in full.
 
-state = {"rows": table[:4], "first": table[0], "mask": torch.ones(512).expand(2000, 512)}
+state = {"rows": table[:4], "first": table[0], "mask": torch.ones(table.shape[1]).expand_as(table)}
 cloned = {name: tensor.clone() for name, tensor in state.items()}
 
 
@@ -88,17 +110,27 @@ cloned_size, cloned_back = saved(torch.save, cloned)
 print(f"as it is: {lab.human(plain_size)}, shared: {still_shared(plain_back)}")
 print(f"cloned:   {lab.human(cloned_size)}, shared: {still_shared(cloned_back)}")
 
-assert still_shared(plain_back) and plain_size > table.nbytes
-assert not still_shared(cloned_back) and cloned_size > state["mask"].numel() * 4
+
+# %% checks
+
+assert still_shared(plain_back) and plain_size > table.nbytes, (
+    "torch.save should keep the sharing, and the whole table"
+)
+assert not still_shared(cloned_back) and cloned_size > state["mask"].numel() * 4, (
+    "cloning should lose the sharing, and write the mask in full"
+)
 
 # %%
 # Small and still shared
 # ----------------------
-# The right fix copies each group of overlapping tensors once, into a storage just large enough, and
-# rebuilds the views on it. :func:`torchstow.save` does that as it writes, and the result is an ordinary
-# PyTorch file. :func:`torchstow.compact` does the same in memory.
+# The right fix copies each group of overlapping tensors once, into a storage just large enough, and rebuilds
+# the views on it. :func:`torchstow.save` does that as it writes, and the result is an ordinary PyTorch file.
+# :func:`torchstow.compact` does the same in memory.
 
 stow_size, stow_back = saved(stow.save, state)
+
+
+# %% plot
 
 fig, ax = lab.figure(
     "Bar chart of file sizes. torch.save takes 4 MB with or without cloning, and cloning loses the "
@@ -112,38 +144,63 @@ lab.bars(
         "clone, torch.save\n(sharing lost)": cloned_size / 1e6,
         "stow.save\n(shared)": stow_size / 1e6,
     },
-    title="Three views that hold 10 kB of distinct values",
+    title=f"Three views that hold {lab.human(5 * row.nbytes)} of distinct values",
     xlabel="file size (MB)",
     colors=[lab.ORANGE, lab.ORANGE, lab.BLUE],
     label=lambda megabytes: lab.human(megabytes * 1e6),
 )
 plt.show()
 
-assert all(torch.equal(stow_back[name], state[name]) for name in state)
-assert still_shared(stow_back) and stow_size < 15_000
-assert stow.compact(state)["rows"].untyped_storage().nbytes() == 4 * 512 * 4
+
+# %% checks
+
+assert all(torch.equal(saved(stow.save, state)[1][name], state[name]) for name in state), (
+    "stow.save should keep every value"
+)
+assert still_shared(stow_back) and stow_size < 5 * row.nbytes + 3000, (
+    "stow.save should keep the sharing, and five rows in all"
+)
+assert stow.compact(state)["rows"].untyped_storage().nbytes() == state["rows"].nbytes, (
+    "compact should keep only the rows in use"
+)
 
 # %%
 # Try other slices
 # ----------------
-# In the notebook, the sliders choose a slice of a small table. Watch which of its values each way of saving
-# puts in the file.
+# Make the two slices overlap, and then move them apart. Watch which values each way of saving puts in the
+# file.
 
 lab.explore_slices()
 
 # %%
 # Exercise
 # --------
-# A column of ``table`` shows 2,000 values. How many does ``torch.save`` write for it, and does
-# ``contiguous()`` help this time?
-#
-# Solution
-# ~~~~~~~~
-# It writes the whole table. A column is not contiguous, so here ``contiguous()`` does copy it. That it
-# works for some slices is what makes it a trap.
+# Take the column ``table[:, 3]``. How many values does ``torch.save`` write for it? And how many after
+# ``contiguous()``?
 
-column = table[:, 3]
+# %% checker
 
-assert saved(torch.save, column)[1].untyped_storage().nbytes() == table.nbytes
-assert saved(torch.save, column.contiguous())[1].untyped_storage().nbytes() == 2000 * 4
-assert saved(stow.save, column)[1].untyped_storage().nbytes() == 2000 * 4
+
+@lab.checker
+def check(as_it_is, after_contiguous):
+    written = [
+        saved(torch.save, each)[1].untyped_storage().nbytes() // 4
+        for each in (table[:, 3], table[:, 3].contiguous())
+    ]
+    assert as_it_is == written[0], "A column is a view. What does torch.save write for a view?"
+    assert after_contiguous == written[1], "Unlike a row, a column has gaps between its values."
+
+
+# %% exercise
+
+as_it_is = ...
+after_contiguous = ...
+check(as_it_is, after_contiguous)
+
+# %% solution
+# It writes the whole table. A column has gaps, so here ``contiguous()`` does copy it. That it works for some
+# slices is what makes it a trap.
+
+as_it_is = table.numel()
+after_contiguous = len(table)
+check(as_it_is, after_contiguous)

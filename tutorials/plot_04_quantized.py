@@ -7,16 +7,31 @@ What a quantized weight is, what goes into the file, and what you need to get it
 **tl;dr** :func:`torchstow.quantize_` swaps weights for packed ones and leaves the modules alone. Save with
 :func:`torchstow.save`, and load with :func:`torchstow.load_model` and the *float* model's constructor. At 4
 bits the file is a seventh of the size, and plain PyTorch can open it.
+
+.. lesson::
+   :track: quantization
+   :order: 2
+   :seconds: 15
+   :read-first: plot_17_quantization plot_02_meta
+
+   - how a packed weight can stand where a float one stood
+   - how to save a quantized model, and load it without ever holding the float one
 """
 
 # %%
-# Quantizing by hand
-# ------------------
-# To quantize a weight, cut each row into groups. Keep one float *scale* per group, and for each value a
-# small integer *code* that says how many scales it is. Codes from -8 to 7 need 4 bits.
+# A tensor subclass
+# -----------------
+# In :doc:`plot_17_quantization` we turned a weight into codes and scales. But ``nn.Linear`` expects one float
+# matrix, and would not know what to do with those.
 #
-# PyTorch's smallest usable integer has 8, though, so this saves half of what it should. And no
-# ``nn.Linear`` can multiply by the result.
+# A *tensor subclass* solves that. It is an object that passes for a tensor: it reports a shape and a dtype,
+# keeps its data however it likes, and is asked what to do whenever PyTorch meets it in an operation.
+# :class:`torchstow.IntxTensor` is one.
+#
+# .. diagram:: subclass
+#
+# So only the weights are replaced. Every layer keeps its class, and every key its name. The report's error is
+# how far each weight moved, as a share of its size.
 
 import subprocess
 import sys
@@ -29,45 +44,33 @@ import torchstow as stow
 from torchstow import lab
 
 folder = lab.scratch()
+config = stow.IntxConfig(bits=4, group_size=32)
+
 model = lab.tiny_transformer(width=256)
-weight = model.blocks[0].up.weight.detach()
-
-groups = weight.unflatten(1, (-1, 32))
-scales = (groups.abs().amax(-1, keepdim=True) / 7).bfloat16()
-codes = (groups / scales).round().to(torch.int8)
-bits_per_weight = 8 * (codes.nbytes + scales.nbytes) / weight.numel()
-print(codes[0, 0, :8], "times", scales[0, 0].item())
-print(bits_per_weight, "bits a weight")
-
-assert codes.abs().max() == 7 and bits_per_weight == 8.5
-assert (codes * scales.float() - groups).norm() < 0.1 * groups.norm()
-
-# %%
-# A tensor subclass
-# -----------------
-# A *tensor subclass* is an object that passes for a tensor. It reports a shape and a dtype, keeps its data
-# however it likes, and is asked what to do whenever PyTorch meets it in an operation.
-#
-# :class:`torchstow.IntxTensor` is one. It looks like the float matrix and holds two codes to a byte. When a
-# linear layer multiplies by it, it runs an integer kernel. So only the weights are replaced: every layer
-# keeps its class and every key its name.
-
-keys = list(model.state_dict())
-report = stow.quantize_(model, stow.IntxConfig(bits=4, group_size=32))
-print(report)
+keys, weight = list(model.state_dict()), model.blocks[0].up.weight
+print(stow.quantize_(model, config))
 
 layer = model.blocks[0].up
 print(layer.weight)
 
-assert type(layer) is nn.Linear and list(model.state_dict()) == keys
-assert (layer.weight.shape, layer.weight.dtype) == (weight.shape, weight.dtype)
-assert 8 * layer.weight.nbytes / weight.numel() == 4.5
+
+# %% checks
+
+assert type(layer) is nn.Linear and list(model.state_dict()) == keys, (
+    "the layers and their keys should be unchanged"
+)
+assert (layer.weight.shape, layer.weight.dtype) == (weight.shape, weight.dtype), (
+    "the packed weight should pass for the float one"
+)
+assert 8 * layer.weight.nbytes / weight.numel() == config.bits + 16 / (config.group_size or 256), (
+    "a weight should cost its code, and its share of a 16-bit scale"
+)
 
 # %%
 # Is the file smaller?
 # --------------------
-# Yes, by as much as the memory. Each weight costs its bits, plus half a bit for its share of a 16-bit
-# scale. Biases and norms stay in float and add a little.
+# Yes, by as much as the memory. Each weight costs its bits, plus half a bit for its share of a 16-bit scale.
+# Biases and norms stay in float and add a little.
 
 count = sum(parameter.numel() for parameter in model.parameters())
 stow.save(lab.tiny_transformer(width=256), folder / "float.pt")
@@ -77,7 +80,9 @@ for bits in (8, 6, 4, 3, 2, 1):
     stow.quantize_(candidate, stow.IntxConfig(bits))
     stow.save(candidate, folder / f"{bits}.pt")
     sizes[f"{bits}-bit"] = (folder / f"{bits}.pt").stat().st_size
-    assert bits + 0.5 < 8 * sizes[f"{bits}-bit"] / count < bits + 0.75
+
+
+# %% plot
 
 fig, ax = lab.figure("Bar chart of file size, from 6.8 MB in float32 to 1 MB at 4 bits and 0.4 MB at 1 bit.")
 lab.bars(
@@ -91,23 +96,37 @@ lab.bars(
 ax.margins(x=0.4)
 plt.show()
 
-assert round(sizes["float32"] / sizes["4-bit"]) == 7
+
+# %% checks
+
+assert all(
+    0.5 < 8 * size / count - int(name[0]) < 0.75 for name, size in sizes.items() if name != "float32"
+), f"each file should cost a little over its bits and a half: {sizes}"
+assert round(sizes["float32"] / sizes["4-bit"]) == 7, "the 4-bit file should be a seventh of the float one"
 
 # %%
 # What is swapped at load
 # -----------------------
-# You load into the float model's constructor, and each float ``Parameter`` is swapped for a packed one.
-# With plain PyTorch that takes ``assign=True``. Without it, the values are *copied* into the float
-# weights: the model is rounded, and as large as ever.
+# You load into the float model's constructor, and each float ``Parameter`` is swapped for a packed one. With
+# plain PyTorch that takes ``assign=True``. Without it, the values are *copied* into the float weights: the
+# model is rounded, and as large as ever.
 
 torch.save(model.state_dict(), folder / "stock.pt")
 
 swapped, copied = lab.Transformer(width=256), lab.Transformer(width=256)
 swapped.load_state_dict(torch.load(folder / "stock.pt"), assign=True)
 copied.load_state_dict(torch.load(folder / "stock.pt"))
+print(f"assigned: {lab.human(swapped.head.weight.nbytes)}; copied: {lab.human(copied.head.weight.nbytes)}")
 
-assert isinstance(swapped.head.weight, stow.IntxTensor) and type(copied.head.weight) is nn.Parameter
-assert torch.equal(swapped(lab.tokens()), model(lab.tokens()))
+
+# %% checks
+
+assert isinstance(swapped.head.weight, stow.IntxTensor) and type(copied.head.weight) is nn.Parameter, (
+    "only assign=True should keep the weight packed"
+)
+assert torch.equal(swapped(lab.tokens()), model(lab.tokens())), (
+    "the assigned model should give the same outputs"
+)
 
 # %%
 # Why meta, and not the CPU first
@@ -129,18 +148,26 @@ def on_the_cpu():
     return built
 
 
+stow.save(model, folder / "ours.pt")
 cpu_first = lab.probe(on_the_cpu)
-on_meta = lab.probe(lambda: stow.load_model(build, folder / "4.pt"))
+on_meta = lab.probe(lambda: stow.load_model(build, folder / "ours.pt"))
 print(f"peak memory: {lab.human(cpu_first.peak)} CPU first, {lab.human(on_meta.peak)} on meta")
 
-assert cpu_first.peak > 0.9 * sizes["float32"] and on_meta.peak < 0.5 * sizes["float32"]
-assert torch.equal(stow.load_model(build, folder / "4.pt")(lab.tokens()), model(lab.tokens()))
+
+# %% checks
+
+assert cpu_first.peak > 0.9 * sizes["float32"] and on_meta.peak < 0.5 * sizes["float32"], (
+    "building on the CPU should allocate the float model, and meta should not"
+)
+assert torch.equal(stow.load_model(build, folder / "ours.pt")(lab.tokens()), model(lab.tokens())), (
+    "the loaded model should give the same outputs"
+)
 
 # %%
 # Is the library needed?
 # ----------------------
-# To *run* the packed weights, yes. To *open* the file, it depends on who wrote it. ``torch.save`` records
-# the name of the code that rebuilds a subclass, so its file opens only once Torchstow is imported.
+# To *run* the packed weights, yes. To *open* the file, it depends on who wrote it. ``torch.save`` records the
+# name of the code that rebuilds a subclass, so its file opens only once Torchstow is imported.
 # :func:`torchstow.save` writes plain tensors and numbers, which any PyTorch opens in safe mode. Here is a
 # process that never imports Torchstow.
 
@@ -152,29 +179,46 @@ for path in sys.argv[1:]:
     except pickle.UnpicklingError:
         print("refused")
 """
-command = [sys.executable, "-c", script, folder / "stock.pt", folder / "4.pt"]
+command = [sys.executable, "-c", script, folder / "stock.pt", folder / "ours.pt"]
 from_torch, from_stow = subprocess.check_output(command, text=True).splitlines()
 print("torch.save:", from_torch)
 print("stow.save: ", from_stow)
 
-assert from_torch == "refused" and "'codes', 'scales'" in from_stow
 
-# %%
-# Try other settings
-# ------------------
-# In the notebook, the sliders choose the bits and the group size. Watch the error and the bytes.
+# %% checks
 
-lab.explore_quantization()
+assert from_torch == "refused" and "'codes', 'scales'" in from_stow, (
+    "only stow.save's file should open without Torchstow"
+)
 
 # %%
 # Exercise
 # --------
-# How many bits does a weight cost with 3-bit codes, groups of 64, and an 8-bit zero point per group?
-#
-# Solution
-# ~~~~~~~~
-# Each group of 64 adds a 16-bit scale and the zero point.
+# The embedding matters most to this model. Write a *recipe* that gives it 8 bits and all else 4. A recipe is
+# a dict from a part of a layer's name to a config, in which ``"*"`` matches every layer and the longest match
+# wins.
 
-packed = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits=3, group_size=64, zero_point=True))
+# %% checker
 
-assert 8 * packed.nbytes / weight.numel() == 3 + (16 + 8) / 64
+
+@lab.checker
+def check(recipe):
+    stow.quantize_(mixed := lab.tiny_transformer(), recipe)
+    bits = [
+        getattr(getattr(each.weight, "config", None), "bits", 32)
+        for each in (mixed.embed, mixed.blocks[0].up)
+    ]
+    assert bits[0] == 8, f'The embedding got {bits[0]} bits. Its layer is called "embed".'
+    assert bits[1] == 4, f'The other layers got {bits[1]} bits. Give "*" a config too.'
+
+
+# %% exercise
+
+recipe = ...
+check(recipe)
+
+# %% solution
+# The head is tied to the embedding, so it gets 8 bits as well, and they stay one copy.
+
+recipe = {"*": stow.IntxConfig(bits=4), "embed": stow.IntxConfig(bits=8)}
+check(recipe)

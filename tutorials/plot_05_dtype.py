@@ -7,12 +7,22 @@ Run a checkpoint in another float type, without damaging its buffers or changing
 **tl;dr** ``model.to(dtype)`` casts too much and checks nothing. Override in one place, with
 ``load_model(dtype=...)`` or :func:`torchstow.to_dtype`. Quantize from the checkpoint's own values, and cast
 afterwards.
+
+.. lesson::
+   :track: loading
+   :order: 3
+   :seconds: 3
+   :read-first: plot_02_meta
+
+   - how bfloat16 and float16 differ
+   - what ``model.to(dtype)`` damages, and how to avoid it
 """
 
 # %%
 # Two ways to spend 16 bits
 # -------------------------
-# bfloat16 has nearly the range of float32, and under three decimal digits. float16 has one digit more, and
+# A tensor's *dtype* is the type of its values, and to *cast* is to change it. Two dtypes take half the memory
+# of float32. bfloat16 keeps nearly its range, but under three decimal digits. float16 has one digit more, and
 # ends at 65,504. Neither holds all of the other's values, so a cast in either direction can lose some.
 
 import warnings
@@ -26,22 +36,25 @@ from torchstow import lab
 for dtype in (torch.float32, torch.bfloat16, torch.float16):
     print(f"{dtype!s:15} step after 1: {torch.finfo(dtype).eps:.1e}  largest: {torch.finfo(dtype).max:.3g}")
 
-assert torch.tensor(257.0, dtype=torch.float16).bfloat16() == 256
-assert torch.tensor(1e5, dtype=torch.bfloat16).half().isinf()
+
+# %% checks
+
+assert torch.tensor(257.0, dtype=torch.float16).bfloat16() == 256, "bfloat16 should be too coarse for 257"
+assert torch.tensor(1e5, dtype=torch.bfloat16).half().isinf(), "float16 should be too narrow for 100,000"
 
 # %%
 # Casting too much
 # ----------------
-# ``model.to(dtype)`` casts every float buffer, also those that the constructor computed in float32 on
-# purpose. This model multiplies each token's position by its rotary ``frequencies`` to get angles. Rounding
-# a frequency by a fraction of a percent moves the angle at position 4,000 by whole radians, so the model
+# ``model.to(dtype)`` casts every float :term:`buffer`, also those that the constructor computed in float32 on
+# purpose. This model multiplies each token's position by its rotary ``frequencies`` to get angles. Rounding a
+# frequency by a fraction of a percent moves the angle at position 4,000 by most of a radian, so the model
 # works on short tests and degrades on long texts.
 #
 # :func:`torchstow.to_dtype` casts only what a checkpoint holds, and tells you when that rounds values.
 
 exact = lab.tiny_transformer()
 stock = lab.tiny_transformer().to(torch.bfloat16)
-with warnings.catch_warnings(record=True) as caught:
+with warnings.catch_warnings(record=True, action="always") as caught:
     ours = stow.to_dtype(lab.tiny_transformer(), torch.bfloat16)
 print(caught[0].message)
 
@@ -54,6 +67,8 @@ def cosine_error(model):
     return (got - wanted).abs().amax(1).cummax(0).values
 
 
+# %% plot
+
 fig, ax = lab.figure(
     "Line chart of the worst error in the rotary cosines against position. After model.to(bfloat16) it "
     "climbs steadily to 0.7. After stow.to_dtype it stays at zero."
@@ -64,15 +79,25 @@ ax.set(title="Error in the rotary cosines", xlabel="position (tokens)", ylabel="
 ax.legend()
 plt.show()
 
-assert cosine_error(stock)[16] < 0.02 and cosine_error(stock)[-1] > 0.5
-assert cosine_error(ours)[-1] == 0
-assert ours(lab.tokens()).dtype == torch.bfloat16 and caught[0].category is stow.PrecisionWarning
+
+# %% checks
+
+assert cosine_error(stock)[16] < 0.02 and cosine_error(stock)[-1] > 0.5, (
+    "the error should be small at first, and large at the end"
+)
+assert 0.5 < (4000 * (stock.frequencies.float() - exact.frequencies)).abs().max() < 1, (
+    "the angle should move by most of a radian"
+)
+assert cosine_error(ours)[-1] == 0, "to_dtype should leave the frequencies exact"
+assert ours(lab.tokens()).dtype == torch.bfloat16 and caught[0].category is stow.PrecisionWarning, (
+    "to_dtype should cast the rest, and warn"
+)
 
 # %%
 # Checking nothing
 # ----------------
-# A value beyond float16's range silently becomes infinity, and then every output is NaN. Torchstow
-# refuses, and leaves the model as it was.
+# A value beyond float16's range silently becomes infinity, and then every output is NaN. Torchstow refuses,
+# and leaves the model as it was.
 
 stock, ours = lab.tiny_transformer(), lab.tiny_transformer()
 stock.blocks[0].down.bias.data[0] = ours.blocks[0].down.bias.data[0] = 1e5
@@ -83,8 +108,13 @@ except stow.PrecisionError as error:
     refusal = str(error)
 print(refusal)
 
-assert stock.half()(lab.tokens()).isnan().all()
-assert "blocks.0.down.bias" in refusal and ours.embed.weight.dtype == torch.float32
+
+# %% checks
+
+assert stock.half()(lab.tokens()).isnan().all(), "one infinity should make every output NaN"
+assert "blocks.0.down.bias" in refusal and ours.embed.weight.dtype == torch.float32, (
+    "the refusal should name the tensor, and change nothing"
+)
 
 # %%
 # The checkpoint's dtype is the default
@@ -100,16 +130,26 @@ plain = lab.Transformer()
 plain.load_state_dict(torch.load(folder / "bf16.pt"))
 kept = stow.load_model(lab.Transformer, folder / "bf16.pt")
 widened = stow.load_model(lab.Transformer, folder / "bf16.pt", dtype=torch.float32)
+print("plain:", plain.embed.weight.dtype, " load_model:", kept.embed.weight.dtype)
+print("overridden:", widened.embed.weight.dtype, " was:", stow.checkpoint_dtype(widened))
 
-assert plain.embed.weight.dtype == torch.float32 and kept.embed.weight.dtype == torch.bfloat16
-assert widened.embed.weight.dtype == torch.float32 and stow.checkpoint_dtype(widened) == torch.bfloat16
+
+# %% checks
+
+assert plain.embed.weight.dtype == torch.float32 and kept.embed.weight.dtype == torch.bfloat16, (
+    "only load_model should keep the checkpoint's dtype"
+)
+assert widened.embed.weight.dtype == torch.float32 and stow.checkpoint_dtype(widened) == torch.bfloat16, (
+    "an override should remember the checkpoint's dtype"
+)
 
 # %%
 # Why it matters to quantization
 # ------------------------------
-# Quantizing rounds each weight to the nearest code. A cast before it rounds once more, and pushes some
-# weights over the boundary between two codes. The finer the codes, the more of them. So the same
-# checkpoint and the same config give different models, depending on the order of two lines.
+# Quantizing (see :doc:`plot_17_quantization`) rounds each weight to the nearest of a few values, and stores
+# its number, the *code*. A cast before it rounds once more, and pushes some weights over the boundary between
+# two codes. The finer the codes, the more of them. So the same checkpoint and the same config give different
+# models, depending on the order of two lines.
 
 
 def codes(matrix, bits):
@@ -122,13 +162,18 @@ changed = {bits: (codes(weight, bits) != codes(weight.bfloat16(), bits)).float()
 for bits, share in changed.items():
     print(f"{bits} bits: a cast to bfloat16 changes {share:.1%} of the codes")
 
-assert 0 < changed[4] < 0.02 and changed[8] > 0.05
+
+# %% checks
+
+assert 0 < changed[4] < 0.02 and changed[8] > 0.05, (
+    f"a cast should change few 4-bit codes, and many 8-bit ones: {changed}"
+)
 
 # %%
 # Codes from the checkpoint alone
 # -------------------------------
-# Torchstow chooses codes in float32, from the values in the file. A quantized weight's dtype only says
-# what it computes in. Even if you narrow first, :func:`torchstow.quantize_` goes back to the mapped file.
+# Torchstow chooses codes in float32, from the values in the file. A quantized weight's dtype only says what
+# it computes in. Even if you narrow first, :func:`torchstow.quantize_` goes back to the mapped file.
 
 warnings.simplefilter("ignore", stow.PrecisionWarning)  # biases and norms are rounded, as we asked
 path, config = folder / "fp32.pt", stow.IntxConfig(bits=8)
@@ -138,22 +183,40 @@ in_float32 = stow.load_model(lab.Transformer, path, quantize=config)
 in_one_call = stow.load_model(lab.Transformer, path, quantize=config, dtype=torch.bfloat16)
 cast_first = stow.load_model(lab.Transformer, path, dtype=torch.bfloat16)
 stow.quantize_(cast_first, config)
+print("same codes:", torch.equal(cast_first.embed.weight.codes, in_float32.embed.weight.codes))
+
+
+# %% checks
 
 for model in (in_one_call, cast_first):
-    assert torch.equal(model.embed.weight.codes, in_float32.embed.weight.codes)
-    assert model(lab.tokens()).dtype == torch.bfloat16
+    assert torch.equal(model.embed.weight.codes, in_float32.embed.weight.codes), (
+        "the codes should not depend on the override"
+    )
+    assert model(lab.tokens()).dtype == torch.bfloat16, "the model should compute in bfloat16"
 
 # %%
 # Exercise
 # --------
-# A bfloat16 checkpoint is widened to float32 and then quantized. Do its codes differ from those of the
-# same checkpoint quantized as it is?
-#
-# Solution
-# ~~~~~~~~
-# No. Widening changes no value, and only values count.
+# An optimizer keeps the squares of gradients, which can be as small as 1e-10. Which 16-bit dtype can hold
+# that?
 
-for model in (kept, widened):
-    stow.quantize_(model, config)
+# %% checker
 
-assert torch.equal(kept.embed.weight.codes, widened.embed.weight.codes)
+
+@lab.checker
+def check(dtype):
+    assert dtype in (torch.float16, torch.bfloat16), "Choose between torch.float16 and torch.bfloat16."
+    assert torch.tensor(1e-10).to(dtype) > 0, "It becomes zero in that one. You need range here, not digits."
+
+
+# %% exercise
+
+dtype = ...
+check(dtype)
+
+# %% solution
+# bfloat16, which has float32's range at the small end too. In float16 the value becomes zero, and Torchstow's
+# casts warn of that.
+
+dtype = torch.bfloat16
+check(dtype)

@@ -7,14 +7,23 @@ Map SmolLM2 from the Hub, quantize it to 4 bits, save it, and generate text from
 **tl;dr** Three calls: :func:`torchstow.load_model`, :func:`torchstow.quantize_` and :func:`torchstow.save`.
 The file shrinks from 269 MB to 76, and the model runs straight from it. It is a measurably different
 model: this one is small, and small models feel quantization most.
+
+.. lesson::
+   :track: quantization
+   :order: 3
+   :seconds: 40
+   :read-first: plot_04_quantized
+
+   - how to quantize a model from the Hugging Face Hub, and generate text with it
+   - how to measure what that saves and what it costs
 """
 
 # %%
 # Map the checkpoint
 # ------------------
-# The Hub's file holds weights and no code, so we need a function that builds the model. Nothing in
-# :func:`torchstow.load_model` is specific to transformers, and yet it gives what ``from_pretrained``
-# gives. The file leaves out the head, which is tied to the embedding.
+# The Hugging Face Hub is a public store of models. Its file holds weights and no code, so we need a function
+# that builds the model. Nothing in :func:`torchstow.load_model` is specific to transformers, and yet it gives
+# what ``from_pretrained`` gives. The file leaves out the head, which is tied to the embedding.
 
 import json
 import subprocess
@@ -48,11 +57,15 @@ def build():
 model = stow.load_model(build, source)
 print(f"{model.num_parameters():,} parameters in {model.dtype}, {lab.human(source.stat().st_size)}")
 
+# %% checks
+
 sample = torch.tensor([tokenizer("Hello, world").input_ids])
 stock = transformers.AutoModelForCausalLM.from_pretrained(NAME)
 
-assert torch.equal(model(sample).logits, stock(sample).logits)
-assert model.lm_head.weight is model.model.embed_tokens.weight
+assert torch.equal(model(sample).logits, stock(sample).logits), (
+    "load_model should give what from_pretrained gives"
+)
+assert model.lm_head.weight is model.model.embed_tokens.weight, "the head should be tied to the embedding"
 
 # %%
 # Quantize and save
@@ -60,7 +73,7 @@ assert model.lm_head.weight is model.model.embed_tokens.weight
 # We run in float32, which any CPU is good at, and first note what the original predicts on some English
 # prose. Then every matrix is packed, the embedding included, and one copy serves the head too.
 
-stow.to_dtype(model, torch.float32)
+model = stow.load_model(build, source, dtype=torch.float32)
 batches = quality.token_batches(tokenizer, quality.evaluation_text(), count=3, length=192)
 reference = quality.log_probabilities(model, batches)
 
@@ -69,15 +82,20 @@ packed = lab.scratch() / "smollm2-4bit.pt"
 stow.save(model, packed)
 print(len(report.quantized), "weights quantized;", lab.human(packed.stat().st_size), "on disk")
 
-assert not report.skipped
-assert round(source.stat().st_size / 1e6) == 269 and round(packed.stat().st_size / 1e6) == 76
+
+# %% checks
+
+assert not report.skipped, "every matrix should be quantized"
+assert round(source.stat().st_size / 1e6) == 269 and round(packed.stat().st_size / 1e6) == 76, (
+    "the file should shrink from 269 MB to 76"
+)
 
 # %%
 # Generate in a new process
 # -------------------------
-# This is all that a deployment needs. The quantized file goes into the same constructor, and
-# ``generate`` works as ever, with each linear layer on Torchstow's native kernel. In a model this small
-# most of the remaining time is Python; the :doc:`benchmarks </benchmarks>` show how to compile that away.
+# This is all that a deployment needs. The quantized file goes into the same constructor, and ``generate``
+# works as ever, with each linear layer on Torchstow's native kernel. In a model this small most of the
+# remaining time is Python; the :doc:`benchmarks </benchmarks>` show how to compile that away.
 
 script = """
 import json, sys, time
@@ -100,23 +118,29 @@ answer, speed, kernel = json.loads(subprocess.run(command, capture_output=True, 
 print(answer)
 print(f"({speed:.0f} tokens a second with the prompt, on the {kernel} kernel)")
 
-assert "Paris" in answer and kernel != "reference"
+
+# %% checks
+
+assert "Paris" in answer and kernel != "reference", (
+    f"the answer should name Paris, from a native kernel: {answer!r}"
+)
 
 # %%
 # What it saves, and what it costs
 # --------------------------------
-# Both files are mapped, so after a forward pass their weights are file-backed memory, which processes
-# share. The kernels read the packed bytes in place, and keep no copy.
+# Both files are mapped, so after a forward pass their weights are file-backed memory, which processes share.
+# The kernels read the packed bytes in place, and keep no copy.
 #
-# One good answer proves little, so we compare predictions at every position of the prose. *KL divergence*
-# is 0 for identical predictions. At about 0.3, this model picks the original's favourite token some seven
-# times in ten. :doc:`plot_13_quality` shows how to do better.
+# A model this small gets facts wrong, quantized or not, so one answer proves little. We compare predictions
+# at every position of the prose. *KL divergence* measures how far apart two sets of probabilities are, and is
+# 0 for identical ones. At about 0.3, this model picks the original's favourite token some seven times in ten.
+# :doc:`plot_13_quality` shows how to do better.
 
 
 def load_and_run(path):
     loaded = stow.load_model(build, path)
     with torch.no_grad():
-        loaded(sample)
+        loaded(torch.tensor([[1, 2, 3]]))
     return loaded
 
 
@@ -129,6 +153,9 @@ def warm_up():
 before, after = (lab.probe(load_and_run, path, setup=warm_up) for path in (source, packed))
 agreement = quality.agreement(model, batches, reference)
 print(f"KL divergence {agreement.kl:.2f}; anonymous memory {lab.human(after.anonymous)}")
+
+
+# %% plot
 
 fig, axes = lab.figure(
     "Three bar charts compare the original with the 4-bit model. The file falls from 269 to 76 MB, memory "
@@ -147,20 +174,42 @@ for ax, (title, unit, old, new) in zip(axes, panels, strict=True):
     lab.bars(ax, values, title=title, xlabel=unit, colors=[lab.GREY, lab.BLUE], label="{:.0f}".format)
 plt.show()
 
-assert after.anonymous < 0.3 * packed.stat().st_size and after.file_backed < 0.35 * before.file_backed
-assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8
+
+# %% checks
+
+assert after.anonymous < 0.3 * packed.stat().st_size and after.file_backed < 0.35 * before.file_backed, (
+    "the packed weights should stay mapped, and be a third of the size"
+)
+assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8, (
+    f"KL should be about 0.3, with 7 tokens in 10 the same: {agreement}"
+)
 
 # %%
 # Exercise
 # --------
-# Make the same quantized weights from the Hub's file without building the model at all.
-#
-# Solution
-# ~~~~~~~~
-# :func:`torchstow.convert` streams a file through the same quantizer, one tensor at a time.
+# :func:`torchstow.convert` takes a source, a target, and the options ``quantize=`` and ``dtype=``. Use it to
+# make the same quantized file from ``source`` without building the model at all.
+
+# %% checker
+
+
+@lab.checker
+def check(path):
+    made = stow.load_model(build, path)
+    assert isinstance(made.lm_head.weight, stow.IntxTensor), "The weights are still floats. Pass quantize=."
+    assert made.dtype == torch.float32, "This page runs in float32. Pass dtype= too."
+    assert torch.equal(made(sample).logits, model(sample).logits), "Use the same bits and group size."
+
+
+# %% exercise
+
+converted = ...  # what stow.convert returns
+check(converted)
+
+# %% solution
+# It streams the file through the same quantizer, a few rows at a time.
 
 converted = stow.convert(
     source, packed.with_name("streamed.pt"), quantize=stow.IntxConfig(), dtype=torch.float32
 )
-
-assert torch.equal(stow.load_model(build, converted)(sample).logits, model(sample).logits)
+check(converted)

@@ -7,14 +7,27 @@ Take a ``.pt`` and a ``.safetensors`` file apart by hand, and learn what a file 
 **tl;dr** Both formats are a small description followed by raw bytes. In a ``.pt`` file the description
 is a pickle inside a zip; in safetensors it is JSON. :func:`torchstow.inspect` reads only the description,
 and reports tensors, sharing, wasted bytes and the memory that you will need.
+
+.. lesson::
+   :track: files
+   :order: 1
+   :seconds: 3
+   :read-first: plot_03_views
+
+   - how a ``.pt`` file and a safetensors file are laid out
+   - how to see what a file holds, and wastes, without loading it
 """
 
 # %%
 # A zip of one pickle and many storages
 # -------------------------------------
-# Here is a checkpoint as a trainer might write it: a model, its optimizer, and a few rows kept from a
-# large batch for debugging. Any zip tool opens it. Each storage is a record under ``data/``, named by a
-# number and not compressed.
+# A ``.pt`` file and a ``.safetensors`` file hold the same two things, in different ways.
+#
+# .. diagram:: formats
+#
+# Here is a checkpoint as a trainer might write it: a model, its optimizer, and a few rows kept from a large
+# batch for debugging. Any zip tool opens it. Each storage is a *record*, or file in the zip, under ``data/``,
+# named by a number and not compressed.
 
 import json
 import pickletools
@@ -43,15 +56,23 @@ archive = zipfile.ZipFile(folder / "run.pt")
 for record in archive.infolist():
     print(f"{record.filename:<30}{record.file_size:>10,}")
 
-assert all(record.compress_type == zipfile.ZIP_STORED for record in archive.infolist())
-assert archive.read("run/data/0") == model.weight.detach().numpy().tobytes()
+
+# %% checks
+
+assert all(record.compress_type == zipfile.ZIP_STORED for record in archive.infolist()), (
+    "torch.save should compress nothing"
+)
+assert archive.read("run/data/0") == model.weight.detach().numpy().tobytes(), (
+    "the first record should be the weight's raw bytes"
+)
 
 # %%
 # The pickle says what the bytes mean
 # -----------------------------------
-# A storage has no name, dtype or shape. Those are in ``data.pkl``, a program for a small stack machine.
-# ``pickletools`` lists a pickle without running it. The one below, for a single tensor, reads: call
-# ``_rebuild_tensor_v2`` on float storage ``'0'``, at offset 0, with shape (2, 3) and strides (3, 1).
+# A storage has no name, dtype or shape. Those are in ``data.pkl``. It is a *pickle*: Python's format for
+# objects, which is a list of instructions for rebuilding them. ``pickletools`` lists a pickle without running
+# it. The one below, for a single tensor, reads: call ``_rebuild_tensor_v2`` on float storage ``'0'``, at
+# offset 0, with shape (2, 3) and strides (3, 1).
 
 torch.save(torch.ones(2, 3), folder / "one.pt")
 program = pickletools.optimize(zipfile.ZipFile(folder / "one.pt").read("one/data.pkl"))
@@ -59,14 +80,21 @@ steps = [(op.name, argument) for op, argument, _ in pickletools.genops(program)]
 for name, argument in steps:
     print(f"{name:<12}{'' if argument is None else repr(argument)}")
 
-assert ("GLOBAL", "torch._utils _rebuild_tensor_v2") in steps
-assert [argument for name, argument in steps if name == "BININT1"] == [6, 0, 2, 3, 3, 1]
+
+# %% checks
+
+assert ("GLOBAL", "torch._utils _rebuild_tensor_v2") in steps, (
+    "the pickle should name the function that rebuilds a tensor"
+)
+assert [argument for name, argument in steps if name == "BININT1"] == [6, 0, 2, 3, 3, 1], (
+    "its numbers should be the size, the offset, the shape and the strides"
+)
 
 # %%
 # Safetensors is a table of contents
 # ----------------------------------
-# A safetensors file begins with the length of a JSON header, in eight bytes. The header gives each
-# tensor's dtype, shape and byte range, which is enough to read one with NumPy alone.
+# A safetensors file begins with the length of a JSON header, in eight bytes. The header gives each tensor's
+# dtype, shape and byte range, which is enough to read one with NumPy alone.
 
 safetensors.torch.save_file(model.state_dict(), folder / "model.safetensors")
 data = (folder / "model.safetensors").read_bytes()
@@ -77,23 +105,29 @@ begin, end = header["weight"]["data_offsets"]
 weight = np.frombuffer(data[8 + length :][begin:end], "<f4").reshape(header["weight"]["shape"])
 print(header)
 
-assert np.array_equal(weight, model.weight.detach().numpy())
+
+# %% checks
+
+assert np.array_equal(weight, model.weight.detach().numpy()), "the header should lead to the weight's values"
 
 # %%
 # The header has no place for strides, nesting or plain values, so the library refuses the training state.
 
 try:
-    safetensors.torch.save_file(state, folder / "run.safetensors")
+    safetensors.torch.save_file(state, folder / "refused.safetensors")
 except ValueError as error:
     print(error)
 
-assert not (folder / "run.safetensors").exists()
+
+# %% checks
+
+assert not (folder / "refused.safetensors").exists(), "safetensors should refuse the nested state"
 
 # %%
 # Looking without loading
 # -----------------------
-# ``map_location="meta"`` gives a ``.pt`` file's shapes and dtypes without its data. Adding up those
-# tensors does not explain this file's size, though.
+# ``map_location="meta"`` gives a ``.pt`` file's shapes and dtypes without its data. Adding up those tensors
+# does not explain this file's size, though.
 
 outline = torch.load(folder / "run.pt", map_location="meta")
 moments = [tensor for entry in outline["optimizer"]["state"].values() for tensor in entry.values()]
@@ -101,7 +135,10 @@ shown = sum(tensor.nbytes for tensor in [*outline["model"].values(), *moments, o
 size = (folder / "run.pt").stat().st_size
 print(f"the tensors add up to {lab.human(shown)}, and the file is {lab.human(size)}")
 
-assert size > 5 * shown
+
+# %% checks
+
+assert size > 5 * shown, "the file should be far larger than its tensors"
 
 # %%
 # One call for any format
@@ -113,8 +150,8 @@ report = stow.inspect(folder / "run.pt")
 report
 
 # %%
-# The waste is the rest of the batch, which came along with the four rows (see :doc:`plot_03_views`).
-# Adam's two running averages take twice the model's size.
+# The waste is the rest of the batch, which came along with the four rows (see :doc:`plot_03_views`). Adam's
+# two running averages take twice the model's size.
 
 parts = {
     part: sum(info.nbytes for info in report.tensors if info.name.startswith(part))
@@ -122,6 +159,9 @@ parts = {
 }
 parts["used by no tensor"] = report.wasted_bytes
 parts["pickle and zip"] = report.file_bytes - report.memory_bytes
+
+
+# %% plot
 
 fig, ax = lab.figure(
     "Bar chart of where a checkpoint's 5 MB go. Over 4 MB is used by no tensor; the optimizer takes "
@@ -138,31 +178,62 @@ lab.bars(
 )
 plt.show()
 
-assert report.wasted_bytes == batch[4:].nbytes
-assert round(parts["optimizer"] / parts["model"], 2) == 2
-assert sum(parts.values()) == size
+
+# %% checks
+
+assert report.wasted_bytes == batch[4:].nbytes, "the waste should be the rest of the batch"
+assert round(parts["optimizer"] / parts["model"], 2) == 2, "Adam's state should be twice the model"
+assert sum(parts.values()) == size, "the parts should add up to the file"
 
 # %%
 # Try your own
 # ------------
-# In the notebook, type the path of any checkpoint to see what is in it and how to load it.
+# Drop one of your own files here. In a notebook, ``lab.explore_checkpoint()`` does the same for a path on the
+# machine that runs Python, in any format.
 
-lab.explore_checkpoint(folder / "run.pt")
+lab.explore_file()
 
 # %%
 # Exercise
 # --------
-# :func:`torchstow.save` does write the whole training state as safetensors. Find where it puts ``epoch``.
-# Can the safetensors library still read the weight?
-#
-# Solution
-# ~~~~~~~~
-# The header may have a ``__metadata__`` entry of free text. The tree and its plain values go there, and
-# each tensor is an ordinary entry under its dotted name.
+# Write ``shapes(path)``, which gives a dict from each tensor's name to its shape, as a list, for a
+# safetensors file. Use only ``json``, and read nothing past the header.
 
-stow.save(state, folder / "run.safetensors")
+# %% checker
 
-with safetensors.safe_open(folder / "run.safetensors", "pt") as file:
-    assert '["epoch",3]' in file.metadata()["torchstow"]
-    assert torch.equal(file.get_tensor("model.weight"), model.weight)
-assert stow.load(folder / "run.safetensors")["epoch"] == 3
+
+@lab.checker
+def check(shapes):
+    stow.save(model, path := folder / "exercise.safetensors")
+    path.write_bytes(path.read_bytes()[: -model.weight.nbytes])  # most of the data is cut off
+    try:
+        found = shapes(path)
+    except KeyError:
+        found = {"__metadata__": None}
+    assert "__metadata__" not in found, 'A header may have one entry, "__metadata__", that is no tensor.'
+    assert found == {name: list(t.shape) for name, t in model.state_dict().items()}, (
+        'Each entry has a "shape".'
+    )
+
+
+# %% exercise
+
+
+def shapes(path):
+    raise NotImplementedError
+
+
+check(shapes)
+
+# %% solution
+# Eight bytes give the header's length. Its ``__metadata__`` entry is free text, and is where
+# :func:`torchstow.save` keeps nesting and plain values.
+
+
+def shapes(path):
+    with open(path, "rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    return {name: entry["shape"] for name, entry in entries.items() if name != "__metadata__"}
+
+
+check(shapes)

@@ -7,14 +7,23 @@ How a checkpoint can run code, what PyTorch's safe mode refuses, and how to get 
 **tl;dr** A ``.pt`` file is a program. Keep ``weights_only=True``, which is the default, and never turn it
 off to make an error go away. :func:`torchstow.load` runs nothing, and still opens files that safe mode
 refuses: whatever it does not know comes back as an inert placeholder.
+
+.. lesson::
+   :track: files
+   :order: 2
+   :seconds: 3
+   :read-first: plot_08_inside
+
+   - how a checkpoint can run code on your machine
+   - why safe mode refuses honest files too, and how to get their weights
 """
 
 # %%
 # A checkpoint is a program
 # -------------------------
-# A pickle rebuilds an object by naming a function and its arguments, and the loader calls it. Nothing says
-# that the function must be a constructor. This file's function only makes a folder, but it could as well
-# start a shell.
+# A ``.pt`` file describes its contents in a *pickle*, Python's format for objects. A pickle rebuilds an
+# object by naming a function and its arguments, and the loader calls it. Nothing says that the function must
+# be a constructor. This file's function only makes a folder, but it could as well start a shell.
 
 import argparse
 import os
@@ -43,16 +52,21 @@ weights = layer.state_dict()
 torch.save({"model": weights, "note": Surprise()}, folder / "gift.pt")
 
 torch.load(folder / "gift.pt", weights_only=False)  # only ever on a file that you made
-print("the file ran its code:", trace.exists())
-
-assert trace.exists()
+ran = trace.exists()
 trace.rmdir()
+print("the file ran its code:", ran)
+
+
+# %% checks
+
+assert ran, "with weights_only=False the file should run its code"
 
 # %%
 # Safe mode allows a list of names
 # --------------------------------
-# By default, ``torch.load`` calls only the functions that tensors and plain containers need. It refuses
-# the whole file at the first other name. You can list those names without loading anything.
+# By default, ``torch.load`` is in *safe mode* (``weights_only=True``). It calls only the functions that
+# tensors and plain containers need. It refuses the whole file at the first other name. You can list those
+# names without loading anything.
 
 
 def opens_in_safe_mode(path):
@@ -67,8 +81,13 @@ def opens_in_safe_mode(path):
 names = torch.serialization.get_unsafe_globals_in_checkpoint(folder / "gift.pt")
 print(names)
 
-assert not opens_in_safe_mode(folder / "gift.pt") and not trace.exists()
-assert names == [f"{os.mkdir.__module__}.mkdir"]
+
+# %% checks
+
+assert not opens_in_safe_mode(folder / "gift.pt") and not trace.exists(), (
+    "safe mode should refuse the file, and run nothing"
+)
+assert names == [f"{os.mkdir.__module__}.mkdir"], "the file's one unsafe name should be mkdir"
 
 # %%
 # Honest files are refused too
@@ -91,26 +110,40 @@ for name, (tree, options) in files.items():
 safe_mode = {name: opens_in_safe_mode(folder / name) for name in files}
 print("opens:", [name for name in files if safe_mode[name]])
 
-assert [name for name in files if safe_mode[name]] == ["state dict"]
+
+# %% checks
+
+assert [name for name in files if safe_mode[name]] == ["state dict"], (
+    "safe mode should open only the plain state dict"
+)
 
 # %%
 # The stock remedy is to allow a class by name. That is sound for a class that you know to be harmless,
-# because the file may then call it with any arguments. You need the class installed, and a new decision
-# for each name.
+# because the file may then call it with any arguments. You need the class installed, and a new decision for
+# each name.
 
 with torch.serialization.safe_globals([argparse.Namespace]):
-    assert torch.load(folder / "with a Namespace")["args"].lr == 0.1
+    allowed = torch.load(folder / "with a Namespace")
+print(allowed["args"])
+
+
+# %% checks
+
+assert allowed["args"].lr == 0.1, "an allowed class should load"
 
 # %%
 # Read everything, run nothing
 # ----------------------------
 # :func:`torchstow.load` imports and calls nothing that a file names. It builds tensors and ordinary values
-# itself, takes a pickled module's state dict from its attributes, and leaves a
-# :class:`torchstow.Foreign` placeholder for anything else.
+# itself, takes a pickled module's state dict from its attributes, and leaves a :class:`torchstow.Foreign`
+# placeholder for anything else.
 
 loaded = {name: stow.load(folder / name) for name in files}
 ours = {name: torch.equal(tree["model"]["weight"], layer.weight) for name, tree in loaded.items()}
 print(loaded["with a Namespace"]["args"], loaded["with a payload"]["note"], sep="\n")
+
+
+# %% plot
 
 fig, ax = lab.figure(
     "Grid of seven files against two loaders. Safe mode opens only the plain state dict. stow.load gets "
@@ -128,39 +161,60 @@ ax.invert_yaxis()
 ax.grid(False)
 plt.show()
 
-assert all(ours.values()) and not trace.exists()
-assert isinstance(loaded["with a payload"]["note"], stow.Foreign)
+
+# %% checks
+
+assert all(ours.values()) and not trace.exists(), "stow.load should get every file's weights, and run nothing"
+assert isinstance(loaded["with a payload"]["note"], stow.Foreign), "the payload should be a placeholder"
 
 # %%
 # Pass on a clean copy
 # --------------------
-# :func:`torchstow.inspect` lists the names that were not run. Torchstow refuses to write a placeholder,
-# so a payload cannot travel on in a converted file. Pick the part that you want instead.
+# :func:`torchstow.inspect` lists the names that were not run. Torchstow refuses to write a placeholder, so a
+# payload cannot travel on in a converted file. Pick the part that you want instead.
 
 print(stow.inspect(folder / "gift.pt").foreign)
 try:
-    stow.convert(folder / "gift.pt", folder / "clean.pt")
+    stow.convert(folder / "gift.pt", folder / "passed_on.pt")
 except stow.CheckpointError as error:
     print(error)
-assert not (folder / "clean.pt").exists()
 
-stow.convert(folder / "gift.pt", folder / "clean.pt", key="model")
+clean = stow.convert(folder / "gift.pt", folder / "clean.pt", key="model")
 
-assert opens_in_safe_mode(folder / "clean.pt")
-assert stow.inspect(folder / "clean.pt").foreign == []
+
+# %% checks
+
+assert not (folder / "passed_on.pt").exists(), "a placeholder should never be written"
+assert opens_in_safe_mode(folder / "clean.pt"), "the clean copy should open in safe mode"
+assert stow.inspect(folder / "clean.pt").foreign == [], "the clean copy should name no code"
 
 # %%
 # No loader can tell you whether the weights themselves are honest: a model can be trained to misbehave.
-#
+
+# %%
 # Exercise
 # --------
-# Without running it, find out which folder ``gift.pt`` would have made.
-#
-# Solution
-# ~~~~~~~~
-# A placeholder keeps the name, the arguments and the state that the file gave it.
+# Without running it, find out which folder ``gift.pt`` would have made. A placeholder has the attributes
+# ``name``, ``args`` and ``state``.
 
-note = stow.load(folder / "gift.pt")["note"]
+# %% checker
 
-assert note.name.endswith(".mkdir") and note.args == (str(trace),)
-assert not trace.exists()
+
+@lab.checker
+def check(answer):
+    if ran := trace.exists():
+        trace.rmdir()
+    assert not ran, "The file's code ran! Use stow.load."
+    assert str(answer) == str(trace), 'Load the file, and look at the first argument of its "note".'
+
+
+# %% exercise
+
+target = ...
+check(target)
+
+# %% solution
+# A placeholder keeps the arguments that the file would have passed.
+
+target = stow.load(folder / "gift.pt")["note"].args[0]
+check(target)

@@ -7,13 +7,22 @@ Why a failed save destroys the last good checkpoint, and why a damaged one loads
 **tl;dr** ``torch.save`` empties the old file before it writes the new one, and ``torch.load`` never looks
 at a checksum. Write to a temporary name, sync, and rename; check the bytes when you resume.
 :func:`torchstow.save` and ``load(verify=True)`` do both.
+
+.. lesson::
+   :track: files
+   :order: 3
+   :seconds: 8
+   :read-first: plot_08_inside
+
+   - how to save so that a crash never costs the previous checkpoint
+   - how to notice a damaged file before you train on it
 """
 
 # %%
 # A failed save takes the old file with it
 # ----------------------------------------
-# A job can be killed, a disk can fill, or, as here, the state can hold something that cannot be pickled.
-# By then ``torch.save`` has already emptied the file.
+# A job can be killed, a disk can fill, or, as here, the state can hold something that cannot be pickled. By
+# then ``torch.save`` has already emptied the file.
 
 import os
 import random
@@ -46,14 +55,24 @@ def survives_a_failed_save(save):
         return False
 
 
-assert not survives_a_failed_save(torch.save)
+in_place = survives_a_failed_save(torch.save)
+print("the old checkpoint survived:", in_place)
+
+
+# %% checks
+
+assert not in_place, "a failed torch.save should destroy the old file"
 
 # %%
 # Write, sync, rename
 # -------------------
-# A rename within one folder is atomic: the name points to the old file or to the new one. The first
-# ``fsync`` puts the data on the disk before the name changes, which matters in a power cut. The second
-# makes the rename itself last.
+# A rename within one folder is *atomic*: it can't happen by halves, so the name points to the old file or to
+# the new one.
+#
+# .. diagram:: atomic
+#
+# The system keeps what you write in memory for a while. The first ``fsync`` puts the data on the disk before
+# the name changes, which matters in a power cut. The second makes the rename itself last.
 
 
 def save_by_rename(state, path):
@@ -68,36 +87,48 @@ def save_by_rename(state, path):
     os.close(parent)
 
 
-assert survives_a_failed_save(save_by_rename)
-assert (folder / "last.pt.tmp").exists()
+by_rename = survives_a_failed_save(save_by_rename)
+print("the old checkpoint survived:", by_rename)
+print("in the folder:", *sorted(os.listdir(folder)))
+
+
+# %% checks
+
+assert by_rename, "saving by rename should keep the old file"
+assert (folder / "last.pt.tmp").exists(), "the recipe should leave its temporary file"
 
 # %%
-# The recipe has loose ends. It leaves its temporary file behind, as the last line shows. It also resets
-# the file's permissions, and replaces a symbolic link instead of its target. :func:`torchstow.save` sees
-# to those, and names the value that it could not save.
+# The recipe has loose ends. It leaves its temporary file behind. It also resets the file's permissions, and
+# replaces a symbolic link instead of its target. :func:`torchstow.save` sees to those, and names the value
+# that it could not save.
 
-(folder / "last.pt.tmp").unlink()
-path.chmod(0o640)
+(folder / "last.pt.tmp").unlink(missing_ok=True)
+with_stow = survives_a_failed_save(stow.save)
+print("the old checkpoint survived:", with_stow)
 
-assert survives_a_failed_save(stow.save)
-assert os.listdir(folder) == ["last.pt"] and path.stat().st_mode & 0o777 == 0o640
+
+# %% checks
+
+assert with_stow and not list(folder.glob("*tmp")), (
+    "stow.save should keep the old file, and leave nothing behind"
+)
 
 for save, keeps_them in [(save_by_rename, False), (stow.save, True)]:
     link = folder / "link.pt"
     link.symlink_to(path)
     save({"step": 1}, link)
-    assert link.is_symlink() == keeps_them
+    assert link.is_symlink() == keeps_them, "only stow.save should keep a link"
     link.unlink()
     path.chmod(0o740)  # no new file is executable
     save({"step": 1}, path)
-    assert (path.stat().st_mode & 0o777 == 0o740) == keeps_them
+    assert (path.stat().st_mode & 0o777 == 0o740) == keeps_them, "only stow.save should keep the permissions"
 
 # %%
 # Saving over a mapped file
 # -------------------------
-# A resume loop maps a checkpoint and later saves to the same name. ``torch.save`` empties the file that
-# the tensors live in, and the process dies with a bus error, so the next cell tries it in another process.
-# A rename leaves the old file's data in place for as long as anything maps it.
+# A resume loop maps a checkpoint (see :doc:`plot_01_mmap`) and later saves to the same name. ``torch.save``
+# empties the file that the tensors live in, and the process dies with a bus error, so the next cell tries it
+# in another process. A rename leaves the old file's data in place for as long as anything maps it.
 
 
 def resume_with_torch(path):
@@ -109,22 +140,27 @@ torch.save(big, path)
 try:
     lab.probe(resume_with_torch, path)
 except RuntimeError as error:
-    print(error)
-assert path.stat().st_size < big["table"].nbytes
+    print(str(error).strip())
+size_after_crash = path.stat().st_size
 
 stow.save(big, path)
 mapped = stow.load(path)
 stow.save(mapped, path)
 stow.save({"table": torch.zeros(1)}, path)
 
-assert torch.equal(mapped["table"], big["table"])
+
+# %% checks
+
+assert size_after_crash < big["table"].nbytes, "torch.save over a mapped file should destroy it"
+assert torch.equal(mapped["table"], big["table"]), "mapped tensors should keep their values through stow.save"
 
 # %%
 # One flipped bit
 # ---------------
-# Disks, memory and networks flip bits now and then. A zip has a CRC-32 for each record, but ``torch.load``
-# does not check it, and safetensors has none. Flip one random bit in a file 200 times, and count what
-# each loader makes of it.
+# Disks, memory and networks flip bits now and then. A *checksum* is a number worked out from the data and
+# stored beside it, which shows such a change. A zip has one for each record, but ``torch.load`` does not
+# check it, and safetensors has none. Flip one random bit in a file 200 times, and count what each loader
+# makes of it.
 
 
 def flip_and_load(save, load, name):
@@ -155,6 +191,9 @@ results = {
     "stow, verify=True\n.safetensors": flip_and_load(stow.save, load_verified, "d.safetensors"),
 }
 
+
+# %% plot
+
 fig, ax = lab.figure(
     "Stacked bars of 200 bit flips for each loader. torch.load and safetensors load most of them wrong "
     "without an error. With verify=True, none loads wrong.",
@@ -171,8 +210,16 @@ ax.grid(False, axis="y")
 ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
 plt.show()
 
+
+# %%
+
 wrong = [outcomes["loaded wrong"] for outcomes in results.values()]
-assert min(wrong[:2]) > 150 and wrong[2:] == [0, 0]
+
+# %% checks
+
+assert min(wrong[:2]) > 150 and wrong[2:] == [0, 0], (
+    f"most flips should go unnoticed without checksums, and none with: {wrong}"
+)
 
 # %%
 # Which tensor is damaged?
@@ -194,17 +241,54 @@ print(record, message, sep="\n")
 
 safetensors.torch.save_file(weights, folder / "plain.safetensors")
 
-assert record == "last/data/1" and "'bias'" in message
-assert stow.verify(folder / "plain.safetensors").status == "unverifiable"
+
+# %% checks
+
+assert record == "last/data/1" and "'bias'" in message, (
+    "zipfile should name the record, and verify the tensor"
+)
+assert stow.verify(folder / "plain.safetensors").status == "unverifiable", (
+    "a file without checksums should be unverifiable"
+)
 
 # %%
 # Exercise
 # --------
-# Write ``resume(folder)``, which loads the newest checkpoint that is whole.
-#
-# Solution
-# ~~~~~~~~
-# Every refusal of a file is a :class:`torchstow.CheckpointError`, so one ``except`` is enough.
+# Write ``resume(folder)``. Of the files ``epoch-001.pt``, ``epoch-002.pt`` and so on, it returns the contents
+# of the newest that is whole. Every refusal of a file is a :class:`torchstow.CheckpointError`.
+
+# %% checker
+
+
+@lab.checker
+def check(resume):
+    runs = lab.scratch()
+    for epoch in (1, 2, 3, 4):
+        stow.save({"model": weights, "epoch": epoch}, runs / f"epoch-{epoch:03}.pt")
+    os.truncate(runs / "epoch-004.pt", 5000)
+    third, bias = runs / "epoch-003.pt", weights["bias"].numpy().tobytes()
+    third.write_bytes(third.read_bytes().replace(bias, bias[::-1]))
+    try:
+        epoch = resume(runs)["epoch"]
+    except stow.CheckpointError:
+        epoch = None
+    assert epoch is not None, "The newest file is cut short. Catch the error, and go on to the next."
+    assert epoch != 3, "That file opens, but one of its tensors is damaged. Pass verify=True."
+    assert epoch == 2, "A newer one is whole. Begin with the newest."
+
+
+# %% exercise
+
+
+def resume(folder):
+    raise NotImplementedError
+
+
+check(resume)
+
+# %% solution
+# Try them from the newest down, and say which you skip. If none is whole, raise: starting from scratch in
+# silence would hide the loss.
 
 
 def resume(folder):
@@ -216,8 +300,4 @@ def resume(folder):
     raise FileNotFoundError("no whole checkpoint")
 
 
-for epoch in (1, 2, 3):
-    stow.save({"model": weights, "epoch": epoch}, folder / f"epoch-{epoch:03}.pt")
-os.truncate(folder / "epoch-003.pt", 5000)
-
-assert resume(folder)["epoch"] == 2
+check(resume)

@@ -7,14 +7,23 @@ Cast, quantize, shard and merge a checkpoint while holding one tensor at a time.
 **tl;dr** Load, change, save needs memory for the whole model, and more. Nothing about the job requires
 that: a file's header can be worked out from shapes alone, and the tensors streamed after it.
 :func:`torchstow.convert` holds at most one tensor at a time.
+
+.. lesson::
+   :track: loading
+   :order: 4
+   :seconds: 20
+   :read-first: plot_01_mmap plot_05_dtype
+
+   - why converting needs no more memory than one tensor
+   - how to cast, quantize, split and merge a file
 """
 
 # %%
 # The usual way holds everything
 # ------------------------------
 # These float32 checkpoints have 8, 16 and 32 matrices of 4 MB. To make a bfloat16 safetensors file of one,
-# the usual recipe builds a dict of all the cast tensors. Mapping the source helps less than you might
-# think: the kernel can take those pages back, but the cast copies are the process's own.
+# the usual recipe builds a dict of all the cast tensors. Mapping the source helps less than you might think:
+# the system can take those pages back, but the cast copies are the process's own.
 
 import json
 import struct
@@ -55,7 +64,12 @@ def peaks(convert):
 
 usual = peaks(all_at_once)
 
-assert all(peak > 1.3 * size for size, peak in usual.items())
+
+# %% checks
+
+assert all(peak > 1.3 * size for size, peak in usual.items()), (
+    f"the usual way should grow with the file: {usual}"
+)
 
 # %%
 # Header first, then one tensor at a time
@@ -80,8 +94,13 @@ def by_hand(source, target):
 
 streamed = peaks(by_hand)
 
-assert streamed[128] < usual[128] / 4
-assert stow.diff(folder / "by_hand.safetensors", folder / "all_at_once.safetensors") == []
+
+# %% checks
+
+assert streamed[128] < usual[128] / 4, "streaming should take under a quarter of that"
+assert stow.diff(folder / "by_hand.safetensors", folder / "all_at_once.safetensors") == [], (
+    "both ways should write the same values"
+)
 
 # %%
 # One call
@@ -98,6 +117,9 @@ def with_stow(source, target):
 
 
 ours = peaks(with_stow)
+
+
+# %% plot
 
 fig, ax = lab.figure(
     "Line chart of peak memory against checkpoint size. Load, cast and save grows to one and a half times "
@@ -116,49 +138,68 @@ ax.set_xticks(list(sources))
 ax.legend()
 plt.show()
 
-assert ours[128] < usual[128] / 4
-assert stow.diff(folder / "with_stow.safetensors", folder / "all_at_once.safetensors") == []
+
+# %% checks
+
+assert ours[128] < usual[128] / 4, "convert should take under a quarter too"
+assert stow.diff(folder / "with_stow.safetensors", folder / "all_at_once.safetensors") == [], (
+    "convert should write the same values"
+)
 
 # %%
 # Quantize and shard on the way
 # -----------------------------
 # A model that does not fit in memory as floats may fit at 4 bits. Quantizing the file gives exactly the
-# weights that quantizing the loaded model does. ``max_shard_size`` writes a folder as the Hugging Face Hub
-# has them: numbered shards and an index.
+# weights that quantizing the loaded model does. ``max_shard_size`` splits the result over several files, or
+# *shards*, with an index that says which tensor is where. The Hugging Face Hub keeps large models so.
 
 config = stow.IntxConfig(bits=4)
-stow.convert(sources[32], folder / "small", quantize=config, max_shard_size="2MB")
+stow.convert(sources[32], folder / "small", quantize=config, max_shard_size="2MB", progress=True)
 for file in sorted((folder / "small").iterdir()):
     print(f"{file.name:<36}{lab.human(file.stat().st_size):>10}")
+
+# %% checks
 
 from_file = stow.load_model(lambda: build(8), folder / "small")
 in_memory = stow.load_model(lambda: build(8), sources[32])
 stow.quantize_(in_memory, config)
 
 x = torch.randn(2, 1000)
-assert torch.equal(from_file(x), in_memory(x))
-assert stow.inspect(folder / "small").file_bytes < sources[32].stat().st_size / 6
+assert torch.equal(from_file(x), in_memory(x)), "quantizing the file should equal quantizing the model"
+assert stow.inspect(folder / "small").file_bytes < sources[32].stat().st_size / 6, (
+    "the 4-bit files should be under a sixth of the size"
+)
 
 # %%
-# The command line does the same, with a progress bar:
+# The command line does the same:
 #
 # .. code-block:: bash
 #
 #     torchstow convert 8.pt small --bits 4 --max-shard-size 2MB
-#
+
+# %%
 # Exercise
 # --------
-# Merge the shards into one ``.pt`` file, and show that nothing changed. Then find how far the 4-bit
-# weights are from the originals.
-#
-# Solution
-# ~~~~~~~~
-# Converting without ``max_shard_size`` merges. :func:`torchstow.diff` compares across formats, and also
+# Merge the shards in ``folder / "small"`` into one ``.pt`` file.
+
+# %% checker
+
+
+@lab.checker
+def check(path):
+    assert stow.inspect(path).format == "zip", "Convert to a name that ends in .pt, without max_shard_size."
+    assert stow.diff(folder / "small", path) == [], "Its values differ from the shards'."
+
+
+# %% exercise
+
+merged = ...  # the new file's path
+check(merged)
+
+# %% solution
+# Converting without ``max_shard_size`` merges. :func:`torchstow.diff` compares any two checkpoints, and also
 # streams.
 
 merged = stow.convert(folder / "small", folder / "merged.pt")
-differences = stow.diff(sources[32], merged, ignore_dtype=True)
-print(differences[0].name, differences[0].detail)
-
-assert stow.diff(folder / "small", merged) == []
-assert len(differences) == 8 and max(each.largest for each in differences) < 0.005
+print(stow.diff(folder / "small", merged))
+check(merged)

@@ -4,18 +4,27 @@ Packed bits and the speed of memory
 
 How 3-bit numbers fit into bytes, and how to predict a model's speed from its size.
 
-**tl;dr** To generate one token, a model reads every weight once and does almost nothing with it. The
-time is the bytes divided by the memory's bandwidth, so halving the bits nearly halves it, provided that
-the kernel reads the *packed* bytes. :class:`torchstow.IntxTensor` runs on such kernels, straight from
+**tl;dr** To generate one token, a model reads every weight once and does almost nothing with it. So it
+takes at least its bytes divided by the memory's speed, and fewer bits are faster until arithmetic becomes the
+limit. That needs code that reads the *packed* bytes. :class:`torchstow.IntxTensor` runs on such code, straight from
 the mapped file.
+
+.. lesson::
+   :track: quantization
+   :order: 5
+   :seconds: 25
+   :read-first: plot_17_quantization plot_04_quantized
+
+   - how codes of any width fit into bytes
+   - how to predict a model's speed from its size
 """
 
 # %%
 # Two codes in a byte
 # -------------------
-# Quantizing turns each weight into a small integer, its *code*, and keeps one scale for each group of
-# 32. That alone saves less than it should: PyTorch's smallest integer is a byte, so a 4-bit code wastes
-# half of its place. *Packing* shifts a second code into the empty half.
+# Quantizing turns each weight into a small integer, its *code*, and keeps one scale for each group of 32.
+# PyTorch has no usable 4-bit dtype, so each code still takes a whole byte, half of it empty. *Packing* shifts
+# a second code into the empty half.
 
 import statistics
 import time
@@ -43,14 +52,20 @@ print(
     f"floats {lab.human(weight.nbytes)}, codes {lab.human(codes.nbytes)}, packed {lab.human(packed.nbytes)}"
 )
 
-assert packed.nbytes == weight.nbytes // 8
-assert torch.equal(unpack(packed), codes)
+
+# %% checks
+
+assert packed.nbytes == weight.nbytes // 8, "two codes should share each byte"
+assert torch.equal(unpack(packed), codes), "unpacking should give the codes back"
 
 # %%
 # Smaller, but slower
 # -------------------
-# No PyTorch matmul knows our bytes, so each call must first rebuild the float matrix. That writes out
-# all the bytes that packing saved, and then reads them.
+# No matrix product in PyTorch knows our bytes, so each call must first rebuild the float matrix. That writes
+# out all the bytes that packing saved, and then reads them.
+
+
+# %% helper: A function that times others
 
 
 def race(contenders, rounds=7):
@@ -64,6 +79,9 @@ def race(contenders, rounds=7):
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
+# %%
+
+
 def rebuild():
     return ((unpack(packed).float() - 8) * scales).view(2048, 2048)
 
@@ -72,58 +90,52 @@ x = torch.randn(1, 2048)
 for name, seconds in race({"float": lambda: x @ weight.T, "unpack first": lambda: x @ rebuild().T}).items():
     print(f"{name:>12}: {seconds * 1e3:5.1f} ms")
 
-assert rebuild().nbytes == weight.nbytes
-assert torch.cosine_similarity(x @ rebuild().T, x @ weight.T) > 0.99
+
+# %% checks
+
+assert rebuild().nbytes == weight.nbytes, "unpacking first should write a whole float matrix"
+assert torch.cosine_similarity(x @ rebuild().T, x @ weight.T) > 0.99, (
+    "its result should be close to the float one's"
+)
 
 # %%
 # One layout for every width
 # --------------------------
-# The remedy is a kernel that unpacks inside the CPU's registers, and a layout that makes that cheap.
-# Torchstow joins eight codes into one string of bits. Eight codes of 3 bits are exactly 3 bytes, and
-# the same holds at any width, so no bit is wasted.
+# The remedy is a *kernel*, a routine written for the CPU at hand, that unpacks inside the CPU's registers,
+# and a layout that makes that cheap. Torchstow joins eight codes into one string of bits. Eight codes of 3
+# bits are exactly 3 bytes, and the same holds at any width, so no bit is wasted.
 
-from torchstow.quant import packing
-
-fig, axes = lab.figure(
-    "Eight codes laid end to end across bytes, at 2, 3, 4 and 5 bits. Some 3- and 5-bit codes cross a byte.",
-    ncols=4,
-    height=2.7,
-    sharey=True,
-)
-for ax, bits in zip(axes, (2, 3, 4, 5), strict=True):
-    for bit in range(8 * bits):
-        code, place = bit // bits, (7 - bit % 8, bit // 8)
-        ax.add_patch(plt.Rectangle(place, 1, 1, fc=(lab.BLUE, lab.GREY)[code % 2], ec="white", alpha=0.45))
-        ax.text(place[0] + 0.5, place[1] + 0.5, code, ha="center", va="center", fontsize=10)
-    ax.set(title=f"{bits} bits", xlim=(0, 8), ylim=(5, 0), xticks=[0.5, 7.5], xticklabels=["bit 7", "bit 0"])
-    ax.set_yticks([0.5 + byte for byte in range(5)], [f"byte {byte}" for byte in range(5)])
-    ax.grid(False)
-fig.supxlabel("each cell is one bit, labelled with the code that it belongs to", fontsize=11)
-plt.show()
+lab.explore_packing()
 
 # %%
-# The bytes of one string are not neighbours in memory: they lie 64 apart. In between are the same
-# bytes of 63 other strings, which cover 16 rows by 4 columns. So a vector load, a shift and a mask
-# unpack many codes at once, already arranged as the int8 dot product instructions of x86 and Arm want
-# them. Here is the first string of a real weight. It holds columns 0, 4, 8 and so on of row 0, each
-# plus 4, which makes it unsigned.
+# The bytes of one string are not neighbours in memory: they lie 64 apart. In between are the same bytes of 63
+# other strings, which cover 16 rows by 4 columns. So a vector load, a shift and a mask unpack many codes at
+# once, already arranged as the int8 dot product instructions of x86 and Arm want them. Here is the first
+# string of a real weight. It holds columns 0, 4, 8 and so on of row 0, each plus 4, which makes it unsigned.
+
+from torchstow.quant import packing
 
 three = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits=3))
 string = int.from_bytes(three.codes[0, 0, :: packing.LINE_BYTES].tolist(), "little")
 by_hand = [(string >> 3 * j & 0b111) - 4 for j in range(8)]
 print(f"{string:024b} holds {by_hand}")
 
-assert by_hand == three.unpack()[0][0, :32:4].tolist()
-assert three.nbytes * 8 / weight.numel() == 3.5  # a 16-bit scale for 32 weights is the other half bit
+
+# %% checks
+
+assert by_hand == three.unpack()[0][0, :32:4].tolist(), "the string should hold the codes of those columns"
+assert three.nbytes * 8 / weight.numel() == 3.5, (
+    "a weight should cost 3.5 bits"
+)  # a 16-bit scale for 32 weights is the other half bit
 
 # %%
 # Predict, then measure
 # ---------------------
-# For one token, each weight is fetched for a single multiplication, and a CPU multiplies much faster
-# than it fetches. So measure how fast this machine reads memory, and divide each width's bytes by that.
+# For one token, each weight is fetched for a single multiplication, and a CPU multiplies much faster than it
+# fetches. So measure how fast this machine reads memory, and divide each width's bytes by that.
 #
-# One trap: a benchmark that calls the same layer again and again finds it in the cache, which a real
-# model's layers never are. We cycle through 128 MB of copies.
+# One trap: a benchmark that calls the same layer again and again finds it in the cache, which a real model's
+# layers never are. We cycle through 128 MB of copies.
 
 
 def layers(weight):
@@ -150,6 +162,9 @@ predicted = {bits: stack[0].weight.nbytes / bandwidth * 1e6 for bits, stack in s
 measured = {bits: seconds[bits] / len(stack) * 1e6 for bits, stack in stacks.items()}
 print(f"{stow.kernel_path()} kernels, {torch.get_num_threads()} threads, reading {bandwidth / 1e9:.0f} GB/s")
 
+
+# %% plot
+
 fig, ax = lab.figure("Time for one token against bits per weight, measured and predicted from the bytes.")
 labels = [*map(str, widths), "bf16"]
 ax.bar(labels[:-1], [measured[bits] for bits in widths], color=lab.BLUE, label="measured, packed")
@@ -162,26 +177,36 @@ ax.grid(axis="x", visible=False)
 ax.legend()
 plt.show()
 
-assert stow.kernel_path() != "reference"
-assert all(stacks[bits][0].weight.nbytes == weight.numel() * (bits + 0.5) / 8 for bits in widths)
+
+# %% checks
+
+assert stow.kernel_path() != "reference", "the native kernels should be in use"
+assert all(stacks[bits][0].weight.nbytes == weight.numel() * (bits + 0.5) / 8 for bits in widths), (
+    "each width should cost its bits and a half"
+)
 
 # %%
 # Where a bar stands above its dot, something other than memory sets the pace. Every call costs some
-# microseconds of Python. And at the narrowest widths there are so few bytes that the arithmetic, which
-# does not shrink, takes over.
+# microseconds of Python. And at the narrowest widths there are so few bytes that the arithmetic, which does
+# not shrink, takes over.
 #
 # Many tokens change the rules
 # ----------------------------
-# A prompt or a batch uses each fetched weight many times, so memory stops being the limit. The gain
-# now comes from arithmetic. The kernels round each token to int8 as well, and a vector register holds
-# four times as many of those as it does floats.
+# A prompt or a batch uses each fetched weight many times, so memory stops being the limit. The gain now comes
+# from arithmetic. The kernels round each token to int8 as well, and a vector register holds four times as
+# many of those as it does floats.
 
-counts, stacks[32] = [1, 4, 16, 64], layers(weight)
+counts, stacks[32], per_token = [1, 4, 16, 64], layers(weight), {}
+for bits in (32, 4):
+    seconds = race({count: through(stacks[bits], torch.randn(count, 2048)) for count in counts}, rounds=3)
+    per_token[bits] = [seconds[count] / len(stacks[bits]) / count * 1e6 for count in counts]
+
+
+# %% plot
+
 fig, ax = lab.figure("Time per token against the number of tokens in a call, for float32 and for 4 bits.")
 for bits, label, color in [(32, "float32", lab.ORANGE), (4, "4 bits", lab.BLUE)]:
-    seconds = race({count: through(stacks[bits], torch.randn(count, 2048)) for count in counts}, rounds=3)
-    per_token = [seconds[count] / len(stacks[bits]) / count * 1e6 for count in counts]
-    ax.plot(list(map(str, counts)), per_token, "o-", color=color, label=label)
+    ax.plot(list(map(str, counts)), per_token[bits], "o-", color=color, label=label)
 ax.set(title="Tokens share the cost of fetching", xlabel="tokens in a call", ylabel="microseconds a token")
 ax.set_yscale("log")
 ax.yaxis.set_major_formatter("{x:g}")
@@ -189,8 +214,8 @@ ax.legend()
 plt.show()
 
 # %%
-# Rounding the tokens adds a little error of its own, far less than 4-bit weights do. Any shape works:
-# rows and columns are padded to whole blocks.
+# Rounding the tokens adds a little error of its own, far less than 4-bit weights do. Any shape works: rows
+# and columns are padded to whole blocks.
 
 odd = torch.randn(37, 301)
 four = stow.IntxTensor.from_float(odd, stow.IntxConfig(bits=4))
@@ -200,28 +225,45 @@ from_weights = (same_weights - exact).norm() / exact.norm()
 from_tokens = (nn.functional.linear(tokens, four) - same_weights).norm() / exact.norm()
 print(f"error from rounding the weights {from_weights:.1%}, from rounding the tokens {from_tokens:.1%}")
 
-assert 0 < from_tokens < from_weights / 5
+
+# %% checks
+
+assert 0 < from_tokens < from_weights / 5, "rounding the tokens should add far less than rounding the weights"
 
 # %%
 # A whole model at this speed
 # ---------------------------
 # Once the layers are this fast, a small model spends most of each token in Python, between them.
-# ``Decoder`` is a short recipe that removes that for Llama-style models in transformers. It keeps keys and
-# values in buffers that are allocated once, and compiles one decoder layer with AOTInductor. The
-# weights are inputs of that code, so it serves every layer, and they stay mapped. Compiling takes half
-# a minute, so the recipe is run under :ref:`fast-decoding`, beside llama.cpp.
-#
+# ``lab.decode.Decoder`` is a short recipe that removes that for Llama-style models in transformers. It keeps
+# keys and values in buffers that are allocated once, and compiles one decoder layer with AOTInductor. The
+# weights are inputs of that code, so it serves every layer, and they stay mapped. Compiling takes half a
+# minute, so the recipe is run under :ref:`fast-decoding`, beside llama.cpp.
+
+# %%
 # Exercise
 # --------
-# A model has 8 billion weights, and your laptop reads 60 GB a second. At most how many tokens a second
-# can it generate in bfloat16? And at 4 bits in groups of 32?
-#
-# Solution
-# --------
-# Every weight is read once a token. Count the scales too.
+# A model has 8 billion weights, at 4 bits in groups of 32. Your laptop reads 60 GB a second. At most how many
+# tokens a second can it generate?
 
-for name, example in {"bfloat16": weight.bfloat16(), "4 bits": stacks[4][0].weight}.items():
-    limit = 60e9 / (8e9 * example.nbytes / example.numel())
-    print(f"{name}: {limit:.1f} tokens a second")
+# %% checker
 
-assert round(limit, 1) == 13.3
+
+@lab.checker
+def check(rate):
+    limit = 60e9 / (8e9 * stacks[4][0].weight.nbytes / weight.numel())
+    assert abs(rate - 15) > 0.1, "The scales are read too. They add half a bit to each weight."
+    assert abs(rate - limit) < 0.5, (
+        "Each token reads every weight once. Divide the speed by the model's bytes."
+    )
+
+
+# %% exercise
+
+tokens_a_second = ...
+check(tokens_a_second)
+
+# %% solution
+# The model is 4.5 GB with its scales, so about 13 tokens a second. In bfloat16 it would be under 4.
+
+tokens_a_second = 60e9 / (8e9 * 4.5 / 8)
+check(tokens_a_second)

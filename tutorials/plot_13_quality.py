@@ -7,15 +7,28 @@ Size against quality on a real model, and what is worth paying for.
 **tl;dr** Start with 4 bits in groups of 32, and pass ``calibration=`` if you have any sample inputs: it
 costs minutes, and no bytes. Use 6 or 8 bits if the model must stay close to the original. On a model this
 small, 3 bits is badly damaged, and 2 bits or fewer is ruined.
+
+.. lesson::
+   :track: quantization
+   :order: 4
+   :seconds: 150
+   :read-first: plot_07_real_model
+
+   - how to measure what quantization does to a language model
+   - which of bits, groups and calibration is worth paying for
 """
 
 # %%
 # Measure the outputs
 # -------------------
-# The error in the weights says little about the model. So we compare what it predicts with what the
-# float32 original predicts, by *KL divergence*: how surprised the original's next tokens make the
-# quantized model, beyond their own uncertainty. It takes a few lines of plain PyTorch. Zero is identical.
-# The text here is short, to keep the page quick; the :doc:`benchmarks </benchmarks>` use more.
+# The error in the weights says little about the model. What counts is its output: at each position, a score
+# for every possible next token. Those scores are called *logits*, and ``softmax`` turns them into
+# probabilities.
+#
+# *KL divergence* says how far the quantized model's probabilities are from the original's. Zero means
+# identical. Its unit is the *nat*: at 1 nat, the original's tokens are typically 2.7 times less likely under
+# the quantized model. The text here is short, to keep the page quick; the :doc:`benchmarks </benchmarks>` use
+# more.
 
 import matplotlib.pyplot as plt
 import torch
@@ -52,15 +65,17 @@ def divergence(model):
     return float((original.exp() * (original - predictions(model))).sum(-1).mean())
 
 
-assert divergence(load()) == 0
+# %% checks
+
+assert divergence(load()) == 0, "a model should not diverge from itself"
 
 # %%
 # Bits
 # ----
 # Each bit halves the step between codes. From 3 bits to 4 that cuts the divergence about fivefold. At 8 bits
-# little is left but the rounding of activations. At 3 bits the divergence is above 1, which means a
-# different and much worse model. At 2 bits next to nothing of it remains, and 1 bit is worse. Those
-# widths are for models that were trained for them.
+# little is left but the rounding of activations. At 3 bits the divergence is above 1, which means a different
+# and much worse model. At 2 bits next to nothing of it remains, and 1 bit is worse. Those widths are for
+# models that were trained for them.
 
 results = {}
 
@@ -75,34 +90,52 @@ def trial(label, config, **options):
 
 by_bits = {bits: trial(f"{bits}-bit", IntxConfig(bits)) for bits in (8, 6, 4, 3, 2, 1)}
 
-assert by_bits[8] < 0.03 and by_bits[6] < 0.06 and 3 < by_bits[3] / by_bits[4] < 7
-assert by_bits[3] > 1 and by_bits[1] > by_bits[2] > 5
+
+# %% checks
+
+assert by_bits[8] < 0.03 and by_bits[6] < 0.06 and 3 < by_bits[3] / by_bits[4] < 7, (
+    f"8 and 6 bits should be close, and 3 about five times worse than 4: {by_bits}"
+)
+assert by_bits[3] > 1 and by_bits[1] > by_bits[2] > 5, (
+    f"3 bits should be badly damaged, and fewer ruined: {by_bits}"
+)
 
 # %%
 # Groups, and bits where they matter
 # ----------------------------------
-# One large weight stretches the scale of its whole group. Larger groups save up to half a bit a weight,
-# and are a poor trade: one scale per row more than doubles the divergence.
+# One large weight stretches the scale of its whole group. Larger groups save up to half a bit a weight, and
+# are a poor trade: one scale per row more than doubles the divergence.
 #
-# You can also give layers their own configs, by name pattern. This model's embedding is also its head, so
-# its errors land directly in the logits. Eight bits there help, but it is a fifth of the weights.
+# You can also give layers their own configs, by name pattern. This model's embedding is also its head, so its
+# errors land directly in the logits. Eight bits there help, but it is a fifth of the weights.
 
 per_row = trial("4-bit per row", IntxConfig(4, group_size=None))
 mixed = trial("8-bit embedding", {"*": IntxConfig(4), "embed_tokens": IntxConfig(8)})
 
-assert per_row > 2 * by_bits[4] and mixed < 0.9 * by_bits[4]
-assert 14 < results["8-bit embedding"][0] - results["4-bit"][0] < 15
+
+# %% checks
+
+assert per_row > 2 * by_bits[4] and mixed < 0.9 * by_bits[4], (
+    "one scale a row should double the divergence, and an 8-bit embedding lower it"
+)
+assert 14 < results["8-bit embedding"][0] - results["4-bit"][0] < 15, (
+    "the 8-bit embedding should cost about 14 MB"
+)
 
 # %%
 # Calibration
 # -----------
-# Given sample inputs, :func:`torchstow.quantize_` rounds one column at a time, and adjusts the remaining
-# columns to make up for it. Each layer also corrects for the layers before it. The format and the speed stay
-# the same. Here a mere thousand tokens of *other* text do about as much as the 8-bit embedding did. The
-# :doc:`benchmarks </benchmarks>` use four thousand, and gain far more.
+# *Calibration* means choosing the codes with the help of sample inputs. Given some,
+# :func:`torchstow.quantize_` rounds one column at a time, and adjusts the remaining columns to make up for
+# it. Each layer also corrects for the layers before it. The format and the speed stay the same. Here a mere
+# thousand tokens of *other* text do about as much as the 8-bit embedding did. The :doc:`benchmarks
+# </benchmarks>` use four thousand, and gain far more.
 
 samples = quality.token_batches(tokenizer, quality.calibration_text(), count=4, length=256)
 calibrated = trial("calibrated", IntxConfig(4), calibration=[(tokens,) for tokens in samples])
+
+
+# %% plot
 
 fig, ax = lab.figure(
     "KL divergence against size, on a log scale. It falls from 14 at 1 bit and 6 at 2 bits, through 1.4 at 3 "
@@ -123,16 +156,36 @@ ax.set(title="SmolLM2-135M", xlabel="size (MB)", ylabel="KL divergence (nats a t
 ax.set(xlim=(15, 158), ylim=(0.008, 40))
 plt.show()
 
-assert results["calibrated"][0] == results["4-bit"][0]
-assert calibrated < 1.2 * mixed and calibrated < 0.9 * by_bits[4]
+
+# %% checks
+
+assert results["calibrated"][0] == results["4-bit"][0], "calibration should cost no bytes"
+assert calibrated < 1.2 * mixed and calibrated < 0.9 * by_bits[4], (
+    "calibration should do about as well as the 8-bit embedding"
+)
 
 # %%
 # Exercise
 # --------
-# You have 95 MB and no sample inputs. Is the 8-bit embedding the best use of them?
-#
-# Solution
-# ~~~~~~~~
-# No. For about the same size, one more bit everywhere is far better.
+# You have 95 MB and no sample inputs. Find a config that does much better than the 8-bit embedding did.
 
-assert trial("5-bit", IntxConfig(5)) < 0.6 * mixed and results["5-bit"][0] < 95
+# %% checker
+
+
+@lab.checker
+def check(config):
+    kl = trial("yours", config)
+    assert results["yours"][0] < 95, "That is over 95 MB."
+    assert kl < 0.6 * mixed, "It fits, but you can do better. Look at the line between 4 and 6 bits."
+
+
+# %% exercise
+
+config = ...
+check(config)
+
+# %% solution
+# For about the same size, one more bit everywhere is far better.
+
+config = IntxConfig(bits=5)
+check(config)

@@ -7,15 +7,24 @@ From a bfloat16 checkpoint, through a dtype override and 4-bit weights, to files
 **tl;dr** ``torch.export`` turns a model into a graph. AOTInductor compiles that graph for servers, and
 ExecuTorch lowers it for phones and small devices. Neither checks its result. :func:`torchstow.export`
 takes the same quantized model to either, runs the artifact beside eager, and only then puts it in place.
+
+.. lesson::
+   :track: shipping
+   :order: 2
+   :seconds: 60
+   :read-first: plot_06_compile plot_05_dtype
+
+   - how to turn a quantized model into a file for a server or a phone
+   - how an export can be wrong without an error, and how to check it
 """
 
 # %%
 # Choose the dtype, then quantize
 # -------------------------------
-# Three choices shape an artifact. The *checkpoint's* dtype is what training left you. The *override* is
-# what the model computes in. *Quantization* decides how the matrices are stored. Our checkpoint is
-# bfloat16, as most are, but XNNPACK, the CPU backend of ExecuTorch, multiplies in float32. Widening to
-# that is exact, and costs next to nothing once the matrices are 4-bit.
+# An *artifact* is the file that you ship. Three choices shape it. The *checkpoint's* dtype is what training
+# left you. The *override* is what the model computes in. *Quantization* decides how the matrices are stored.
+# Our checkpoint is bfloat16, as most are, but XNNPACK, the CPU backend of ExecuTorch, multiplies in float32.
+# Widening to that is exact, and costs next to nothing once the matrices are 4-bit.
 
 import zipfile
 
@@ -48,14 +57,20 @@ def load(config=None):
 model = load(stow.IntxConfig.for_executorch())
 print(model[1].weight)
 
-assert torch.load(checkpoint)["1.weight"].dtype == torch.bfloat16
-assert model[1].weight.dtype == torch.float32 and model[1].weight.config.bits == 4
+
+# %% checks
+
+assert torch.load(checkpoint)["1.weight"].dtype == torch.bfloat16, "the checkpoint should be bfloat16"
+assert model[1].weight.dtype == torch.float32 and model[1].weight.config.bits == 4, (
+    "the model should compute in float32, with 4-bit weights"
+)
 
 # %%
 # Plain ``torch.export``
 # ----------------------
-# ``torch.export.export`` traces the model on example inputs. Every size is fixed unless you name it as
-# dynamic, so we name the length. The ``.pt2`` file holds the graph and the weights.
+# ``torch.export.export`` *traces* the model: it runs it on example inputs, and records the operations. Every
+# size is fixed unless you name it as dynamic, so we name the length. The ``.pt2`` file holds the graph and
+# the weights.
 
 example = (tokens(1, 16),)
 shapes = ({1: torch.export.Dim("length", max=128)},)
@@ -63,13 +78,19 @@ longer = tokens(1, 100, seed=1)
 
 floats = load()
 torch.export.save(torch.export.export(floats, example, dynamic_shapes=shapes), folder / "float.pt2")
+print(torch.export.load(folder / "float.pt2").module()(longer).shape)
 
-assert torch.equal(torch.export.load(folder / "float.pt2").module()(longer), floats(longer))
+
+# %% checks
+
+assert torch.equal(torch.export.load(folder / "float.pt2").module()(longer), floats(longer)), (
+    "the float program should match the model exactly"
+)
 
 # %%
-# That is all a float model needs. But a quantized weight, ours or torchao's, is a tensor *subclass*, and
-# the archive stores those with pickle. Such a file runs whatever it names as it loads, and cannot be read
-# without Python.
+# That is all a float model needs. But a quantized weight, ours or torchao's, is a tensor *subclass*, and the
+# archive stores those with pickle. Such a file runs whatever it names as it loads, and cannot be read without
+# Python.
 
 
 def pickled_weights(path):
@@ -79,13 +100,17 @@ def pickled_weights(path):
 
 
 torch.export.save(torch.export.export(model, example, dynamic_shapes=shapes), folder / "pickled.pt2")
+print(pickled_weights(folder / "pickled.pt2"), "weights are pickled")
 
-assert pickled_weights(folder / "float.pt2") == 0
-assert pickled_weights(folder / "pickled.pt2") == 3
+
+# %% checks
+
+assert pickled_weights(folder / "float.pt2") == 0, "a float program should pickle nothing"
+assert pickled_weights(folder / "pickled.pt2") == 3, "a plain export should pickle each quantized weight"
 
 # %%
-# Nor does anything tell you when a trace has gone wrong. This model counts its calls in a Python
-# attribute. The trace freezes the count, so the program is right once and wrong ever after.
+# Nor does anything tell you when a trace has gone wrong. This model counts its calls in a Python attribute.
+# The trace freezes the count, so the program is right once and wrong ever after.
 
 
 class Counter(nn.Module):
@@ -99,20 +124,31 @@ class Counter(nn.Module):
 zeros, anything = (torch.zeros(2),), ({0: torch.export.Dim("n")},)
 frozen = torch.export.export(Counter(), zeros, dynamic_shapes=anything).module()
 
-assert [frozen(*zeros)[0].item() for _ in range(3)] == [1, 1, 1]
+counts = [frozen(*zeros)[0].item() for _ in range(3)]
+print(counts)
+
+
+# %% checks
+
+assert counts == [1, 1, 1], "the trace should have frozen the count"
 
 # %%
 # One call that checks its work
 # -----------------------------
 # :func:`torchstow.export` writes packed weights as plain tensors, loads the file back, and runs it beside
-# eager on the example and on a second shape. The error that it allows is measured on your model: it is
-# twice what disturbing the model's own rounding does.
+# eager on the example and on a second shape. The error that it allows is measured on your model: it is twice
+# what disturbing the model's own rounding does.
 
 report = stow.export(model, example, folder / "model.pt2", dynamic_shapes=shapes)
 print(report)
 
-assert pickled_weights(report.path) == 0
-assert [check.shapes for check in report.checks] == [((1, 16),), ((1, 17),)]
+
+# %% checks
+
+assert pickled_weights(report.path) == 0, "stow.export should pickle nothing"
+assert [check.shapes for check in report.checks] == [((1, 16),), ((1, 17),)], (
+    "it should check the example, and a second shape"
+)
 
 # %%
 # An artifact that computes something else never replaces the file that was there.
@@ -123,14 +159,17 @@ try:
 except stow.ExportError as error:
     print(error)
 
-assert report.path.read_bytes() == before
+
+# %% checks
+
+assert report.path.read_bytes() == before, "a wrong artifact should leave the old file"
 
 # %%
 # AOTInductor
 # -----------
-# ``target="aoti"`` compiles the graph into a shared library, which needs a C++ compiler here but none
-# where it runs. The code is tuned to this kind of CPU. It calls Torchstow's kernels, so import
-# ``torchstow`` before you load it.
+# ``target="aoti"`` compiles the graph into a shared library, which needs a C++ compiler here but none where
+# it runs. The code is tuned to this kind of CPU. It calls Torchstow's kernels, so import ``torchstow`` before
+# you load it.
 
 compiled = stow.export(model, example, folder / "compiled.pt2", target="aoti", dynamic_shapes=shapes)
 print(compiled)
@@ -142,13 +181,19 @@ def error_of(output):
 
 served = torch._inductor.aoti_load_package(str(compiled.path))
 
-assert error_of(served(longer)) < compiled.checks[0].tolerance < 0.05
+
+# %% checks
+
+assert error_of(served(longer)) < compiled.checks[0].tolerance < 0.05, (
+    "the compiled artifact should be within its tolerance"
+)
 
 # %%
 # ExecuTorch
 # ----------
-# ``target="executorch"`` hands the linear layers to XNNPACK, still at 4 bits. The ``.pte`` needs nothing
-# of Torchstow's. Its memory is planned ahead, which is why the length has a ``max``.
+# ExecuTorch is PyTorch's runtime for phones and small devices. ``target="executorch"`` hands the linear
+# layers to XNNPACK, still at 4 bits. The ``.pte`` needs nothing of Torchstow's. Its memory is planned ahead,
+# which is why the length has a ``max``.
 
 from executorch.runtime import Runtime
 
@@ -158,12 +203,16 @@ print(mobile)
 program = Runtime.get().load_program(mobile.path)
 (output,) = program.load_method("forward").execute([longer])
 
-assert error_of(output) < mobile.checks[0].tolerance < 0.05
+
+# %% checks
+
+assert error_of(output) < mobile.checks[0].tolerance < 0.05, (
+    "the ExecuTorch artifact should be within its tolerance"
+)
 
 # %%
-# XNNPACK is particular. Given zero points, or the negative scales that the default config uses for
-# accuracy, it returns wrong numbers and no error. The export refuses such weights, and names the config
-# that works.
+# XNNPACK is particular. Given zero points, or the negative scales that the default config uses for accuracy,
+# it returns wrong numbers and no error. The export refuses such weights, and names the config that works.
 
 try:
     stow.export(load(stow.IntxConfig(zero_point=True)), example, folder / "wrong.pte", target="executorch")
@@ -171,7 +220,12 @@ except stow.ExportError as error:
     refusal = str(error)
 print(refusal)
 
-assert "IntxConfig.for_executorch()" in refusal and not (folder / "wrong.pte").exists()
+
+# %% checks
+
+assert "IntxConfig.for_executorch()" in refusal and not (folder / "wrong.pte").exists(), (
+    "the refusal should name the config that works, and write nothing"
+)
 
 # %%
 # What each step did to the size
@@ -186,6 +240,9 @@ sizes = {
     '4-bit, "aoti"': compiled.nbytes,
     '4-bit, "executorch"': mobile.nbytes,
 }
+
+# %% plot
+
 fig, ax = lab.figure("File sizes: the three 4-bit artifacts are far smaller than the checkpoint")
 lab.bars(
     ax,
@@ -197,23 +254,41 @@ lab.bars(
 )
 plt.show()
 
-assert sizes["torch.export, float32"] > 1.99 * sizes["checkpoint, bfloat16"]
-assert max(report.nbytes, compiled.nbytes, mobile.nbytes) < 0.5 * sizes["checkpoint, bfloat16"]
+
+# %% checks
+
+assert sizes["torch.export, float32"] > 1.99 * sizes["checkpoint, bfloat16"], (
+    "the override should double the float model"
+)
+assert max(report.nbytes, compiled.nbytes, mobile.nbytes) < 0.5 * sizes["checkpoint, bfloat16"], (
+    "each 4-bit artifact should be under half of the checkpoint"
+)
 
 # %%
 # Exercise
 # --------
-# Export the model so that it computes in bfloat16, for the ``"torch"`` target. Do its codes change? Does
-# the file halve?
-#
-# Solution
-# ~~~~~~~~
-# Neither. Codes depend only on the checkpoint's values, and they are nearly the whole file. Only the
-# biases, and the outputs, follow the override.
+# Export the quantized model so that it computes in bfloat16, for the ``"torch"`` target. Before you look:
+# will the file halve?
+
+# %% checker
+
+
+@lab.checker
+def check(result):
+    output = torch.export.load(result.path).module()(*example)
+    assert output.dtype == torch.bfloat16, "It computes in another dtype. Pass dtype= to load_model."
+    assert 0.99 * report.nbytes < result.nbytes < report.nbytes, "Quantize it as above, with the same config."
+
+
+# %% exercise
+
+small = ...  # what stow.export returns
+check(small)
+
+# %% solution
+# It hardly shrinks. Codes depend only on the checkpoint's values, and they are nearly the whole file. Only
+# the biases and the outputs follow the override.
 
 narrow = stow.load_model(build, checkpoint, dtype=torch.bfloat16, quantize=stow.IntxConfig.for_executorch())
 small = stow.export(narrow.eval(), example, folder / "narrow.pt2")
-
-assert torch.equal(narrow[1].weight.codes, model[1].weight.codes)
-assert 0.99 * report.nbytes < small.nbytes < report.nbytes
-assert torch.export.load(small.path).module()(*example).dtype == torch.bfloat16
+check(small)

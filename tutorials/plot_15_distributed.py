@@ -8,18 +8,30 @@ Load, save and resume a sharded model so that no process ever holds all of it.
 read its own slices from any checkpoint. :func:`torchstow.save` on every rank writes a standard
 ``torch.distributed.checkpoint`` folder, and replaces the old one only when all have finished. Any number
 of ranks can resume from it, and one process can merge it.
+
+.. lesson::
+   :track: machines
+   :order: 1
+   :seconds: 40
+   :read-first: plot_02_meta plot_10_crashes
+
+   - how to load and save a model that no process holds whole
+   - how to resume on another number of ranks, and merge for release
 """
 
 # %%
 # Ranks and shards
 # ----------------
-# A *rank* is one process of a job. ``fully_shard`` (FSDP2) turns each parameter into a ``DTensor``, of
-# which a rank holds a slice of rows. Just before a block runs, the ranks put its weights together, and
-# afterwards they drop them again.
+# A model that is too large for one device is spread over several processes, each called a *rank*. With
+# ``fully_shard``, also known as FSDP2, each rank holds only some rows of every weight: its *shard*. The
+# weight is then a *DTensor*, which knows its full shape. Just before a layer runs, the ranks put its weights
+# together, and afterwards they drop them again.
 #
-# The ranks on this page are real: ``lab.on_ranks`` starts them with ``torchrun``, joins them with the
-# gloo backend over the loopback interface, and calls a function on each. That takes some seconds, so we
-# write the steps as functions first and then run them in one job. The model starts as an ordinary file.
+# .. diagram:: shards
+#
+# The ranks on this page are real processes on this machine. ``lab.on_ranks`` starts them with ``torchrun``,
+# and calls a function on each. That takes some seconds, so we write the steps as functions first and then run
+# them in one job. The model starts as an ordinary file.
 
 import matplotlib.pyplot as plt
 import torch
@@ -52,21 +64,24 @@ torch.save(pretrained.state_dict(), folder / "pretrained.pt")
 size = sum(parameter.nbytes for parameter in pretrained.parameters())
 print(f"the model is {lab.human(size)}")
 
-assert pretrained.head.weight is pretrained.embed.weight
+
+# %% checks
+
+assert pretrained.head.weight is pretrained.embed.weight, "the model should have a tied weight"
 
 # %%
 # Three ways to load
 # ------------------
-# The obvious way loads the model and then shards it. Every rank holds all of it, twice, so it only works
-# for a model that needed no sharding.
+# The obvious way loads the model and then shards it. Every rank holds all of it, twice, so it only works for
+# a model that needed no sharding.
 #
-# PyTorch's own recipe builds on the meta device, shards, and allocates the slices with ``to_empty``. Rank
-# 0 then opens the file and sends each tensor to the others. That bounds the other ranks' memory, but the
-# whole model still passes through rank 0. And ``to_empty`` leaves junk in any buffer that the file
-# doesn't have, here the rotary frequencies.
+# PyTorch's own recipe builds on the meta device, shards, and allocates the slices with ``to_empty``. Rank 0
+# then opens the file and sends each tensor to the others. That bounds the other ranks' memory, but the whole
+# model still passes through rank 0. And ``to_empty`` leaves junk in any buffer that the file doesn't have,
+# here the rotary frequencies.
 #
-# :func:`torchstow.load_model` runs the same constructor with only the parameters on meta, so the buffers
-# are real. Each rank works out which rows are its own and reads those. Nothing is sent.
+# :func:`torchstow.load_model` runs the same constructor with only the parameters on meta, so the buffers are
+# real. Each rank works out which rows are its own and reads those. Nothing is sent.
 
 
 def load_then_shard():
@@ -98,9 +113,9 @@ def compare_loading():
 # Train and save
 # --------------
 # Plain PyTorch saves with ``dcp.save``: each rank writes its slices to a file of its own, and rank 0 adds
-# ``.metadata``, which says where every slice lies. It writes straight into the folder. If a rank fails
-# half way, the files of the previous checkpoint have already been overwritten. :func:`torchstow.save`
-# runs the same engine in a hidden folder, and swaps that in when every rank has finished.
+# ``.metadata``, which says where every slice lies. It writes straight into the folder. If a rank fails half
+# way, the files of the previous checkpoint have already been overwritten. :func:`torchstow.save` runs the
+# same engine in a hidden folder, and swaps that in when every rank has finished.
 #
 # To see the difference, we save twice with each, and let rank 1's disk fill up the second time.
 
@@ -155,13 +170,18 @@ def first_job():
 ranks = lab.on_ranks(2, first_job)
 print(*sorted(file.name for file in (folder / "run").iterdir()))
 
-assert all(set(rank["errors"]) == {"dcp.save", "stow.save"} for rank in ranks)
+
+# %% checks
+
+assert all(set(rank["errors"]) == {"dcp.save", "stow.save"} for rank in ranks), (
+    "both saves should fail on both ranks"
+)
 
 # %%
 # Memory per rank
 # ---------------
-# The bars are the most that each rank's resident memory grew while it loaded, mapped pages included. Half
-# of the model is the least that two ranks can do.
+# The bars are the most that each rank's resident memory grew while it loaded, mapped pages included. Half of
+# the model is the least that two ranks can do.
 
 ways = {
     "load_then_shard": "load, then shard",
@@ -173,6 +193,9 @@ shares = {
     for way, label in ways.items()
     for number, rank in enumerate(ranks)
 }
+
+
+# %% plot
 
 fig, ax = lab.figure(
     "Bar chart of each rank's peak memory. Loading and then sharding takes twice the model on both ranks. "
@@ -188,15 +211,22 @@ lab.bars(
 )
 plt.show()
 
-assert all(rank["peaks"]["load_then_shard"] > 1.5 * size for rank in ranks)
-assert ranks[0]["peaks"]["broadcast"] > size
-assert all(rank["peaks"]["read_slices"] < 0.7 * size for rank in ranks)
+
+# %% checks
+
+assert all(rank["peaks"]["load_then_shard"] > 1.5 * size for rank in ranks), (
+    "loading and then sharding should hold the model twice"
+)
+assert ranks[0]["peaks"]["broadcast"] > size, "a broadcast should pass the whole model through rank 0"
+assert all(rank["peaks"]["read_slices"] < 0.7 * size for rank in ranks), (
+    "load_model should hold little more than a rank's half"
+)
 
 # %%
 # After the disk filled up
 # ------------------------
-# Both saves raised on both ranks. Only one of them left a checkpoint behind. :func:`torchstow.verify`
-# opens such a folder in one process, and reads ``.metadata``, which is a pickle, without running it.
+# Both saves raised on both ranks. Only one of them left a checkpoint behind. :func:`torchstow.verify` opens
+# such a folder in one process, and reads ``.metadata``, which is a pickle, without running it.
 
 print("rank 0 saw:", ranks[0]["errors"])
 try:
@@ -206,15 +236,18 @@ except stow.CheckpointError as error:
     print("dcp.save: ", str(error).replace(f"{folder}/", ""))
 print("stow.save:", stow.verify(folder / "run").status)
 
-assert stock is None
-assert stow.verify(folder / "run")
+
+# %% checks
+
+assert stock is None, "the failed dcp.save should have destroyed its checkpoint"
+assert stow.verify(folder / "run"), "the failed stow.save should have kept its checkpoint"
 
 # %%
 # Resume on three ranks
 # ---------------------
-# The folder records where each slice lies in its tensor, not who owned it. The middle rank of three reads
-# the end of the first saved slice and the start of the second. :func:`torchstow.load_optimizer` does the
-# same for the optimizer's state, and ``key=`` fetches a small value without touching the rest.
+# The folder records where each slice lies in its tensor, not who owned it. The middle rank of three reads the
+# end of the first saved slice and the start of the second. :func:`torchstow.load_optimizer` does the same for
+# the optimizer's state, and ``key=`` fetches a small value without touching the rest.
 
 
 def second_job():
@@ -231,14 +264,21 @@ def second_job():
 resumed = lab.on_ranks(3, second_job)
 print("rows of one weight on each rank:", [rank["rows"] for rank in resumed])
 
-assert all(torch.equal(rank["resumed"], ranks[0]["saved"]) for rank in resumed)
-assert all(rank["settings"] == (2, 1e-4) for rank in resumed)
+
+# %% checks
+
+assert all(torch.equal(rank["resumed"], ranks[0]["saved"]) for rank in resumed), (
+    "three ranks should get exactly what two saved"
+)
+assert all(rank["settings"] == (2, 1e-4) for rank in resumed), (
+    "the step and the learning rate should be restored"
+)
 
 # %%
 # Merge for release
 # -----------------
-# PyTorch's ``dcp_to_torch_save`` puts the whole checkpoint together in memory, optimizer and all, and
-# then writes it. :func:`torchstow.convert` holds one tensor at a time. It can also keep only the weights
+# PyTorch's ``dcp_to_torch_save`` puts the whole checkpoint together in memory, optimizer and all, and then
+# writes it. :func:`torchstow.convert` holds one tensor at a time. It can also keep only the weights
 # (``key="model"``), cast or quantize them, and write shards for the Hugging Face Hub.
 
 stock_merge = lab.measure(dcp_to_torch_save, folder / "run", folder / "stock.pt")
@@ -249,8 +289,15 @@ stow.convert(folder / "run", folder / "release", key="model", max_shard_size="40
 print(*sorted(file.name for file in (folder / "release").iterdir()), sep="\n")
 released = stow.load_model(build, folder / "release")
 
-assert stock_merge.peak > 2.5 * size and our_merge.peak < size / 2
-assert torch.equal(released.blocks[0].up.weight, ranks[0]["saved"][0])
+
+# %% checks
+
+assert stock_merge.peak > 2.5 * size and our_merge.peak < size / 2, (
+    "the stock merge should hold everything, and convert one tensor"
+)
+assert torch.equal(released.blocks[0].up.weight, ranks[0]["saved"][0]), (
+    "the released weights should be the trained ones"
+)
 
 # %%
 # Several hosts
@@ -264,8 +311,8 @@ assert torch.equal(released.blocks[0].up.weight, ranks[0]["saved"][0])
 #    torchrun --nnodes=8 --nproc-per-node=8 \
 #        --rdzv-backend=c10d --rdzv-endpoint=host0:29400 --rdzv-id=my-run train.py
 #
-# The folder must be on a file system that all hosts share. If a rank can't see it, the save is refused on
-# all of them before any tensor is written.
+# The folder must be on a file system that all hosts share. If a rank can't see it, the save is refused on all
+# of them before any tensor is written.
 #
 # .. unverified:: The same script runs on several hosts, and with NCCL on GPUs.
 #    :needs: several hosts
@@ -273,10 +320,10 @@ assert torch.equal(released.blocks[0].up.weight, ranks[0]["saved"][0])
 # %%
 # A 70B model, on paper
 # ---------------------
-# Training with AdamW keeps four float32 numbers for each parameter: its value, its gradient and two
-# moments. That is 16 bytes, divided among the ranks. A checkpoint has all but the gradient. The figures
-# below are arithmetic for a model shaped like Llama 3 70B; activations and the block that is being
-# gathered come on top.
+# Training with AdamW keeps four float32 numbers for each parameter: its value, its gradient and two moments.
+# That is 16 bytes, divided among the ranks. A checkpoint has all but the gradient. The figures below are
+# arithmetic for a model shaped like Llama 3 70B; activations and the block that is being gathered come on
+# top.
 
 parameters = 70.6e9
 largest = 128_256 * 8192  # the embedding
@@ -290,24 +337,42 @@ print("load, then shard, on a host with 8 ranks:", lab.human(8 * 2 * 2 * paramet
 print("merging with dcp_to_torch_save:          ", lab.human(12 * parameters))
 print("merging one tensor at a time:            ", lab.human(4 * largest))
 
-assert 16 * parameters / 8 > 80e9 > 16 * parameters / 16
+
+# %% checks
+
+assert 16 * parameters / 8 > 80e9 > 16 * parameters / 16, (
+    "the state should overflow eight devices, and fit sixteen"
+)
 
 # %%
-# So eight 80 GB devices can't train it, and sixteen can just hold its state. The old checkpoint stays
-# until the new one is whole, so the disk needs room for two: 1.7 TB.
-#
+# So eight 80 GB devices can't train it, and sixteen can just hold its state. The old checkpoint stays until
+# the new one is whole, so the disk needs room for two: 1.7 TB.
+
+# %%
 # Exercise
 # --------
-# How much of ``run`` is the optimizer's? The head is tied to the embedding: is that matrix stored once or
-# twice? Answer without loading a tensor.
-#
-# Solution
-# ~~~~~~~~
-# Two thirds, because Adam keeps two moments for each weight. The tied matrix is stored once, and both of
-# its keys point to the same bytes, so ``dcp.load`` finds both.
+# What share of the tensors' bytes in ``folder / "run"`` is the optimizer's? Work it out, or ask
+# :func:`torchstow.inspect`.
 
-report = stow.inspect(folder / "run")
-moments = sum(tensor.nbytes for tensor in report.tensors if "exp_avg" in tensor.name)
+# %% checker
 
-assert moments == 2 * size
-assert 3 * size < report.memory_bytes < 3 * size + pretrained.embed.weight.nbytes
+
+@lab.checker
+def check(share):
+    report = stow.inspect(folder / "run")
+    moments = sum(tensor.nbytes for tensor in report.tensors if "exp_avg" in tensor.name)
+    assert abs(share - moments / report.memory_bytes) < 0.01, (
+        "AdamW keeps two numbers for each weight. Gradients aren't saved."
+    )
+
+
+# %% exercise
+
+share = ...  # between 0 and 1
+check(share)
+
+# %% solution
+# AdamW keeps two moments for each weight. The tied matrix is stored once, so it changes nothing.
+
+share = 2 / 3
+check(share)

@@ -8,6 +8,15 @@ What a saved model promises to a later PyTorch, shown on files that torch 1.4 wr
 load, until torch 2.16 removed it. Run a saved program with the version that produced it, and keep the
 weights and the source so that you can export again. :func:`torchstow.load` gets the weights out of a
 TorchScript archive on any version.
+
+.. lesson::
+   :track: shipping
+   :order: 3
+   :seconds: 8
+   :read-first: plot_06_compile
+
+   - why weights outlive saved programs
+   - how to rescue a model from a TorchScript archive
 """
 
 # %%
@@ -49,15 +58,20 @@ if has_torchscript:
 
     x = torch.tensor([-3.0])
     print("scripted:", scripted(x), " traced on a positive example:", traced(x))
-    assert scripted(x) == 3 and traced(x) == -3
 else:
     print(not_run)
+
+
+# %% checks
+
+if has_torchscript:
+    assert scripted(x) == 3 and traced(x) == -3, "scripting should keep the branch, and tracing lose it"
 
 # %%
 # Operators change their meaning
 # ------------------------------
-# A program names operators, and what a name means can change. These three archives each call one. They are
-# zip files, with a version number and readable source.
+# A program names *operators*, PyTorch's basic steps, and what a name means can change. These three archives
+# each call one. They are zip files, with a version number and readable source.
 
 old = {name: lab.old_file(f"{name}.torchscript.pt") for name in ("div", "full", "linspace", "affine")}
 
@@ -71,7 +85,12 @@ for name in ("div", "full", "linspace"):
     call = re.search(rf"torch\.{name}\(.*", record(old[name], ".py"))[0]
     print(f"version {record(old[name], '/version').strip()}: {call}")
 
-assert all(int(record(path, "/version")) == 1 for path in old.values())
+
+# %% checks
+
+assert all(int(record(path, "/version")) == 1 for path in old.values()), (
+    "the old archives should have version 1"
+)
 
 # %%
 # In torch 1.4, dividing integers dropped the fraction, ``full`` gave floats, and ``linspace`` defaulted to
@@ -85,7 +104,12 @@ except TypeError:
     points = None
     print("linspace demands a number of steps")
 
-assert torch.div(a, b).is_floating_point() and torch.full([2], 7).dtype == torch.int64 and points is None
+
+# %% checks
+
+assert torch.div(a, b).is_floating_point() and torch.full([2], 7).dtype == torch.int64 and points is None, (
+    "each of the three operators should mean something else today"
+)
 
 # %%
 # Versioned symbols and upgraders
@@ -98,18 +122,26 @@ if has_torchscript:
     div, full, linspace = (torch.jit.load(old[name]) for name in ("div", "full", "linspace"))
     print(div.code)
     print(div(a, b), full(), len(linspace()))
-
-    assert 'rounding_mode="trunc"' in div.code and div(a, b).tolist() == [1, -1]
-    assert full().dtype == torch.float32 and len(linspace()) == 100
 else:
     print(not_run)
+
+
+# %% checks
+
+if has_torchscript:
+    assert 'rounding_mode="trunc"' in div.code and div(a, b).tolist() == [1, -1], (
+        "the upgrader should truncate, as torch 1.4 did"
+    )
+    assert full().dtype == torch.float32 and len(linspace()) == 100, (
+        "the other upgraders should give the old results too"
+    )
 
 # %%
 # Dynamic versioning
 # ------------------
 # The other direction matters too: an old runtime must refuse a program that it would misread. If every
-# archive carried the newest version, it would refuse them all. So an archive carries the lowest version
-# that its operators need.
+# archive carried the newest version, it would refuse them all. So an archive carries the lowest version that
+# its operators need.
 
 if has_torchscript:
     calls = ["x + x", "torch.div(x, x)", "torch.full([2], 7)", "torch.linspace(0, 1, 5)"]
@@ -118,7 +150,12 @@ if has_torchscript:
         program = torch.jit.CompilationUnit(f"def f(x):\n    return {call}\n").f
         torch.jit.save(program, str(folder / "program.pt"))
         versions[call] = int(record(folder / "program.pt", "/version"))
+else:
+    print(not_run)
 
+# %% plot
+
+if has_torchscript:
     fig, ax = lab.figure(
         "Bar chart of the version written into four one-line programs by the same torch: 3 for addition, "
         "4 for div, 5 for full and 8 for linspace.",
@@ -127,16 +164,19 @@ if has_torchscript:
     lab.bars(ax, versions, title="One torch writes four archive versions", xlabel="version in the archive")
     plt.show()
 
-    assert list(versions.values()) == [3, 4, 5, 8]
-else:
-    print(not_run)
+# %% checks
+
+if has_torchscript:
+    assert list(versions.values()) == [3, 4, 5, 8], (
+        "each program should carry the lowest version that it needs"
+    )
 
 # %%
 # What still opens
 # ----------------
 # That promise lasted as long as the loader did. torch 2.16 has no ``torch.jit.load``, and its safe mode
-# refuses even plain weights from before 1.6. :func:`torchstow.load` needs neither: it reads the tensors,
-# and runs none of the archive's code.
+# refuses even plain weights from before 1.6. :func:`torchstow.load` needs neither: it reads the tensors, and
+# runs none of the archive's code.
 
 files = {"state dict": lab.old_file("state_dict.pt"), "TorchScript archive": old["affine"]}
 loaders = {
@@ -157,6 +197,9 @@ def opens(load, path):
 
 results = {kind: [opens(load, path) for load in loaders.values()] for kind, path in files.items()}
 
+
+# %% plot
+
 fig, ax = lab.figure(
     "Grid of which loader opens which file from torch 1.4. Only stow.load opens both the state dict and "
     "the TorchScript archive.",
@@ -174,8 +217,15 @@ ax.tick_params(length=0)
 ax.grid(False)
 plt.show()
 
-assert results["state dict"] == [has_torchscript, False, True]
-assert results["TorchScript archive"] == [False, has_torchscript, True]
+
+# %% checks
+
+assert results["state dict"] == [has_torchscript, False, True], (
+    "the old state dict should open only where TorchScript remains, or with stow.load"
+)
+assert results["TorchScript archive"] == [False, has_torchscript, True], (
+    "the archive should open only with torch.jit.load or stow.load"
+)
 
 # %%
 # Moving to torch.export
@@ -200,7 +250,15 @@ weights = stow.load(old["affine"])
 model = stow.load_model(lambda: Affine(*weights["weight"].shape), old["affine"])
 x = torch.randn(4, model.weight.shape[1])
 
-assert torch.equal(model.weight, weights["weight"]) and torch.equal(model.shift, weights["shift"])
+
+# %% checks
+
+assert torch.equal(model.weight, weights["weight"]) and torch.equal(model.shift, weights["shift"]), (
+    "the rescued model should have the archive's weights"
+)
+
+# %%
+
 if has_torchscript:  # while you still can, compare with the original
     torch.testing.assert_close(model(x), torch.jit.load(old["affine"])(x))
 
@@ -211,7 +269,12 @@ torch.export.save(torch.export.export(model, (x,)), folder / "affine.pt2")
 reloaded = torch.export.load(folder / "affine.pt2").module()
 
 torch.testing.assert_close(reloaded(x), model(x))
-assert torch.__version__ in record(folder / "affine.pt2", "models/model.json")
+
+# %% checks
+
+assert torch.__version__ in record(folder / "affine.pt2", "models/model.json"), (
+    "the archive should record this torch's version"
+)
 
 # %%
 # It traces too. Write a branch on a tensor's value with ``torch.cond``, and both sides are exported.
@@ -222,27 +285,49 @@ class Magnitude(nn.Module):
         return torch.cond(x.sum() > 0, lambda x: x.clone(), lambda x: -x, (x,))
 
 
-assert torch.export.export(Magnitude(), (torch.tensor([1.0]),)).module()(torch.tensor([-3.0])) == 3
+both_sides = torch.export.export(Magnitude(), (torch.tensor([1.0]),)).module()
+print(both_sides(torch.tensor([-3.0])))
+
+
+# %% checks
+
+assert both_sides(torch.tensor([-3.0])) == 3, "the exported program should take the other branch too"
 
 # %%
-# Treat an exported program as a build product. Consume it with the version that produced it, pin that
-# version where it is deployed, and export again when you upgrade. What you archive is the source, the
-# weights, and a few inputs with their outputs to check the next export against.
-#
+# Treat an exported program as a build product. Consume it with the version that produced it, pin that version
+# where it is deployed, and export again when you upgrade. What you archive is the source, the weights, and a
+# few inputs with their outputs to check the next export against.
+
+# %%
 # Exercise
 # --------
-# Rewrite the ``div`` archive as a module that gives its old answer, ``[1, -1]``, for the integers ``a`` and
-# ``b``, and export it. Why is ``a // b`` wrong?
-#
-# Solution
-# ~~~~~~~~
-# ``//`` rounds down, and the old division rounded toward zero. They differ for negative numbers.
+# Write ``divide(a, b)``, which divides integers as torch 1.4 did. The upgrader above shows how.
+
+# %% checker
 
 
-class Div(nn.Module):
-    def forward(self, a, b):
-        return torch.div(a, b, rounding_mode="trunc")
+@lab.checker
+def check(divide):
+    result = divide(torch.tensor([5, -5]), torch.tensor([3, 3])).tolist()
+    assert result != [1, -2], "That rounds down. The old division rounded toward zero."
+    assert result == [1, -1], f"5 and -5 over 3 gave {result}. torch.div takes a rounding_mode."
 
 
-assert torch.export.export(Div(), (a, b)).module()(a, b).tolist() == [1, -1]
-assert (a // b).tolist() == [1, -2]
+# %% exercise
+
+
+def divide(a, b):
+    raise NotImplementedError
+
+
+check(divide)
+
+# %% solution
+# ``a // b`` would be wrong for negative numbers: it rounds down, and the old division rounded toward zero.
+
+
+def divide(a, b):
+    return torch.div(a, b, rounding_mode="trunc")
+
+
+check(divide)

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 import torchstow as stow
+from benchmarks import results
 from benchmarks.kernels import layers, models, timing
 
 LARGE = (4096, 4096)
@@ -31,44 +32,52 @@ SHAPES = [
 ]
 
 
-def table(
-    contenders: timing.Contenders, cases: Sequence[tuple[tuple[int, int], Sequence[int]]], rounds: int
+def compare(
+    table: str,
+    contenders: timing.Contenders,
+    cases: Sequence[tuple[tuple[int, int], Sequence[int]]],
+    rounds: int,
 ) -> None:
     """Microseconds a call. The first contender is ours, and is compared with the fastest others."""
     memory = timing.Memory()
-    print(f"{'microseconds':>14} {'tokens':>6}", *(f"{name:>12}" for name in contenders))
     for (rows, columns), token_counts in cases:
         for tokens, times in timing.compare(contenders, (rows, columns), token_counts, memory, rounds):
-            seconds = timing.medians(times)
-            cells = (
-                f"{seconds[name] * 1e6:12,.1f}" if name in seconds else f"{'-':>12}" for name in contenders
-            )
-            ours, *others = times.values()
+            seconds, (ours, *others) = timing.medians(times), times.values()
+            cells = {name: f"{seconds[name] * 1e6:,.1f}" if name in seconds else "" for name in contenders}
             own = timing.lead(ours, (times[name] for name in layers.PYTORCH if name in times))
-            note, bandwidth = f"{timing.lead(ours, others):.2f}x ({own:.2f}x PyTorch's)", memory.bandwidth()
+            leads = {"Lead": f"{timing.lead(ours, others):.2f}", "Over PyTorch": f"{own:.2f}"}
+            results.record(table, {"Shape, tokens": f"{rows} x {columns}, {tokens}", **cells, **leads})
             if tokens == 1:
                 speed = rows * columns * next(iter(contenders.values()))[1] / statistics.median(ours)
-                note += f", {speed / 1e9:.1f} GB/s, {speed / bandwidth:.0%} of {bandwidth / 1e9:.1f}"
-            print(f"{f'{rows} x {columns}':>14} {tokens:6}", *cells, note, flush=True)
+                print(f"  {speed / 1e9:.1f} GB/s, {speed / memory.bandwidth():.0%} of the bandwidth")
 
 
 def tokens(folder: Path, rounds: int) -> None:
-    table({"ours": layers.width(4), **layers.PEERS}, [(LARGE, (1, 8, 32, 128, 512))], rounds)
+    compare(
+        "layer-tokens",
+        {"Torchstow": layers.width(4), **layers.PEERS},
+        [(LARGE, (1, 8, 32, 128, 512))],
+        rounds,
+    )
 
 
 def shapes(folder: Path, rounds: int) -> None:
     peers = {name: peer for name, peer in layers.PEERS.items() if name != "torchao"}
-    table({"ours": layers.width(4), **peers}, [(shape, (1, 32)) for shape in SHAPES], rounds)
+    compare(
+        "layer-shapes",
+        {"Torchstow": layers.width(4), **peers},
+        [(shape, (1, 32)) for shape in SHAPES],
+        rounds,
+    )
 
 
 def widths(folder: Path, rounds: int) -> None:
     contenders = {f"{bits}-bit": layers.width(bits) for bits in range(1, 9)}
     memory = timing.Memory()
     contenders |= {name: layers.PEERS[name] for name in ("bf16", "fp32")}
-    print(f"{'tokens':>6}", *(f"{name:>9}" for name in contenders), " microseconds, 4096 x 4096")
     for count, times in timing.compare(contenders, LARGE, (1, 8, 128), memory, rounds):
-        cells = (f"{time * 1e6:9,.0f}" for time in timing.medians(times).values())
-        print(f"{count:6}", *cells, f" reading: {memory.bandwidth() / 1e9:.1f} GB/s", flush=True)
+        cells = {name: f"{time * 1e3:.2f}" for name, time in timing.medians(times).items()}
+        results.record("layer-widths", {"Tokens": str(count), **cells})
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 import torchstow as stow
+from benchmarks import results
 from torchstow import lab
 from torchstow.lab.decode import Decoder
 
@@ -42,12 +43,12 @@ def quantized_file(folder: Path) -> Path:
 def gguf_files(folder: Path) -> dict[str, Path]:
     from benchmarks.kernels import llama
 
-    files = {"Q4_0": folder / "smollm2-q4_0.gguf", "Q4_0 --pure": folder / "smollm2-q4_0-pure.gguf"}
+    files = {"Q4_0": folder / "smollm2-q4_0.gguf", "Q4_0, 4-bit head": folder / "smollm2-q4_0-pure.gguf"}
     if not all(file.exists() for file in files.values()):
         source = folder / "smollm2-f32.gguf"
         llama.write_gguf(transformers.AutoModelForCausalLM.from_pretrained(NAME), source)
         for name, file in files.items():
-            llama.quantize(source, file, pure="pure" in name)
+            llama.quantize(source, file, pure="head" in name)
         source.unlink()
     return files
 
@@ -76,16 +77,17 @@ def _stream_rate(stream: Callable[[list[int]], Iterator[int]], prompt: list[int]
     return len(list(itertools.islice(tokens, count))) / (time.perf_counter() - start)
 
 
-def _race(contenders: dict[str, Callable[[], float]], ours: str, rounds: int) -> None:
-    """Print median rates, and how much faster ``ours`` was than each contender in the same round."""
+def _race(table: str, contenders: dict[str, Callable[[], float]], ours: str, rounds: int) -> None:
+    """Record median rates, and each contender's rate as a multiple of that of ``ours`` in the same round."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(rounds + 1):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             rates[name].append(contenders[name]())
     for name, (_warm_up, *theirs) in rates.items():
-        ratios = sorted(a / b for a, b in zip(rates[ours][1:], theirs, strict=True))
+        ratios = sorted(b / a for a, b in zip(rates[ours][1:], theirs, strict=True))
         spread = f"{statistics.median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
-        print(f"  {name:52} {statistics.median(theirs):6.1f} tokens/s   {'' if name == ours else spread}")
+        row = {"Method": name, "Tokens a second": f"{statistics.median(theirs):.1f}"}
+        results.record(table, row | {"Speed beside the first row": "" if name == ours else spread})
 
 
 def eager(folder: Path, rounds: int) -> None:
@@ -100,7 +102,7 @@ def eager(folder: Path, rounds: int) -> None:
     contenders = {
         name: functools.partial(_generate_rate, model, prompt, 16) for name, model in models.items()
     }
-    _race(dict(contenders), "4 bits, fp32 activations", rounds)
+    _race("decode-eager", dict(contenders), "4 bits, fp32 activations", rounds)
 
 
 def compiled(folder: Path, rounds: int) -> None:
@@ -108,19 +110,20 @@ def compiled(folder: Path, rounds: int) -> None:
 
     print(f"compiled, 128 tokens; {llama.features()}")
     path, prompt, start = quantized_file(folder), _prompt(), time.perf_counter()
-    ours = f"Decoder, 4 bits, {lab.human(path.stat().st_size)}"
+    ours = "Decoder"
     streams = {ours: Decoder(load(path), MAX_LENGTH).stream}
     print(f"  compiling took {time.perf_counter() - start:.0f} s")
     for (name, file), flash in itertools.product(gguf_files(folder).items(), (False, True)):
         peer = llama.Llama(file, torch.get_num_threads(), MAX_LENGTH, flash_attention=flash)
-        streams[f"llama.cpp {name}, {lab.human(file.stat().st_size)}{', flash attention' * flash}"] = (
-            peer.stream
-        )
+        streams[f"llama.cpp {name}{', flash attention' * flash}"] = peer.stream
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     for name, stream in streams.items():
         print(f"  {name}: {tokenizer.decode(list(itertools.islice(stream(prompt), 8)))!r}")
     _race(
-        {name: functools.partial(_stream_rate, s, prompt, 128) for name, s in streams.items()}, ours, rounds
+        "decode-compiled",
+        {name: functools.partial(_stream_rate, s, prompt, 128) for name, s in streams.items()},
+        ours,
+        rounds,
     )
 
 

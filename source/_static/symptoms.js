@@ -4,17 +4,28 @@
   // Neighbouring pairs, because common words alone match almost any long traceback.
   const pairs = (text) => words(text).map((word, i, all) => `${all[i - 1]} ${word}`).slice(1);
 
+  const COMMON = new Set(["the", "is", "are", "after", "than", "far", "my"]);
+
+  function score({ message, words: inWords }, query) {
+    if (inWords) { // a fault that has no message is described in the reader's own words
+      const stems = (text) => words(text).filter((word) => !COMMON.has(word)).map((word) => word.slice(0, 4));
+      const [known, typed] = [stems(message), new Set(stems(query))];
+      const shared = known.filter((stem) => typed.has(stem)).length;
+      return { shared, score: shared >= 2 && typed.size < 10 ? 0.7 : 0 };
+    }
+    const [known, pasted] = [new Set(message.split("...").flatMap(pairs)), new Set(pairs(query))];
+    const shared = [...known].filter((pair) => pasted.has(pair)).length;
+    // The paste may be a whole traceback, or a few words of the message with a name of the reader's own.
+    const ofPaste = shared >= 2 ? shared / Math.max(1, pasted.size - 2) : shared / Math.max(1, pasted.size);
+    return { shared, score: Math.max(shared / Math.max(1, known.size), Math.min(1, ofPaste)) };
+  }
+
   function matches(query) {
-    const pasted = new Set(pairs(query));
-    return SYMPTOMS.map((symptom) => {
-      const known = new Set(symptom.message.split("...").flatMap(pairs));
-      const shared = [...known].filter((pair) => pasted.has(pair)).length;
-      // The paste may be a whole traceback, or only a few words of the message.
-      return { ...symptom, shared, score: shared / Math.max(1, Math.min(known.size, pasted.size)) };
-    })
+    const ranked = SYMPTOMS.map((symptom) => ({ ...symptom, ...score(symptom, query) }))
       .filter((symptom) => symptom.score >= 0.6)
-      .sort((a, b) => b.score - a.score || b.shared - a.shared)
-      .slice(0, 4);
+      .sort((a, b) => b.score - a.score || b.shared - a.shared);
+    // Messages of one kind share most of their words, so a complete match puts partial ones out.
+    return ranked.filter((symptom) => symptom.score >= Math.min(ranked[0].score, 1) - 0.1).slice(0, 4);
   }
 
   function show(box, query, otherwise) {

@@ -11,15 +11,11 @@ key-value cache. :func:`torchstow.export` checks each artifact against eager on 
 process, which has no model class, then runs it on 100 tokens of other text. An error is the norm of the
 difference in logits over the norm of eager's.
 
-Measured on one core of an AMD EPYC (AVX2) in a shared virtual machine, with torch 2.13.0 and ExecuTorch 1.4.1.
+Measured on one core of a shared virtual machine, with ExecuTorch 1.4.1.
 No artifact was run on a phone or a GPU.
 
-.. csv-table:: SmolLM2-135M at 4 bits, against the same quantized model in eager
-   :header: Target, File (MB), Error at export, Error in a fresh process, KL, Same top token, Export (CPU s)
-
-   ``torch``, 78.9, 0, 0, 0, 100 of 100, 44
-   ``aoti``, 79.5, 0.038, 0.051, 0.023, 90 of 100, 128
-   ``executorch``, 92.6, 0.042, 0.055, 0.027, 91 of 100, 742
+.. results:: export
+   :caption: SmolLM2-135M at 4 bits, against the same quantized model in eager
 
 Export allows this model an error of 0.16. In 30 layers, one activation that rounds to the other int8 step
 changes the rounding of those after it, so two correct runtimes can differ by several percent. A fault that

@@ -19,25 +19,6 @@ def no_windows():
     plt.close("all")
 
 
-@pytest.mark.parametrize(
-    ("rows", "columns", "step", "shown"),
-    [((2, 5), (0, 16), 1, 48), ((0, 12), (3, 4), 2, 6), ((4, 4), (0, 16), 1, 0)],
-)
-def test_slices_report_what_each_saver_writes(rows, columns, step, shown):
-    _, text = widgets.draw_slice(rows, columns, step)
-    assert f"shows {shown} values" in text
-    assert "torch.save writes 192 values" in text
-    assert f"stow.save writes {shown} values" in text
-
-
-@pytest.mark.parametrize(
-    ("bits", "group_size", "zero_point", "cost"), [(4, 32, False, 4.5), (1, None, True, 1.19)]
-)
-def test_quantization_reports_the_real_cost(bits, group_size, zero_point, cost):
-    _, text = widgets.draw_quantized(torch.randn(16, 128), bits, group_size, zero_point)
-    assert f"{cost:.2f} bits per weight" in text
-
-
 def test_checkpoint_advice_fits_the_file_and_runs(tmp_path):
     path = tmp_path / "it's.pt"
     weights = {"weight": torch.ones(1000, 2)[:1], "bias": torch.ones(1)}
@@ -67,8 +48,39 @@ def test_the_panel_follows_its_control_and_keeps_names_inert(tmp_path):
     assert picture.layout.display == "none"
 
 
-def test_outside_jupyter_each_widget_leaves_a_described_picture():
-    lab.explore_slices()
-    lab.explore_quantization()
+def test_a_failure_shows_in_the_panel():
+    box, summary, _ = widgets.panel(lambda n: (None, str(1 / n)), {"n": ipywidgets.IntText(1)}).children
+    box.value = 0
+    assert "ZeroDivisionError" in summary.value
+
+
+@pytest.mark.parametrize("kind", ["model and average", "an optimizer alone", "one shard", "quantized"])
+def test_every_suggested_line_runs(tmp_path, kind):
+    def build():
+        return torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32))
+
+    model, path = build(), tmp_path / "x.pt"
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(32)).sum().backward()
+    optimizer.step()
+    if kind == "one shard":
+        stow.save(model, tmp_path, max_shard_size=5000)
+        path = tmp_path / "model-00001-of-00002.safetensors"
+    elif kind == "quantized":
+        stow.quantize_(model, stow.IntxConfig())
+        stow.save(model, path)
+    else:
+        both = {"model": model, "ema": build(), "optimizer": optimizer}
+        stow.save(optimizer if "alone" in kind else both, path)
+    _, text = widgets.draw_checkpoint(f' "{path}" ')
+    calls = [line.partition(":  ")[2] for line in text.splitlines() if ":  stow." in line]
+    assert len(calls) == (4 if "average" in kind else 2)
+    for call in calls:
+        eval(call, {"stow": stow, "MyModel": build, "optimizer": optimizer})
+
+
+def test_outside_jupyter_a_control_is_returned_and_the_widget_draws():
+    assert 'data-control="views"' in lab.explore_slices()._repr_html_()
+    assert len(lab.explore_quantization(torch.ones(99, 8)).data["weights"]) == 16
     lab.explore_checkpoint(lab.old_file("state_dict.pt"))
-    assert [bool(plt.figure(number).get_label()) for number in plt.get_fignums()] == [True] * 3
+    assert [bool(plt.figure(number).get_label()) for number in plt.get_fignums()] == [True]

@@ -36,7 +36,7 @@ FAULTS = {
         "ignores the error's message",
     ),
     "false doctest outside a claim": (">>> 1\n2\n", "code on the page failed"),
-    "failing run block": (".. run::\n   :hidden:\n\n   assert False\n", "code on the page failed"),
+    "failing run block": (".. run::\n\n   assert False\n", "code on the page failed"),
     "python block": (".. code-block:: python\n\n   x = 1\n", "nothing runs"),
     "python block in a claim": (claim(">>> 1", "1", "", ".. code:: python", "", "   x = 1"), "nothing runs"),
     "unlabelled python block": ("Do this::\n\n   torch.save(x, path)\n", "nothing runs"),
@@ -53,7 +53,7 @@ def test_a_fault_fails_the_build(build, body, message):
 
 
 def test_true_claims_build_and_are_indexed_with_the_torch_that_checked_them(build):
-    setup = ".. run::\n   :hidden:\n\n   secret = 41\n\n.. code-block:: bash\n\n   echo $(date)\n\n"
+    setup = ".. run::\n\n   secret = 41\n\n.. code-block:: bash\n\n   echo $(date)\n\n"
     result = build(
         page(setup + claim(">>> secret + 1", "42") + "\n" + claim(*RAISES, "ValueError: invalid ..."))
     )

@@ -65,3 +65,10 @@ def reduce_jagged(values: Any, offsets: Any, lengths: Any, dim: int, requires_gr
 
     fields = {"values": values, "offsets": offsets, "lengths": lengths, "_ragged_idx": dim}
     return _rebuild_njt, ({**fields, "requires_grad": requires_grad},)
+
+
+def safe_mode_names() -> list[str]:
+    """The classes and functions that ``torch.load`` allows a file to name, before anyone adds more."""
+    from torch._weights_only_unpickler import _get_allowed_globals
+
+    return sorted(_get_allowed_globals())

@@ -42,13 +42,14 @@ def diff(
     Quantized weights are compared by the values that they stand for. NaN equals NaN.
 
     Args:
-        first: Whatever :func:`load` takes.
-        second: The same.
+        first: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file.
+        second: The checkpoint to compare it with.
         rtol: Values agree if they are within ``atol + rtol * abs(first)`` of each other.
         atol: See ``rtol``.
         ignore_dtype: Compare only the values of tensors whose dtype or quantization differs.
-        keys: The part of each checkpoint to compare, as for :func:`convert`.
-        progress: As for :func:`load`.
+        keys: The part of each checkpoint to compare: a key, a dotted path, or None for all of it.
+        progress: True shows a bar. Or a function that is given the total number of bytes, and returns a
+            function to call with each step.
 
     Returns:
         A :class:`Difference` for each; an empty list if they agree.

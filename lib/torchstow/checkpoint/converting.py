@@ -45,17 +45,20 @@ def convert(
     written. The source is never changed or removed, unless ``target`` names it.
 
     Args:
-        source: Whatever :func:`load` takes. Shards are merged unless ``max_shard_size`` is given.
-        target: A path or a URL, as for :func:`save`.
+        source: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file. Shards are
+            merged unless ``max_shard_size`` is given.
+        target: A path or a URL. It gets safetensors if it is a folder or ends in ``.safetensors``, and
+            otherwise PyTorch's zip format.
         dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept,
             and so are 8-bit weights with their scales.
         quantize: An :class:`IntxConfig`, or a dict from name pattern to config or None. Codes come from
             the file's own values, before any cast.
         key: Keep only this part: a key, a dotted path such as ``"ema.model"``, or a prefix to strip.
-        max_shard_size: As for :func:`save`.
+        max_shard_size: Split the result over files of at most this size, such as ``"5GB"``.
         model: The module that the file is for, which may be on the meta device. It decides which weights
             are quantized, and along which axis. Without it, that is told from names and shapes.
-        progress: As for :func:`load`.
+        progress: True shows a bar. Or a function that is given the total number of bytes, and returns a
+            function to call with each step.
 
     Returns:
         The file that was written, or the index of the shards: a path, or a URL as a string.

@@ -48,7 +48,10 @@ def inspect(path: File) -> Report:
     """Describe a checkpoint without reading its tensors' data or running anything in it.
 
     Args:
-        path: Whatever :func:`load` takes.
+        path: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file.
+
+    Returns:
+        A :class:`Report`, which prints as a table.
 
     >>> stow.save({"first": torch.zeros(1000)[:10]}, "view.pt")
     >>> report = stow.inspect("view.pt")

@@ -42,6 +42,9 @@ def load(
         progress: True shows a bar while bytes are read. Or a function that is called once with the
             total number of bytes, and returns a function to call with each step.
 
+    Returns:
+        What was saved: usually a dict, with tensors and plain values in it.
+
     Raises:
         CheckpointError: The file is damaged, or no checkpoint. The message says which, and what to do.
 

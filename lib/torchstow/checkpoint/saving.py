@@ -62,7 +62,8 @@ def save(
         max_shard_size: Split the tensors over files of at most this size, such as ``"5GB"`` or
             ``"500 MiB"``, with an index beside them as on the Hugging Face Hub. A larger tensor gets a
             shard of its own. A new ``path`` without a checkpoint's suffix is then taken as a folder.
-        progress: As for :func:`load`.
+        progress: True shows a bar. Or a function that is given the total number of bytes, and returns a
+            function to call with each step.
 
     Raises:
         UnsupportedError: The format can't hold a value. It is named, and nothing has been touched.

@@ -78,8 +78,9 @@ def verify(path: File, *, progress: Meter | bool | None = None) -> Verification:
     """Check a checkpoint's structure, and every byte of its tensors against their checksums.
 
     Args:
-        path: Whatever :func:`load` takes.
-        progress: As for :func:`load`.
+        path: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file.
+        progress: True shows a bar. Or a function that is given the total number of bytes, and returns a
+            function to call with each step.
 
     Raises:
         DamagedFileError: It names the damaged tensors.

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
-from torchstow.errors import CheckpointError, ExportError
+from torchstow.errors import CheckpointError, ExportError, UnsupportedError
 from torchstow.export import checking
 from torchstow.export.export_report import ExportReport
 from torchstow.export.lowering import Lowering
@@ -18,6 +18,7 @@ from torchstow.export.targets import aoti, executorch, pt2
 from torchstow.export.tracing import Traced, trace
 from torchstow.export.twins import Inputs, check_tensors
 from torchstow.storage.atomic import replace_path
+from torchstow.storage.locations import Url, locate
 from torchstow.text import listing
 
 
@@ -66,7 +67,8 @@ def export(
             CPU, needs a C++ compiler, and opens with ``torch._inductor.aoti_load_package``. For both, import
             ``torchstow`` before loading a quantized model. ``"executorch"`` is delegated to XNNPACK; it
             needs the ``executorch`` extra, and weights quantized with :meth:`IntxConfig.for_executorch`.
-        dynamic_shapes: As for ``torch.export.export``. For ExecuTorch, every dimension needs a ``max``.
+        dynamic_shapes: The sizes that may vary: for each argument, a dict such as
+            ``{0: torch.export.Dim("batch")}``. For ExecuTorch, every dimension needs a ``max``.
         kwargs: Example keyword arguments.
 
     Returns:
@@ -75,8 +77,16 @@ def export(
     Raises:
         ExportError: The model cannot be traced, the target cannot take it, or the artifact computes
             something else. Whatever was at ``path`` is still there.
+
+    >>> report = stow.export(nn.Linear(4, 2).eval(), torch.randn(1, 4), "model.pt2")
+    >>> torch.export.load(report.path).module()(torch.ones(1, 4)).shape
+    torch.Size([1, 2])
     """
-    path = Path(path).expanduser()
+    if isinstance(location := locate(path), Url):
+        raise UnsupportedError(
+            f"An artifact is run where it is written, which {location} can't be. Export to a path."
+        )
+    path = location
     backend = _backend(target, path)
     inputs = _inputs(model, args, kwargs)
     check_tensors(model)

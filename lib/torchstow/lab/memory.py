@@ -5,12 +5,14 @@ torch for every measurement is slow, so one idle server does that once and forks
 """
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import inspect
 import os
 import pickle
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -71,7 +73,10 @@ def probe(
     job = cloudpickle.dumps((work, args, setup, report))
     if _server is None or _server.poll() is not None:
         command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()"]
-        _server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        # In a session of its own, or Jupyter's interrupt would end it just as the next call begins.
+        _server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
     assert _server.stdin
     assert _server.stdout
     try:
@@ -94,7 +99,8 @@ _server: subprocess.Popen[bytes] | None = None
 def _stop() -> None:
     global _server
     if _server is not None:
-        _server.kill()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(_server.pid, signal.SIGKILL)  # and the function that it is running
         _server.communicate()
         _server = None
 

@@ -8,6 +8,8 @@ from cycler import cycler
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from torchstow import text
+
 # After Okabe and Ito's palette, which stays distinct under the common kinds of colour blindness.
 BLUE = "#0072b2"  # Torchstow, or the right way
 ORANGE = "#e08a00"  # the stock recipe
@@ -60,11 +62,7 @@ def human(count: float) -> str:
     >>> human(20), human(1_577), human(269_000_000)
     ('20 B', '1.6 kB', '269 MB')
     """
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if abs(count) < 999.5 or unit == "TB":
-            break
-        count /= 1000
-    return f"{count:.{1 if unit != 'B' and abs(count) < 99.95 else 0}f} {unit}"
+    return text.human(count, decimal=True)
 
 
 def bars(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 # Standard library modules with long docstrings, none of them about the language itself.
 _DOCUMENTED = (
-    "pickletools difflib heapq decimal argparse statistics random turtle doctest http.cookies tarfile "
+    "pickletools difflib heapq decimal argparse statistics random doctest http.cookies tarfile "
     "logging.handlers smtplib configparser subprocess threading email.policy urllib.request mailbox "
     "ipaddress tempfile shutil zipfile fractions textwrap ftplib imaplib socketserver http.server pathlib"
 )

@@ -1,11 +1,9 @@
-"""Three things to play with. In Jupyter each has live controls; elsewhere it draws its first picture."""
+"""The checkpoint widget. In Jupyter it follows a path box; elsewhere it draws its first picture."""
 
-import functools
 import html
 import io
 import os
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -13,15 +11,12 @@ from typing import Any
 
 import ipywidgets
 import matplotlib.pyplot as plt
-import torch
 from IPython import get_ipython
 from IPython.display import display
-from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 import torchstow as stow
-from torchstow.lab.plots import BLUE, GREY, ORANGE, bars, figure, human
+from torchstow.lab.plots import bars, figure, human
 from torchstow.text import inert, listing
 
 #: Takes each control's value by name. Gives the picture, if there is one, and a summary in words.
@@ -33,7 +28,10 @@ def panel(draw: Draw, controls: dict[str, Any]) -> ipywidgets.VBox:
     summary, picture = ipywidgets.HTML(), ipywidgets.Image(format="png", layout={"max_width": "750px"})
 
     def update(change: object = None) -> None:
-        fig, text = draw(**{name: control.value for name, control in controls.items()})
+        try:
+            fig, text = draw(**{name: control.value for name, control in controls.items()})
+        except Exception as error:  # Jupyter would only log it, and leave the last result on show
+            fig, text = None, f"{type(error).__name__}: {error}"
         picture.layout.display = "none" if fig is None else ""
         if fig is not None:
             fig.savefig(png := io.BytesIO(), dpi=120)
@@ -56,107 +54,45 @@ def _show(draw: Draw, **controls: Any) -> None:
         return
     fig, text = draw(**{name: control.value for name, control in controls.items()})
     if fig is not None:
-        names = ", ".join(control.description for control in controls.values())
-        fig.supxlabel(f"Interactive in the notebook, with controls for: {names}", color=GREY, size=10)
         plt.show()
     print(text)
 
 
-def draw_slice(rows: tuple[int, int], columns: tuple[int, int], row_step: int) -> tuple[Figure, str]:
-    # Each cell holds its own number, so the saved storage tells which cells are in the file.
-    table = torch.arange(12 * 16).view(12, 16)
-    view = table[slice(*rows, row_step), slice(*columns)]
-    step = f":{row_step}" if row_step > 1 else ""
-    text = (
-        f"table[{rows[0]}:{rows[1]}{step}, {columns[0]}:{columns[1]}] shows {view.numel()} values, with "
-        f"offset {view.storage_offset()} and strides {view.stride()}."
+def _loading_lines(report: "stow.Report", path: str) -> list[str]:
+    """The calls that suit what the file holds."""
+    lines = [f"To get what was saved:  stow.load({path!r})"]
+    if re.search(r"-\d+-of-\d+", Path(path).name):
+        return [
+            *lines,
+            f"It is one shard of a model. Open the folder:  stow.load({str(Path(path).parent)!r})",
+        ]
+    names = [info.name for info in report.tensors]
+    optimizers = dict.fromkeys(
+        m[1] for name in names if (m := re.fullmatch(r"(?:(.*)\.)?state\.\d+\.\w+", name))
     )
-    alt = "Two grids of a table's cells. torch.save writes every cell; stow.save writes only the slice."
-    fig, axes = figure(alt, ncols=2, height=3.7, sharey=True)
-    savers: dict[str, Callable[..., None]] = {"torch.save": torch.save, "stow.save": stow.save}
-    for ax, (name, save) in zip(axes, savers.items(), strict=True):
-        with tempfile.TemporaryDirectory() as folder:
-            save(view, path := Path(folder, "view.pt"))
-            size, storage = path.stat().st_size, torch.load(path).untyped_storage()
-        saved = torch.empty(0, dtype=table.dtype).set_(storage)
-        cells = torch.isin(table, saved).int() + torch.isin(table, view).int()
-        colours = ListedColormap(["#e3e6ea", ORANGE, BLUE])
-        ax.pcolormesh(cells, cmap=colours, vmin=0, vmax=2, edgecolors="white", linewidth=1)
-        ax.set(title=f"{name}: {len(saved)} values, {size:,} B", xlabel="column", ylim=(12, 0))
-        ax.set_xticks(range(0, 17, 4))
-        text += f"\n{name} writes {len(saved)} values in a file of {size:,} bytes."
-    axes[0].set_ylabel("row")
-    keys = {"in the slice": BLUE, "saved but hidden": ORANGE, "not saved": "#e3e6ea"}
-    handles = [Patch(color=colour, label=label) for label, colour in keys.items()]
-    fig.legend(handles=handles, loc="outside upper center", ncols=3)
-    return fig, text
+    for key in optimizers:
+        lines.append(f"To resume an optimizer:  stow.load_optimizer(optimizer, {path!r}{_key(key)})")
+    # Top-level parts with the same keys, such as a model and its running average, would both fit a model.
+    parts: dict[str, set[str]] = {}
+    for name in names:
+        if not re.fullmatch(r"(.*\.)?state\.\d+\.\w+", name) and name:
+            parts.setdefault(name.partition(".")[0], set()).add(name.partition(".")[2])
+    tree = stow.load(path, device="meta")
+    nested = [
+        key
+        for key in parts
+        if isinstance(tree, dict) and isinstance(tree.get(key), dict) and "codes" not in parts[key]
+    ]
+    keys: list[str | None] = [*nested] if len(nested) > 1 else [None] * bool(parts)
+    return lines + [f"To get a model:  stow.load_model(MyModel, {path!r}{_key(key)})" for key in keys]
 
 
-def explore_slices() -> None:
-    """Slice a table, and see its storage and its size on disk under ``torch.save`` and ``stow.save``."""
-    _show(
-        draw_slice,
-        rows=ipywidgets.IntRangeSlider(value=(2, 5), max=12),
-        columns=ipywidgets.IntRangeSlider(value=(0, 16), max=16),
-        row_step=ipywidgets.IntSlider(1, min=1, max=4),
-    )
-
-
-def draw_quantized(
-    weight: torch.Tensor, bits: int, group_size: int | None, zero_point: bool
-) -> tuple[Figure, str]:
-    ladder = {
-        n: stow.IntxTensor.from_float(weight, stow.IntxConfig(n, group_size, zero_point)) for n in range(1, 9)
-    }
-    rounded = {n: tensor.dequantize().float() for n, tensor in ladder.items()}
-    exact = weight.detach().float()
-    cost = {n: tensor.nbytes * 8 / weight.numel() for n, tensor in ladder.items()}
-    error = {n: float(100 * (values - exact).norm() / exact.norm()) for n, values in rounded.items()}
-
-    fig, (left, right) = figure(
-        "Left: some weights beside their quantized values. Right: error against bits per weight, which "
-        "about halves with each bit, with the chosen setting marked.",
-        ncols=2,
-    )
-    left.plot(exact[0, :48], "o", color=GREY, markersize=5, label="float")
-    left.plot(rounded[bits][0, :48], "_", color=BLUE, markersize=7, markeredgewidth=2, label="quantized")
-    left.set(title="The start of one row", xlabel="column", ylabel="weight")
-    left.margins(y=0.25)
-    left.legend(ncols=2, loc="upper center")
-    right.semilogy(list(cost.values()), list(error.values()), "o-", color=GREY)
-    right.plot(cost[bits], error[bits], "o", color=BLUE, markersize=12)
-    right.set(
-        title=str(ladder[bits].config), xlabel="bits per weight, scales included", ylabel="RMS error (%)"
-    )
-    right.yaxis.set_major_formatter("{x:g}")
-    return fig, (
-        f"{ladder[bits].config}: {human(ladder[bits].nbytes)} in place of {human(weight.nbytes)}, "
-        f"{cost[bits]:.2f} bits per weight, with an error of {error[bits]:.1f}%."
-    )
-
-
-def explore_quantization(weight: torch.Tensor | None = None) -> None:
-    """Choose bits and a group size, and see the error and the bytes for ``weight``.
-
-    The default matrix is bell-shaped, with a few large columns as in trained models.
-    """
-    if weight is None:
-        weight = 0.02 * torch.randn(128, 512, generator=torch.Generator().manual_seed(0))
-        weight[:, 60::97] *= 6
-    sizes = [*((str(size), size) for size in (8, 16, 32, 64, 128, 256)), ("per channel", None)]
-    _show(
-        functools.partial(draw_quantized, weight),
-        bits=ipywidgets.IntSlider(4, min=1, max=8),
-        group_size=ipywidgets.SelectionSlider(options=sizes, value=32),
-        zero_point=ipywidgets.Checkbox(False),
-    )
+def _key(key: str | None) -> str:
+    return "" if key is None else f", key={key!r}"
 
 
 def _advice(report: "stow.Report", path: str) -> list[str]:
-    lines = [
-        f"To get what was saved:  stow.load({path!r})",
-        f"To get a model:  stow.load_model(MyModel, {path!r})",
-    ]
+    lines = _loading_lines(report, path)
     if report.foreign:
         lines.append(f"It names code, which was not run and is not needed: {listing(report.foreign)}.")
     if devices := [device for device in report.devices if device not in ("cpu", "meta")]:
@@ -172,13 +108,16 @@ def _advice(report: "stow.Report", path: str) -> list[str]:
 
 
 def draw_checkpoint(path: str) -> tuple[Figure | None, str]:
-    if not (path := path.strip()):
+    if not (
+        path := path.strip().strip("'\"") if not os.path.exists(path) else path
+    ):  # as a file manager copies it
         return None, "Type the path of a checkpoint file or folder, and press Enter."
     try:
         report = stow.inspect(path)
+        advice = _advice(report, path)
     except (stow.CheckpointError, OSError) as error:
         return None, str(error)
-    text = "\n".join([report.to_text(rows=5), "", *_advice(report, path)])
+    text = "\n".join([report.to_text(rows=5), "", *advice])
     sizes: Counter[str] = Counter()
     for info in report.tensors:
         if info.shares is None:
@@ -189,6 +128,8 @@ def draw_checkpoint(path: str) -> tuple[Figure | None, str]:
     largest = {inert(name, 44).replace("$", r"\$"): size / 1e6 for name, size in sizes.most_common(7)}
     if len(sizes) > 7:
         largest[f"{len(sizes) - 7} others"] = sum(size for _, size in sizes.most_common()[7:]) / 1e6
+    if report.wasted_bytes:
+        largest["used by no tensor"] = report.wasted_bytes / 1e6
     fig, ax = figure("Bar chart of the checkpoint's largest tensors, with numbered layers added together.")
     bars(ax, largest, title="Where the bytes are", xlabel="size (MB)", label=lambda size: human(size * 1e6))
     return fig, text

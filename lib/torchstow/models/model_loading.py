@@ -52,7 +52,8 @@ def load_model(
             parameters, if the constructor needs their values or the file lacks some. Or a module to fill
             in place, which keeps its ``Parameter`` objects unless they are quantized. One that has memory
             is copied into, as by ``load_state_dict``, and doesn't depend on the file afterwards.
-        path: Whatever :func:`load` takes; or a state dict, whose values are copied.
+        path: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file. Or a state
+            dict, whose values are copied.
         dtype: Override the checkpoint's dtype, as :func:`to_dtype` does. By default it is kept.
         quantize: Quantize as :func:`quantize_` does, from the file's values and before any override.
         device: Where the module goes. By default it stays where it is, or where its constructor puts it.
@@ -64,6 +65,9 @@ def load_model(
         verify: Check the file's checksums, also of what is only mapped.
         mmap: If false, read the weights into memory. Use it if the file may be overwritten in place, as
             ``torch.save`` and ``cp`` do, or lies on a slow network disk.
+
+    Returns:
+        The module, in the mode that it was built in. Call ``eval()`` before you use it.
 
     Raises:
         KeyMatchError: The checkpoint does not fit the model, or fits it in more than one way.

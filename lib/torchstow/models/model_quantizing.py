@@ -58,9 +58,8 @@ def quantize_(
     Raises:
         PrecisionError: A weight holds NaN or infinity.
 
-    >>> from torchstow import IntxConfig
     >>> model = nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 16))
-    >>> quantize_(model, {"*": IntxConfig(bits=4), "1": None})
+    >>> stow.quantize_(model, {"*": stow.IntxConfig(bits=4), "1": None})
     weight    shape     bytes  error  result
     0.weight  64 x 256  9,216   ...%  4-bit, group 32
     1.weight  16 x 64   4,096         left: no config selects it

@@ -37,7 +37,8 @@ def load_optimizer(
 
     Args:
         optimizer: Filled in place, and returned. If there is an error, it is unchanged.
-        path: Whatever :func:`load` takes. It may hold ``optimizer.state_dict()``, or the form with names
+        path: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file. It may hold
+            ``optimizer.state_dict()``, or the form with names
             that ``torch.distributed.checkpoint.state_dict.get_state_dict`` gives.
         key: The part of the file that holds the state. By default, the one part that is an optimizer's.
         verify: Check the checksums of what is read.

@@ -88,6 +88,13 @@ def to_dtype(model: M, dtype: torch.dtype) -> M:
     frequencies keep their precision. Integers and ties are kept. A quantized weight keeps its codes and
     scales, and only computes in the new dtype. :func:`checkpoint_dtype` remembers the old one.
 
+    Args:
+        model: Any module.
+        dtype: ``torch.float32``, ``bfloat16``, ``float16`` or ``float64``.
+
+    Returns:
+        The same module.
+
     Raises:
         PrecisionError: A value overflows ``dtype``. The model is unchanged.
 

@@ -1,12 +1,15 @@
 """Write one reference page for each name in ``torchstow.__all__``, with the tutorials that use it."""
 
 import inspect
+import re
 from pathlib import Path
+from typing import Any
 
 from sphinx.application import Sphinx
 from sphinx.util.typing import ExtensionMetadata
 
 import torchstow
+from torchstow import lab
 
 PAGE = """\
 {title}
@@ -37,6 +40,7 @@ GROUP = """\
 {pages}
 
 """
+IMPORTS = {"torch": "import torch", "nn": "from torch import nn", "stow": "import torchstow as stow"}
 GROUPS = {"function": "Functions", "class": "Classes", "exception": "Errors and warnings"}
 OPTIONS = {"function": "", "class": "   :members:", "exception": "   :show-inheritance:"}
 
@@ -72,6 +76,23 @@ def write_pages(app: Sphinx) -> None:
     (folder / "api.inc").write_text("".join(groups))
 
 
+def add_imports(app: Sphinx, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:
+    """Begin a page's first example with the imports that the tests supply, so that it runs as pasted."""
+    first = next((at for at, line in enumerate(lines) if line.startswith(">>> ")), None)
+    if first is None or what not in ("function", "class", "method"):
+        return
+    code, own = (
+        "\n".join(lines[first:]),
+        vars(lab if name.startswith("torchstow.lab") else torchstow)["__all__"],
+    )
+    imports = [line for word, line in IMPORTS.items() if re.search(rf"\b{word}\.", code)]
+    used = [each for each in own if re.search(rf"^(>>>|\.\.\.) .*(?<![.\w]){each}\b", code, re.MULTILINE)]
+    package = "torchstow.lab" if name.startswith("torchstow.lab") else "torchstow"
+    imports += [f"from {package} import {', '.join(used)}"] * bool(used)
+    lines[first:first] = [".. rubric:: Example", "", *(f">>> {line}" for line in imports)]
+
+
 def setup(app: Sphinx) -> ExtensionMetadata:
     app.connect("builder-inited", write_pages)
+    app.connect("autodoc-process-docstring", add_imports)
     return {}

@@ -93,14 +93,13 @@ class Unverified(Statement):
 
 
 class Run(SphinxDirective):
-    """Plain Python that is run in its place on the page. With ``:hidden:`` it is not shown."""
+    """Plain Python that is run in its place on the page."""
 
     has_content = True
-    option_spec: ClassVar[OptionSpec] = {"hidden": directives.flag}
 
     def run(self) -> list[nodes.Node]:
         code = "\n".join(self.content)
-        block = nodes.literal_block(code, code, language="python", run=True, hidden="hidden" in self.options)
+        block = nodes.literal_block(code, code, language="python", run=True)
         self.set_source_info(block)
         return [block]
 
@@ -144,15 +143,14 @@ def check_page(app: Sphinx, doctree: nodes.document) -> None:
 
     if to_run:
         reports = run_page([Block(block.astext(), blocks.is_doctest(block)) for block in to_run])
-        for block, report in zip(to_run, reports, strict=True):
+        for block, (report, session) in zip(to_run, reports, strict=True):
             claim = blocks.enclosing(block, "claim")
             if report and claim:
                 claim["status"] = "failed"
                 logger.warning("false claim: %s\n%s", claim[0].astext(), report, location=claim)
             elif report:
                 logger.warning("code on the page failed\n%s", report, location=block)
-            if block.get("hidden"):
-                block.parent.remove(block)
+            block["session"] = session
 
     statements = [box for box in doctree.findall(nodes.container) if "statement" in box["classes"]]
     for box in statements:
@@ -169,15 +167,15 @@ def _plain(sentence: nodes.Node) -> list[tuple[str, bool]]:
     return [(text.astext(), isinstance(text.parent, nodes.literal)) for text in sentence.findall(nodes.Text)]
 
 
-def _reading_order(env: BuildEnvironment, docname: str) -> list[str]:
+def reading_order(env: BuildEnvironment, docname: str) -> list[str]:
     below = env.toctree_includes.get(docname, [])
-    return [docname, *(name for child in below for name in _reading_order(env, child))]
+    return [docname, *(name for child in below for name in reading_order(env, child))]
 
 
 def fill_index(app: Sphinx, doctree: nodes.document, here: str) -> None:
     for index in [box for box in doctree.findall(nodes.container) if "claim-index" in box["classes"]]:
         statuses = []
-        for docname in _reading_order(app.env, app.config.root_doc):
+        for docname in reading_order(app.env, app.config.root_doc):
             items = nodes.bullet_list()
             for anchor, pieces, status in app.env.metadata[docname].get("statements", []):
                 words = [nodes.literal("", text) if code else nodes.Text(text) for text, code in pieces]
@@ -202,6 +200,7 @@ def every_page(app: Sphinx, env: BuildEnvironment, *_: Any) -> list[str]:
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:
+    app.setup_extension("stowsite.sessions")
     app.add_directive("claim", Claim)
     app.add_directive("unverified", Unverified)
     app.add_directive("run", Run)

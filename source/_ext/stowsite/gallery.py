@@ -4,11 +4,11 @@ Every build runs every tutorial. For quick work, the environment variable ``TUTO
 the scripts whose names match a regular expression (``03``, ``none``), or to the ``changed`` ones.
 """
 
-import ast
 import os
 import re
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from sphinx.config import Config
 from sphinx.errors import ExtensionError
 from sphinx.util import logging
 from sphinx.util.typing import ExtensionMetadata
-from sphinx_gallery.scrapers import figure_rst
 
+from stowsite import course, figures, folds, lessons
 from stowsite.environment import TORCH, in_ci, packages_are_due
 from stowsite.repository import binder_url
 from torchstow import lab
@@ -29,24 +29,15 @@ not_run: dict[str, str] = {}  # the reason, by the script's stem
 
 # What torchao and ExecuTorch log about the machine as they start, which says nothing about the page.
 _CHATTER = re.compile(r"^ +(Failed to load \S+/torchao/|\[cpuinfo_utils\.cpp:).*\n", re.MULTILINE)
+_SCRATCH = re.compile(r"/[\w/.-]*/torchstow-\w{8}/")  # a folder from lab.scratch(), whose name is noise
 
-
-def requirements(script: Path) -> tuple[list[str], str | None]:
-    """The packages and the Hub model in the script's ``lab.require`` call."""
-    for node in ast.walk(ast.parse(script.read_text())):
-        if isinstance(node, ast.Call) and ast.unparse(node.func) == "lab.require":
-            try:
-                hub = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}.get("hub")
-                return [ast.literal_eval(argument) for argument in node.args], hub
-            except ValueError:
-                raise ExtensionError(f"{script.name}: give lab.require literal strings") from None
-    return [], None
+scrape_figures = figures.scrape  # the name in conf.py
 
 
 def why_not(script: Path) -> str | None:
     """Why the script cannot run here. Where CI must run it, the reason is raised instead."""
-    packages, hub = requirements(script)
-    if sys.platform != "linux" and "lab.probe(" in script.read_text():
+    packages, hub = lessons.requirements(script)
+    if sys.platform != "linux" and lessons.needs_linux(script):
         return "Its memory measurements need Linux."
     for check, is_due in [
         (lambda: lab.require(*packages), packages_are_due),
@@ -99,43 +90,46 @@ def reset(gallery_conf: dict[str, Any], fname: str | None) -> None:
     folders.clear()
 
 
-def scrape_figures(block: Any, block_vars: dict[str, Any], gallery_conf: dict[str, Any]) -> str:
-    """Save the open figures, each with the alt text that ``lab.figure`` was given."""
-    import matplotlib.pyplot as plt
-
-    rst = ""
-    for number, path in zip(plt.get_fignums(), block_vars["image_path_iterator"], strict=False):
-        figure = plt.figure(number)
-        if not (alt := str(figure.get_label())):
-            logger.warning("%s: a figure has no alt text; make it with lab.figure", block_vars["src_file"])
-        figure.savefig(path, dpi=160)
-        rst += figure_rst([path], gallery_conf["src_dir"], alt)
-    plt.close("all")
-    return rst
+def _status(app: Sphinx, lesson: lessons.Lesson) -> str:
+    """The downloads, and whether this build ran the page."""
+    links = [f":download:`Notebook <{lesson.name}.ipynb>`", f":download:`Script <{lesson.name}.py>`"]
+    if app.config.repository:
+        links.append(f"`Open in Binder <{binder_url(app.config.repository, f'tutorials/{lesson.name}')}>`__")
+    top = f".. container:: tutorial-links site-only\n\n   {' '.join(links)}"
+    if lesson.name not in not_run:
+        return f"{top} Run on torch {TORCH}."
+    return (
+        f"{top}\n\n.. admonition:: Not run\n   :class: warning site-only\n\n   This page was not run in this "
+        f"build (torch {TORCH}), so it has no output and its assertions were not checked. "
+        + not_run[lesson.name]
+    )
 
 
 def finish_page(app: Sphinx, docname: str, source: list[str]) -> None:
-    """Put the downloads and the page's status at the top, in place of sphinx-gallery's footer."""
-    folder, _, stem = docname.partition("/")
-    if folder != "tutorials" or not Path(app.srcdir, f"{docname}.py").is_file():
+    """Complete the header, fold the marked cells, and put our ending in place of sphinx-gallery's footer."""
+    if not docname.startswith("tutorials/") or not Path(app.srcdir, f"{docname}.py").is_file():
         return
-    links = [f":download:`Notebook <{stem}.ipynb>`", f":download:`Script <{stem}.py>`"]
-    if app.config.repository:
-        links.append(f"`Open in Binder <{binder_url(app.config.repository, docname)}>`__")
-    top = f".. container:: tutorial-links site-only\n\n   {' '.join(links)}"
-    if stem in not_run:
-        top += (
-            "\n\n.. admonition:: Not run\n   :class: warning site-only\n\n   This page was not run in this "
-            f"build (torch {TORCH}), so it has no output and its assertions were not checked. {not_run[stem]}"
-        )
-    else:
-        top += f" Run on torch {TORCH}."
-    text = _CHATTER.sub("", source[0].partition(".. _sphx_glr_download_")[0])
+    everything = lessons.course(app)
+    (lesson,) = (each for each in everything if docname == f"tutorials/{each.name}")
+    for line, fault in lessons.faults(lesson):
+        logger.warning(fault, location=f"{lesson.script}:{line}")
+
+    text = re.split(r"\.\. rst-class:: sphx-glr-timing|\.\. _sphx_glr_download_", source[0])[0]
+    text = _SCRATCH.sub("", _CHATTER.sub("", text))
     text = re.sub(r"\.\. only:: html\n\n +\.\. note::\n(?: .*\n|\n)*", "", text, count=1)
-    source[0] = re.sub(r"^===+\n", lambda rule: f"{rule[0]}\n{top}\n", text, count=1, flags=re.MULTILINE)
+    text = folds.fold(lesson, text, was_run=lesson.name not in not_run)
+    for pattern, addition in [
+        (r"^===+\n", _status(app, lesson)),
+        (r"^\.\. lesson::\n(?: .*\n|\n)*", textwrap.indent(course.facts(lesson, everything), "   ")),
+    ]:
+        if found := re.search(pattern, text, re.MULTILINE):
+            text = f"{text[: found.end()]}\n{addition}\n{text[found.end() :]}"
+    source[0] = text + course.ending(lesson, everything)
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:
+    app.setup_extension("sphinx_design")
+    app.setup_extension("stowsite.course")
     app.connect("config-inited", choose, priority=5)  # before sphinx-gallery reads its settings
     app.connect("source-read", finish_page)
     return {}

@@ -15,17 +15,27 @@ def binder_url(repository: str, docname: str) -> str:
     return f"https://mybinder.org/v2/gh/{repository}/HEAD?urlpath=lab/tree/source/{docname}.ipynb"
 
 
+def site_url(repository: str) -> str:
+    """Where GitHub Pages publishes the site; empty if there is no repository."""
+    owner, _, name = repository.partition("/")
+    return f"https://{owner}.github.io/{name}/" if repository else ""
+
+
 def _requirement(repository: str) -> str:
     return f'"torchstow[lab] @ git+https://github.com/{repository}"' if repository else '".[lab]"'
 
 
 def install_cell(repository: str, packages: list[str]) -> str:
     command = " ".join(["pip install", _requirement(repository), *packages])
-    remedy = (
-        f"%{command}" if repository else f"raise ImportError('In a checkout of Torchstow, run: {command}')"
-    )
+    remedy = f"raise ImportError('In a checkout of Torchstow, run: {command}')"
+    if repository:
+        remedy = (
+            "# These are built for one torch each. Left behind by an upgrade, they break transformers.\n"
+            '    companions = " ".join(filter(importlib.util.find_spec, ["torchvision", "torchaudio"]))\n'
+            f"    %{command} {{companions}} --upgrade"
+        )
     return (
-        "# For Colab, or anywhere else that lacks Torchstow.\n"
+        "# Install Torchstow, on Colab. Where it is installed already, this does nothing.\n"
         "import importlib.util\n\n"
         f'if importlib.util.find_spec("torchstow") is None:\n    {remedy}'
     )

@@ -4,6 +4,8 @@ import contextlib
 import doctest
 import faulthandler
 import multiprocessing
+import os
+import re
 import sys
 import tempfile
 import traceback
@@ -20,8 +22,13 @@ class Block(NamedTuple):
     is_doctest: bool
 
 
-def run_page(blocks: list[Block]) -> list[str]:
-    """Return a failure report for each block; an empty one means that it passed.
+class Outcome(NamedTuple):
+    failure: str  # a report; empty if the block passed
+    session: str = ""  # a doctest's code, with the output that it really gave
+
+
+def run_page(blocks: list[Block]) -> list[Outcome]:
+    """Run each block.
 
     Pages change process-wide settings to demonstrate them, and importing a library changes what
     ``torch.load`` allows, so no two pages share a process. The fork server imports torch only once.
@@ -32,10 +39,10 @@ def run_page(blocks: list[Block]) -> list[str]:
         try:
             return pool.submit(_run_here, blocks).result()
         except BrokenProcessPool:
-            return ["the process that ran this page died; its traceback is above"] * len(blocks)
+            return [Outcome("the process that ran this page died; its traceback is above")] * len(blocks)
 
 
-def _run_here(blocks: list[Block]) -> list[str]:
+def _run_here(blocks: list[Block]) -> list[Outcome]:
     import torch
 
     faulthandler.enable()
@@ -54,18 +61,44 @@ def _print_warning(message: Warning | str, category: type[Warning], *_: Any, **_
     print(f"{category.__name__}: {message}")
 
 
-def _doctest(text: str, namespace: dict[str, Any]) -> str:
+class _Recorder(doctest.OutputChecker):
+    """Keeps each example's output, or if it raised, the error's message."""
+
+    def __init__(self) -> None:
+        self.outputs: list[str] = []
+
+    def check_output(self, want: str, got: str, optionflags: int) -> bool:
+        self.outputs.append(got)
+        return super().check_output(want, got, optionflags)
+
+
+def _session(examples: list[doctest.Example], outputs: list[str]) -> str:
+    lines = []
+    for example, output in zip(examples, outputs, strict=True):
+        first, *rest = re.sub(r" *# doctest: .*", "", example.source).splitlines()
+        lines += [f">>> {first}", *(f"... {line}".rstrip() for line in rest)]
+        lines += ["Traceback (most recent call last):"] * (example.exc_msg is not None)
+        # Terminal colours, and the folders of this build, mean nothing to a reader.
+        output = re.sub(r"\x1b\[\d*m|/\S*/site-packages/", "", output).replace(os.getcwd() + os.sep, "")
+        lines += [line.rstrip() for line in output.strip("\n").expandtabs(4).splitlines()]
+    return "\n".join(lines)
+
+
+def _doctest(text: str, namespace: dict[str, Any]) -> Outcome:
     # A traceback through an earlier block's function finds its source by the test's name.
     test = doctest.DocTestParser().get_doctest(text, {}, f"block-{id(text)}", None, 0)
     test.globs = namespace  # get_doctest would copy it
     report: list[str] = []
-    doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(test, out=report.append, clear_globs=False)
-    return "".join(report)
+    runner = doctest.DocTestRunner(recorder := _Recorder(), verbose=False, optionflags=FLAGS)
+    runner.run(test, out=report.append, clear_globs=False)
+    if report or len(recorder.outputs) != len(test.examples):
+        return Outcome("".join(report))
+    return Outcome("", _session(test.examples, recorder.outputs))
 
 
-def _script(text: str, namespace: dict[str, Any]) -> str:
+def _script(text: str, namespace: dict[str, Any]) -> Outcome:
     try:
         exec(compile(text, "<page>", "exec"), namespace)
     except (Exception, SystemExit):
-        return traceback.format_exc()
-    return ""
+        return Outcome(traceback.format_exc())
+    return Outcome("")

@@ -28,14 +28,16 @@ def collect(app: Sphinx, doctree: nodes.document) -> None:
         return
     symptoms = app.env.metadata[PAGE]["symptoms"] = []
     for section in doctree.findall(nodes.section):
+        message, url = section[0].astext(), f"{PAGE}.html#{section['ids'][0]}"
         if not isinstance(section[0].children[0], nodes.literal):
+            if "no-message" in section.parent["ids"]:  # a symptom in words
+                symptoms.append({"message": message, "url": url, "words": True})
             continue
-        message = section[0].astext()
         output = " ".join(e.want for block in blocks.all_blocks(section) for e in blocks.examples(block))
         if not all(_squeeze(part) in _squeeze(output) for part in message.split("...")):
             logger.warning("no doctest in this section reproduces %r", message, location=section)
         section["classes"].append("symptom")
-        symptoms.append({"message": message, "url": f"{PAGE}.html#{section['ids'][0]}"})
+        symptoms.append({"message": message, "url": url})
 
 
 def add_script(app: Sphinx, page: str, *_: Any) -> None:

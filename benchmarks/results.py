@@ -1,0 +1,174 @@
+"""Where the benchmarks' figures go. The site's tables and chart, and the README's table, all come from here.
+
+Each table is a CSV file. A run replaces the rows that it measured, and notes the machine in each.
+"""
+
+import csv
+import os
+import platform
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import torchstow as stow
+
+ROOT = Path(__file__).parents[1]
+#: Set BENCH_RESULTS to another folder for a run whose figures are not to be published.
+FOLDER = Path(os.environ.get("BENCH_RESULTS") or ROOT / "source" / "benchmarks" / "results")
+MACHINE = "Measured on"
+_README_TABLE = re.compile(r"^\| Measure .*\n(\|.*\n)+", re.MULTILINE)
+
+
+class Headline(NamedTuple):
+    """One comparison for the chart. Each side is a row's label and a column."""
+
+    measure: str
+    table: str
+    ours: tuple[str, str]
+    peer: str
+    theirs: tuple[str, str]
+    unit: str
+    higher_wins: bool = False
+    in_readme: bool = False
+
+    def figures(self) -> list[str]:
+        rows = {next(iter(row.values())): row for row in read(self.table)}
+        return [rows[label][column] for label, column in (self.ours, self.theirs)]
+
+    def lead(self) -> float:
+        """Above 1 where Torchstow wins."""
+        ours, theirs = (float(figure.replace(",", "")) for figure in self.figures())
+        return ours / theirs if self.higher_wins else theirs / ours
+
+
+def _across(measure: str, table: str, row: str, ours: str, peer: str, unit: str) -> Headline:
+    return Headline(measure, table, (row, ours), peer, (row, peer), unit)
+
+
+def _down(
+    measure: str, table: str, column: str, ours: str, peer: str, unit: str, **options: bool
+) -> Headline:
+    return Headline(measure, table, (ours, column), peer, (peer, column), unit, **options)
+
+
+HEADLINES = [
+    _down(
+        "Memory to load SmolLM2-135M",
+        "models",
+        "Anonymous (MiB)",
+        "load_model",
+        "build, then load_state_dict",
+        "MiB",
+        in_readme=True,
+    ),
+    _down(
+        "Memory to cast 1 GiB",
+        "convert",
+        "Memory (MiB)",
+        "stow.convert to bfloat16, 1 GiB",
+        "load, cast, save_file",
+        "MiB",
+        in_readme=True,
+    ),
+    _down(
+        "File of SmolLM2-135M at 4 bits",
+        "quality-135M",
+        "File (MB)",
+        "Torchstow, no data",
+        "torchao, symmetric",
+        "MB",
+        in_readme=True,
+    ),
+    _down(
+        "Its KL divergence, calibrated",
+        "quality-135M",
+        "KL",
+        "Torchstow, calibrated",
+        "torchao, zero points",
+        "",
+        in_readme=True,
+    ),
+    _down(
+        "Decoding it",
+        "decode-compiled",
+        "Tokens a second",
+        "Decoder",
+        "llama.cpp Q4_0, 4-bit head, flash attention",
+        "tokens/s",
+        higher_wins=True,
+        in_readme=True,
+    ),
+    _down(
+        "KL of SmolLM2-360M, no data", "quality-360M", "KL", "Torchstow, no data", "torchao, zero points", ""
+    ),
+    _across("Opening a zip", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"),
+    _across("Saving safetensors", "save", "16 of 32 MiB", "stow.save (safetensors)", "save_file", "s"),
+    _across(
+        "A large layer, 128 tokens", "layer-tokens", "4096 x 4096, 128", "Torchstow", "ONNX Runtime", "µs"
+    ),
+    _across("A large layer, one token", "layer-tokens", "4096 x 4096, 1", "Torchstow", "ONNX Runtime", "µs"),
+    _across("A tiny layer, one token", "layer-shapes", "64 x 64, 1", "Torchstow", "ONNX Runtime", "µs"),
+    _down(
+        "Ranks load one file",
+        "distributed",
+        "Seconds",
+        "file: stow.load_model",
+        "file: rank 0 loads and broadcasts",
+        "s",
+    ),
+    _down(
+        "Ranks load a folder", "distributed", "Seconds", "folder: stow.load_model", "folder: dcp.load", "s"
+    ),
+    _down("Ranks save", "distributed", "Seconds", "save: stow.save", "save: dcp.save", "s"),
+    _down(
+        "Merging their files",
+        "distributed",
+        "Seconds",
+        "merge: stow.convert",
+        "merge: dcp_to_torch_save",
+        "s",
+    ),
+]
+
+
+def _machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    name = re.sub(r" \d+-Core Processor", "", model[1]) if model else platform.machine()
+    return f"{name}, {stow.kernel_path()} kernels, torch {torch.__version__.partition('+')[0]}"
+
+
+def read(table: str) -> list[dict[str, str]]:
+    if not (path := FOLDER / f"{table}.csv").exists():
+        return []
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def record(table: str, cells: dict[str, str]) -> None:
+    """Print a row and keep it. Its first cell is its label. Cells that it doesn't have keep their values."""
+    print("  " + "; ".join(f"{column}: {text}" for column, text in cells.items()), flush=True)
+    rows = {next(iter(row.values())): row for row in read(table)}
+    label = next(iter(cells.values()))
+    rows[label] = rows.get(label, {}) | cells | {MACHINE: _machine()}
+    columns = [*dict.fromkeys(name for row in rows.values() for name in row if name != MACHINE), MACHINE]
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    with open(FOLDER / f"{table}.csv", "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, columns, lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows.values())
+
+
+def with_current_figures(readme: str) -> str:
+    lines = ["| Measure | Torchstow | Peer |", "|---|---|---|"]
+    for each in (headline for headline in HEADLINES if headline.in_readme):
+        ours, theirs = (f"{figure} {each.unit}".rstrip() for figure in each.figures())
+        lines.append(f"| {each.measure} | {ours} | {each.peer}: {theirs} |")
+    return _README_TABLE.sub("\n".join(lines) + "\n", readme)
+
+
+if __name__ == "__main__":
+    path = ROOT / "README.md"
+    path.write_text(with_current_figures(path.read_text(encoding="utf-8")), encoding="utf-8")
