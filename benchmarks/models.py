@@ -40,6 +40,7 @@ def build_then_copy(path: Path) -> Any:
 
 
 def main() -> None:
+    lab.require(hub=NAME)  # downloads the config too
     source = Path(hf_hub_download(NAME, "model.safetensors"))
     with tempfile.TemporaryDirectory() as folder:
         stow.convert(source, packed := Path(folder) / "4bit.pt", quantize=stow.IntxConfig())

@@ -5,7 +5,8 @@ Saving and loading your first model
 Train a small model, save it, load it again, and make sure that you got the same model back.
 
 **tl;dr** Save ``model.state_dict()``, not the model. To load, build the model with the same code, call
-``load_state_dict``, and then call ``eval()``. Keep a few inputs with their outputs, and compare after loading.
+``load_state_dict``, and then call ``eval()``. Keep a few inputs with their outputs, and compare after
+loading.
 
 .. lesson::
    :track: start

@@ -4,9 +4,9 @@ Quantization from scratch
 
 Store each weight in four bits, in a few lines of plain PyTorch, and see where the error comes from.
 
-**tl;dr** To quantize is to replace each weight by a small whole number, its *code*, times a shared *scale*. The
-error depends on the largest weight that shares the scale, so scales are shared by small groups. Each extra
-bit halves the error.
+**tl;dr** To quantize is to replace each weight by a small whole number, its *code*, times a shared *scale*.
+The error depends on the largest weight that shares the scale, so scales are shared by small groups. Each
+extra bit halves the error.
 
 .. lesson::
    :track: quantization
@@ -154,9 +154,8 @@ assert (whole_row == 0).sum() > len(row) / 2, "most weights beside the outlier s
 group_size = 16
 in_groups = rounded(row.view(-1, group_size), bits=4).flatten()
 clean = slice(group_size, None)  # beyond the outlier's group
-print(
-    f"error there: {error(whole_row[clean], row[clean]):.0%} before, {error(in_groups[clean], row[clean]):.0%} now"
-)
+print(f"error there, with one scale: {error(whole_row[clean], row[clean]):.0%}")
+print(f"error there, with groups:    {error(in_groups[clean], row[clean]):.0%}")
 
 
 # %% plot
@@ -206,8 +205,8 @@ print(f"error: {error(rounded(lopsided, 4), lopsided):.1%} centred, {error(shift
 # %% plot
 
 fig, axes = lab.figure(
-    "Positive values on two grids. The centred grid has half of its lines below zero, unused. The shifted grid "
-    "has all of its lines among the values.",
+    "Positive values on two grids. The centred grid has half of its lines below zero, unused. The shifted "
+    "grid has all of its lines among the values.",
     ncols=2,
     sharey=True,
 )

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT / "source" / "_ext"))
+sys.path[:0] = [str(ROOT / "source" / "_ext"), str(ROOT)]  # as in conf.py
 
 
 @pytest.fixture

@@ -93,6 +93,40 @@ def test_every_known_error_finds_its_own_entry(site, site_url, page):
     expect(page.locator("#symptom-matches")).to_have_text("No known error matches.")
 
 
+TYPED = {
+    "Weights only load failed": "Unsupported global",
+    "size mismatch for fc.weight": "size mismatch for",
+    "failed locating file data.pkl": "failed locating file",
+    "incomplete metadata, file not fully covered": "incomplete metadata",
+    "Missing key(s)": "Missing key(s)",
+    "different outputs after loading": "The outputs are different",
+    "loss spike after resuming": "The loss jumps",
+    "huge file": "larger than the model",
+}
+
+
+def test_a_few_typed_words_find_their_entry(site_url, page):
+    page.goto(site_url + "troubleshooting.html")
+    for typed, heading in TYPED.items():
+        page.fill("#pasted-error", typed)
+        assert heading in "".join(page.locator("#symptom-matches a").all_inner_texts()[:1]), typed
+
+
+def test_search_does_not_deny_a_match_that_it_shows(site_url, page):
+    page.goto(f"{site_url}search.html?q={quote('size mismatch for my_head.weight')}")
+    expect(page.locator("#symptom-matches a").first).to_be_visible()
+    page.wait_for_function("document.querySelector('#search-results .search-summary')?.textContent")
+    expect(page.get_by_text("did not match any documents")).to_be_hidden()
+
+
+def test_llms_txt_lists_a_text_copy_of_each_page(site):
+    listed = re.findall(r"\]\((.*)\.md\)", (site / "llms.txt").read_text())
+    assert {site / f"{name}.html" for name in listed} == set(pages(site)) - {site / "search.html"}
+    lesson = (site / "tutorials/plot_00_first_model.md").read_text()
+    assert lesson.startswith("# Saving and loading your first model")
+    assert 'torch.save(model.state_dict(), folder / "spirals.pt")' in lesson
+
+
 def test_downloads_work(site_url, page):
     page.goto(site_url + "tutorials/plot_03_views.html")
     texts = []

@@ -61,7 +61,7 @@ def test_true_claims_build_and_are_indexed_with_the_torch_that_checked_them(buil
     html = result.page("index.html")
     assert f"checked 2 claims on torch {environment.TORCH}" in html
     assert 'href="#claim-it-is-so"' in html
-    assert ">41<" not in html
+    assert "invalid literal for int() with base 10" in html  # the real message, not the source's wildcard
 
 
 @pytest.mark.parametrize("options", [":torch: 1.4", ":torch: 99.0+", ":needs: no_such_package"])

@@ -20,6 +20,25 @@ sphinx_gallery_conf = {
 html_theme = "pydata_sphinx_theme"
 """
 PAGE = "tutorials/plot_a.html"
+HEAD = '''"""
+A title
+=======
+
+Summary.
+
+.. lesson::
+   :track: start
+   :order: 1
+   :seconds: 5
+
+   - one thing
+"""
+
+# %%
+# Prose.
+
+from torchstow import lab
+'''
 
 
 @pytest.fixture
@@ -28,13 +47,10 @@ def tutorial(build, monkeypatch):
     monkeypatch.delenv("TUTORIALS", raising=False)
 
     def tutorial(code, conf=""):
-        script = (
-            f'"""\nA title\n=======\n\nSummary.\n"""\n\n# %%\n# Prose.\n\nfrom torchstow import lab\n{code}\n'
-        )
         files = {
             "source/index.rst": "Site\n====\n\n.. install::\n\n.. toctree::\n\n   tutorials/index\n",
             "tutorials/GALLERY_HEADER.rst": "Tutorials\n=========\n",
-            "tutorials/plot_a.py": script,
+            "tutorials/plot_a.py": f"{HEAD}{code}\n",
         }
         return build(files, CONF + conf)
 
@@ -52,7 +68,12 @@ def offline(monkeypatch):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("assert 1 > 2, 'the prose is wrong'", "the prose is wrong"),
+        ("# %% checks\n\nassert 1 > 2, 'the prose is wrong'", "the prose is wrong"),
+        ("# %% checks\n\nassert 2 > 1", "has no message"),
+        ("assert 2 > 1, 'true'", "an assertion is in the lesson"),
+        ("lab.figure('Empty axes.')", "plotting code is in the lesson"),
+        ("# %% chekcs\n\npass", "is not a cell's mark"),
+        ("# %% solution\n\nanswer = 42", "must call its checker"),
         ("import matplotlib.pyplot as plt\nplt.plot([1])", "no alt text"),
         ("# %%\n# .. code-block:: Python\n#\n#    never_run()\n\npass", "nothing runs"),
         ("name = 'numpy'\nlab.require(name)", "literal strings"),
@@ -65,7 +86,7 @@ def test_a_fault_fails_the_build(tutorial, code, message):
 
 
 def test_alt_text_reaches_the_page(tutorial):
-    result = tutorial("lab.figure('A line that rises.')[1].plot([0, 1])")
+    result = tutorial("# %% plot\n\nlab.figure('A line that rises.')[1].plot([0, 1])")
     assert result.ok, result.log
     assert 'alt="A line that rises."' in result.page(PAGE)
     assert "Not run" not in result.page(PAGE)
@@ -74,7 +95,7 @@ def test_alt_text_reaches_the_page(tutorial):
 
 
 def test_offline_the_page_says_that_it_was_not_run(tutorial, offline):
-    result = tutorial("lab.require(hub='some/model')\nassert False")
+    result = tutorial("lab.require(hub='some/model')\nraise RuntimeError")
     assert result.ok, result.log
     assert "This page was not run" in result.page(PAGE)
     assert "some/model is not cached" in result.page(PAGE)
@@ -138,7 +159,7 @@ print("output")
 def test_notebook_prose_is_markdown(tutorial, tmp_path):
     assert tutorial(PROSE).ok
     (download,) = (tmp_path / "html").glob("_downloads/*/plot_a.ipynb")
-    *_, prose, code = nbformat.read(download, 4).cells
+    *_, prose, code, _ending = nbformat.read(download, 4).cells
     assert prose.source.split("\n\n") == [
         "## A section",
         r"See `save()`, *Site* and [a link](https://example.org): `code`, *this*, \$5.",

@@ -1,4 +1,4 @@
-"""A widget in real JupyterLab: move a slider, and the kernel redraws."""
+"""A control in real JupyterLab: it shows, and follows its slider."""
 
 import json
 import os
@@ -49,9 +49,8 @@ def test_moving_a_slider_redraws_the_widget(lab_url, page):
     page.locator(".jp-Notebook .jp-CodeCell .cm-content").first.click()
     page.keyboard.press("Shift+Enter")
 
-    summary, picture = page.locator(".widget-html-content"), page.locator("img.widget-image")
-    expect(summary).to_contain_text("table[2:5, 0:16]", timeout=180_000)
-    before = picture.get_attribute("src")
-    page.locator(".noUi-handle").nth(1).press("ArrowRight")
-    expect(summary).to_contain_text("table[2:6, 0:16]", timeout=120_000)
-    expect(picture).not_to_have_attribute("src", before)
+    control = page.locator(".jp-OutputArea .stow-control")
+    written = control.locator("[data-name=clone]")
+    before = int(written.get_attribute("data-value", timeout=180_000))
+    control.locator("[name=a-stop]").press("ArrowRight")
+    expect(written).to_have_attribute("data-value", str(before + 1))

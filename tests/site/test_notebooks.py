@@ -1,6 +1,7 @@
 """The notebooks that the built site offers, each in a real Jupyter kernel."""
 
 import ast
+import copy
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from stowsite import gallery
+from stowsite import gallery, lessons
 
 pytestmark = [pytest.mark.site, pytest.mark.slow]
 SCRIPTS = sorted((Path(__file__).parents[2] / "tutorials").glob("*.py"))
@@ -31,8 +32,21 @@ def test_notebook_is_the_whole_script_in_clean_markdown(script, site):
     assert list(map(ast.unparse, ast.parse("\n".join(code)).body)) == list(map(ast.unparse, statements))
     assert not re.findall(r":\w+:`|^\s*\.\. |`_\b|(?<!`)``(?!`)|^[=~-]{4,}$", prose, re.MULTILINE)
     assert "**tl;dr" in notebook.cells[0].source
-    assert re.search(r"^## Exercise.*^#+ Solution", prose, re.MULTILINE | re.DOTALL)
-    assert "assert" in code[-1]
+    assert "You will learn" in prose
+    assert re.search(r"^## Exercise.*<summary>Solution", prose, re.MULTILINE | re.DOTALL)
+    *_, answer, solution = (cell for cell in notebook.cells if cell.cell_type == "code")
+    assert "check(" in answer.source
+    assert not answer.metadata
+    assert solution.metadata.jupyter.source_hidden
+
+
+def test_the_start_notebook_links_to_every_lesson_and_no_link_is_broken(site):
+    folder = Path(__file__).parents[2] / "source" / "tutorials"
+    links = {
+        path.name: set(re.findall(r"\]\((\w+\.ipynb)\)", path.read_text())) for path in folder.glob("*.ipynb")
+    }
+    assert links["00_start.ipynb"] == {f"{script.stem}.ipynb" for script in SCRIPTS}
+    assert all(found and found <= links.keys() for found in links.values())
 
 
 @each_script
@@ -41,6 +55,10 @@ def test_notebook_runs(script, site, tmp_path, monkeypatch):
         pytest.skip(f"not run: {reason}")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = notebook_of(script, site)
+    if lessons.read(script).seconds <= lessons.LIGHT_SECONDS:  # a reader runs a cell again
+        notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(2)]
+        for number, cell in enumerate(notebook.cells):
+            cell.id = f"cell-{number}"
     NotebookClient(
         notebook, timeout=900, startup_timeout=300, resources={"metadata": {"path": tmp_path}}
     ).execute()

@@ -112,8 +112,8 @@ def views() -> Drawing:
 def meta() -> Drawing:
     d = Drawing(
         196,
-        """The usual way allocates random weights and copies the checkpoint's over them, so there are two sets.
-        A model on the meta device has only shapes, and takes the checkpoint's own tensors.""",
+        """The usual way allocates random weights and copies the checkpoint's over them, so there are two
+        sets. A model on the meta device has only shapes, and takes the checkpoint's own tensors.""",
     )
     ways = [
         (
@@ -232,7 +232,7 @@ def graphs() -> Drawing:
     d = Drawing(
         236,
         """Eager mode goes back to Python between operations. Compiling fuses the operations into generated
-        code, still called from Python. Exporting writes a graph to a file, which runs without your Python.""",
+        code, still called from Python. Exporting writes a graph to a file, which runs without Python.""",
     )
     d.heading(10, "Eager: Python runs each operation in turn")
     d.row(
@@ -255,8 +255,8 @@ def shards() -> Drawing:
     rows = torch.arange(12)
     d = Drawing(
         206,
-        """Two ranks each save half of a weight's twelve rows. Three ranks load a third each, and the middle one
-        reads from both files.""",
+        """Two ranks each save half of a weight's twelve rows. Three ranks load a third each, and the middle
+        one reads from both files.""",
     )
     d.heading(10, "Two ranks save")
     d.row(
@@ -272,8 +272,8 @@ def shards() -> Drawing:
         d.arrow(x - 45, 55, x - 45, 85)
         d.text(x - 38, 72, f"to __{n}_0.distcp", "start")
     for row in (1.5, 4.5, 6.5, 9.5):
-        x = (centres[int(row)] + centres[int(row) + 1]) / 2
-        d.arrow(x, 119, x, 147)
+        between = (centres[int(row)] + centres[int(row) + 1]) / 2
+        d.arrow(between, 119, between, 147)
     d.heading(198, "Three ranks load")
     return d
 
@@ -283,7 +283,8 @@ def data_path() -> Drawing:
     d = Drawing(
         318,
         """A path is found and sniffed, and its format's parser gives an index. The reader maps or reads from
-        that for load and load_model. Transforms and the writer follow for convert. A save enters at the index.""",
+        that for load and load_model. Transforms and the writer follow for convert. A save enters at the
+        index.""",
     )
     steps = [
         ("find and sniff", "formats", "grey", ""),

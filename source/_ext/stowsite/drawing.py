@@ -20,7 +20,8 @@ class Drawing:
         for number, line in enumerate(lines):
             baseline = y + (number - (len(lines) - 1) / 2) * _LEADING + _SIZE / 3
             self._marks.append(
-                f'<text x="{x:g}" y="{baseline:g}" text-anchor="{anchor}" font-weight="{weight}">{escape(line)}</text>'
+                f'<text x="{x:g}" y="{baseline:g}" text-anchor="{anchor}" font-weight="{weight}">'
+                f"{escape(line)}</text>"
             )
 
     def heading(self, y: float, text: str) -> None:
@@ -67,7 +68,8 @@ class Drawing:
 
     def svg(self, background: str = "none") -> str:
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {self.height:g}" width="{1.4 * WIDTH:g}" '
-            f'role="img" aria-label="{escape(self.description)}" font-size="{_SIZE}" '
-            f'font-family="system-ui, sans-serif" style="fill:{_INK};background:{background}">{"".join(self._marks)}</svg>'
+            f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {self.height:g}" '
+            f'width="{1.4 * WIDTH:g}" role="img" aria-label="{escape(self.description)}" font-size="{_SIZE}" '
+            f'font-family="system-ui, sans-serif" style="fill:{_INK};background:{background}">'
+            f"{''.join(self._marks)}</svg>"
         )

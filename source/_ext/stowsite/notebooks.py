@@ -25,7 +25,7 @@ Open a lesson, and run its cells from the top with Shift+Enter. Change whatever 
 again: nothing is written outside a temporary folder.
 
 Checks, plotting code and solutions are collapsed to one line. They run like any other cell, and a click
-opens them. Each lesson ends with an exercise, which has a cell for your answer and a check that gives hints."""
+opens them. Each lesson ends with an exercise, with a cell for your answer and a check that gives hints."""
 
 
 def _write(path: Path, cells: list[nbformat.NotebookNode]) -> None:
@@ -60,7 +60,8 @@ def write_notebooks(app: Sphinx, env: BuildEnvironment) -> None:
     cells = [new_markdown_cell(WELCOME)]
     for key, (title, introduction) in TRACKS.items():
         links = [
-            f"1. [{lesson.title}]({lesson.name}.ipynb): {lesson.summary.replace('``', '`')} *About {lesson.duration}.*"
+            f"1. [{lesson.title}]({lesson.name}.ipynb): {lesson.summary.replace('``', '`')} "
+            f"*About {lesson.duration}.*"
             for lesson in course
             if lesson.track == key
         ]
