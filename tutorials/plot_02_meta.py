@@ -11,7 +11,7 @@ That recipe empties every buffer that the checkpoint lacks, and unties tied weig
 .. lesson::
    :track: loading
    :order: 2
-   :seconds: 15
+   :seconds: 5
    :read-first: plot_01_mmap
 
    - how to build a model that takes no memory, and fill it from a file

@@ -11,7 +11,7 @@ bits the file is a seventh of the size, and plain PyTorch can open it.
 .. lesson::
    :track: quantization
    :order: 2
-   :seconds: 15
+   :seconds: 5
    :read-first: plot_17_quantization plot_02_meta
 
    - how a packed weight can stand where a float one stood

@@ -11,7 +11,7 @@ at a checksum. Write to a temporary name, sync, and rename; check the bytes when
 .. lesson::
    :track: files
    :order: 3
-   :seconds: 8
+   :seconds: 3
    :read-first: plot_08_inside
 
    - how to save so that a crash never costs the previous checkpoint

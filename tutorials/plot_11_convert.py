@@ -11,7 +11,7 @@ that: a file's header can be worked out from shapes alone, and the tensors strea
 .. lesson::
    :track: loading
    :order: 4
-   :seconds: 20
+   :seconds: 5
    :read-first: plot_01_mmap plot_05_dtype
 
    - why converting needs no more memory than one tensor

@@ -12,7 +12,7 @@ straight from the mapped file.
 .. lesson::
    :track: quantization
    :order: 5
-   :seconds: 25
+   :seconds: 10
    :read-first: plot_17_quantization plot_04_quantized
 
    - how codes of any width fit into bytes

@@ -11,7 +11,7 @@ small, 3 bits is badly damaged, and 2 bits or fewer is ruined.
 .. lesson::
    :track: quantization
    :order: 4
-   :seconds: 150
+   :seconds: 120
    :read-first: plot_07_real_model
 
    - how to measure what quantization does to a language model

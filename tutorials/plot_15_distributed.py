@@ -12,7 +12,7 @@ of ranks can resume from it, and one process can merge it.
 .. lesson::
    :track: machines
    :order: 1
-   :seconds: 40
+   :seconds: 30
    :read-first: plot_02_meta plot_10_crashes
 
    - how to load and save a model that no process holds whole

@@ -12,7 +12,7 @@ TorchScript archive on any version.
 .. lesson::
    :track: shipping
    :order: 3
-   :seconds: 8
+   :seconds: 3
    :read-first: plot_06_compile
 
    - why weights outlive saved programs

@@ -219,3 +219,10 @@ def test_a_model_widened_to_float64_saves_and_loads(tmp_path, quantized, widen):
     weight = stow.load_model(Transformer, tmp_path / "q.pt").head.weight
     assert (type(weight), weight.dtype) == (IntxTensor, torch.float64)
     assert torch.equal(weight, quantized.head.weight)
+
+
+def test_a_quantized_tie_is_loaded_without_unpacking_it(quantized, tmp_path, monkeypatch):
+    stow.save(quantized, tmp_path / "model.pt")
+    monkeypatch.setattr(stow.IntxTensor, "dequantize", lambda self: pytest.fail("it was unpacked"))
+    loaded = stow.load_model(tiny_transformer, tmp_path / "model.pt")
+    assert loaded.head.weight is loaded.embed.weight

@@ -80,7 +80,8 @@ def link_terms(app: Sphinx, doctree: nodes.document) -> None:
         xref["reftarget"] for xref in doctree.findall(addnodes.pending_xref) if xref["reftype"] == "term"
     }
     for text in list(doctree.findall(nodes.Text)):
-        in_prose = isinstance(text.parent, nodes.paragraph | nodes.emphasis)
+        parent = text.parent.parent if type(text.parent) is nodes.emphasis else text.parent
+        in_prose = isinstance(parent, nodes.paragraph)
         if not in_prose or any(blocks.enclosing(text, css) for css in ("lesson-header", "sd-card", "fold")):
             continue
         pieces: list[nodes.Node] = []
