@@ -76,7 +76,7 @@ $(VENV)/.peers: $(VENV)/.installed
 	  "$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --no-binary llama-cpp-python --group bench
 	touch $@
 
-BENCH ?= kernels files models quality export distributed
+BENCH ?= kernels files models training remote quality export distributed
 bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
 	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
 	"$(BIN)/python" -m benchmarks.results  # the README's table

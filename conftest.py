@@ -9,5 +9,5 @@ import torchstow
 @pytest.fixture(autouse=True)
 def _docstring_examples(request: pytest.FixtureRequest) -> None:
     if isinstance(request.node, pytest.DoctestItem):
-        request.getfixturevalue("doctest_namespace").update(torch=torch, stow=torchstow)
+        request.getfixturevalue("doctest_namespace").update(torch=torch, nn=torch.nn, stow=torchstow)
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))

@@ -1,6 +1,6 @@
 """Loading, saving and merging a sharded model, beside the stock recipes.
 
-python -m benchmarks.distributed [--gib 1] [--rounds 3]
+python -m benchmarks.distributed [--gib 1] [--rounds 5]
 """
 
 import argparse
@@ -26,6 +26,7 @@ from torch.distributed.fsdp import fully_shard
 import torchstow as stow
 from benchmarks import results
 from torchstow import lab
+from torchstow.storage import atomic
 
 MIB = 1 << 20
 ROWS, COLUMNS = 2048, 4096
@@ -50,6 +51,24 @@ def _stock_folder(model: nn.Module, path: Path) -> None:
     dcp.load(model.to_empty(device="cpu").state_dict(), checkpoint_id=path)
 
 
+def _stock_save(model: nn.Module, path: Path) -> None:
+    """As durable as ours: the old checkpoint goes only when the new one is whole."""
+    new, old = path.with_name("new"), path.with_name("old")
+    dcp.save(model.state_dict(), checkpoint_id=new)
+    if dist.get_rank() == 0:
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+        atomic.sync(path.parent)
+        shutil.rmtree(old, ignore_errors=True)
+    dist.barrier()
+
+
+def _stock_merge(source: Path, target: Path) -> None:
+    dcp_to_torch_save(source, target)
+    atomic.sync(target)
+
+
 def _on_a_rank(folder: Path, count: int, rounds: int) -> Readings:
     mesh = init_device_mesh("cpu", (RANKS,))
     readings: Readings = {}
@@ -65,12 +84,19 @@ def _on_a_rank(folder: Path, count: int, rounds: int) -> Readings:
         readings.setdefault(name, []).append(lab.measure(work, *args))
 
     file, ours, stock = folder / "model.pt", folder / "ours", folder / "stock"
-    model = stow.load_model(sharded(), file)
+    model, pending = stow.load_model(sharded(), file), list[Any]()
+    stow.save_async(model, ours).result()  # so that each timed save replaces a checkpoint
+    _stock_save(model, stock)
     for _ in range(rounds):
         record("save: stow.save", stow.save, model, ours)
-        record("save: dcp.save", partial(dcp.save, checkpoint_id=stock), model.state_dict())
-        if dist.get_rank() == 0:
-            shutil.rmtree(stock)
+        record("save: dcp.save", _stock_save, model, stock)
+        record("stall: stow.save_async", lambda: pending.append(stow.save_async(model, ours)))
+        pending.pop().result()
+        record(
+            "stall: dcp.async_save",
+            lambda: pending.append(dcp.async_save(model.state_dict(), checkpoint_id=stock)),
+        )
+        pending.pop().result()
     loaders: dict[str, tuple[Callable[..., Any], Path]] = {
         "file: stow.load_model": (stow.load_model, file),
         "file: torch.load(mmap=True) on each rank": (partial(_stock_file, broadcast=False), file),
@@ -101,7 +127,7 @@ def _merges(folder: Path, rounds: int) -> Readings:
     source, target = folder / "ours", folder / "merged.pt"
     mergers: dict[str, Callable[..., Any]] = {
         "merge: stow.convert": stow.convert,
-        "merge: dcp_to_torch_save": dcp_to_torch_save,
+        "merge: dcp_to_torch_save": _stock_merge,
     }
     readings: Readings = {}
     for _ in range(rounds):
@@ -117,7 +143,7 @@ def _merges(folder: Path, rounds: int) -> Readings:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gib", type=float, default=1, help="the model's size")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     count = max(1, round(options.gib * 1024 * MIB / TENSOR))
     size = count * TENSOR

@@ -101,6 +101,15 @@ HEADLINES = [
         in_readme=True,
     ),
     _down(
+        "Stall of a background save",
+        "stall",
+        "Stall (ms)",
+        "stow.save_async",
+        "dcp.async_save",
+        "ms",
+        in_readme=True,
+    ),
+    _down(
         "KL of SmolLM2-360M, no data", "quality-360M", "KL", "Torchstow, no data", "torchao, zero points", ""
     ),
     _across("Opening a zip", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"),

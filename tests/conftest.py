@@ -5,6 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from buckets import s3, server, url  # noqa: F401  (fixtures)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -35,6 +35,7 @@ from rank_tools import (
 )
 from torchstow._private import dtensors as private
 from torchstow.errors import KeyMatchError, TorchstowWarning, UnsupportedError
+from torchstow.formats.sink import Sink
 from torchstow.lab.model import tokens
 
 
@@ -273,14 +274,15 @@ def private_apis_hold(folder):
 
 def die_in_mid_save(folder, victim, last_words):
     """Save over a checkpoint. One rank is killed after the first of its tensors is written."""
-    save, calls = torch.save, []
+    write, calls = Sink.write_block, []
 
-    def dying(*args, **options):
+    def dying(sink, block):
         if calls:
             last_words.write_text(f"rank {dist.get_rank()}")
             os.kill(os.getpid(), signal.SIGKILL)
-        calls.append(save(*args, **options))
+        calls.append(write(sink, block))
+        return calls[0]
 
     if dist.get_rank() == victim:
-        torch.save = dying
+        Sink.write_block = dying
     stow.save({name: spread(torch.ones(1 << 16), Shard(0)) for name in "abc"}, folder)

@@ -193,7 +193,7 @@ def assert_same(got, want, where=()):
             assert vars(got) == vars(want), where
     elif isinstance(want, Namespace):
         assert_same(vars(got), vars(want), where)
-    elif isinstance(want, list | tuple):
+    elif isinstance(want, list | tuple | deque):
         assert len(got) == len(want), where
         for i, (a, b) in enumerate(zip(got, want, strict=True)):
             assert_same(a, b, (*where, i))

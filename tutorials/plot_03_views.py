@@ -10,7 +10,7 @@ both the values and the sharing.
 
 .. lesson::
    :track: start
-   :order: 2
+   :order: 4
    :seconds: 3
    :read-first: plot_00_first_model
 

@@ -5,15 +5,15 @@ Models larger than one machine
 Load, save and resume a sharded model so that no process ever holds all of it.
 
 **tl;dr** Build on the meta device, shard, and only then load. :func:`torchstow.load_model` has each rank
-read its own slices from any checkpoint. :func:`torchstow.save` on every rank writes a standard
+read its own slices from any checkpoint. :class:`torchstow.Run` on every rank writes a standard
 ``torch.distributed.checkpoint`` folder, and replaces the old one only when all have finished. Any number
 of ranks can resume from it, and one process can merge it.
 
 .. lesson::
    :track: machines
-   :order: 1
+   :order: 2
    :seconds: 30
-   :read-first: plot_02_meta plot_10_crashes
+   :read-first: plot_02_meta plot_20_background
 
    - how to load and save a model that no process holds whole
    - how to resume on another number of ranks, and merge for release
@@ -115,7 +115,8 @@ def compare_loading():
 # Plain PyTorch saves with ``dcp.save``: each rank writes its slices to a file of its own, and rank 0 adds
 # ``.metadata``, which says where every slice lies. It writes straight into the folder. If a rank fails half
 # way, the files of the previous checkpoint have already been overwritten. :func:`torchstow.save` runs the
-# same engine in a hidden folder, and swaps that in when every rank has finished.
+# same engine in a hidden folder, and swaps that in when every rank has finished. So does a
+# :class:`torchstow.Run`, in the background. The calls are those of one process, made on every rank.
 #
 # To see the difference, we save twice with each, and let rank 1's disk fill up the second time.
 
@@ -146,9 +147,15 @@ def first_job():
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     train(model, optimizer, range(2))
 
+    run = stow.Run(folder / "checkpoints")
+
+    def save_in_run():
+        run.save(2, {"model": model, "optimizer": optimizer})
+        run.wait()
+
     saves = {
         "dcp.save": lambda: dcp.save(model.state_dict(), checkpoint_id=folder / "stock"),
-        "stow.save": lambda: stow.save({"model": model, "optimizer": optimizer, "step": 2}, folder / "run"),
+        "run.save": save_in_run,
     }
     for save in saves.values():
         save()
@@ -164,16 +171,18 @@ def first_job():
         except BaseException as error:  # what dcp.save raises is not an Exception
             errors[name] = type(error).__name__
     resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    run.close()
     return {"peaks": peaks, "saved": saved, "errors": errors}
 
 
 ranks = lab.on_ranks(2, first_job)
-print(*sorted(file.name for file in (folder / "run").iterdir()))
+checkpoint = stow.Run(folder / "checkpoints", read_only=True).path(2)
+print(*sorted(file.name for file in checkpoint.iterdir()))
 
 
 # %% checks
 
-assert all(set(rank["errors"]) == {"dcp.save", "stow.save"} for rank in ranks), (
+assert all(set(rank["errors"]) == {"dcp.save", "run.save"} for rank in ranks), (
     "both saves should fail on both ranks"
 )
 
@@ -234,26 +243,28 @@ try:
 except stow.CheckpointError as error:
     stock = None
     print("dcp.save: ", str(error).replace(f"{folder}/", ""))
-print("stow.save:", stow.verify(folder / "run").status)
+print("run.save: ", stow.verify(checkpoint).status)
 
 
 # %% checks
 
 assert stock is None, "the failed dcp.save should have destroyed its checkpoint"
-assert stow.verify(folder / "run"), "the failed stow.save should have kept its checkpoint"
+assert stow.verify(checkpoint), "the failed run.save should have kept its checkpoint"
 
 # %%
 # Resume on three ranks
 # ---------------------
 # The folder records where each slice lies in its tensor, not who owned it. The middle rank of three reads the
-# end of the first saved slice and the start of the second. :func:`torchstow.load_optimizer` does the same for
-# the optimizer's state, and ``key=`` fetches a small value without touching the rest.
+# end of the first saved slice and the start of the second. ``restore`` does that for the model and
+# the optimizer alike. Random states and data loaders are different: each rank saves its own, and gets it back
+# if there are as many ranks as before. With another number they are left out, with a warning.
 
 
 def second_job():
-    model = stow.load_model(lambda: shard(build()), folder / "run")
-    optimizer = stow.load_optimizer(torch.optim.AdamW(model.parameters()), folder / "run")
-    step = stow.load(folder / "run", key="step")
+    model = read_slices()
+    optimizer = torch.optim.AdamW(model.parameters())
+    with stow.Run(folder / "checkpoints") as run:
+        step = run.restore({"model": model, "optimizer": optimizer})
     return {
         "resumed": sample(model, optimizer),
         "rows": len(model.blocks[0].up.weight.to_local()),
@@ -281,11 +292,11 @@ assert all(rank["settings"] == (2, 1e-4) for rank in resumed), (
 # writes it. :func:`torchstow.convert` holds one tensor at a time. It can also keep only the weights
 # (``key="model"``), cast or quantize them, and write shards for the Hugging Face Hub.
 
-stock_merge = lab.measure(dcp_to_torch_save, folder / "run", folder / "stock.pt")
-our_merge = lab.measure(stow.convert, folder / "run", folder / "merged.pt")
+stock_merge = lab.measure(dcp_to_torch_save, checkpoint, folder / "stock.pt")
+our_merge = lab.measure(stow.convert, checkpoint, folder / "merged.pt")
 print(f"dcp_to_torch_save: {lab.human(stock_merge.peak)}; stow.convert: {lab.human(our_merge.peak)}")
 
-stow.convert(folder / "run", folder / "release", key="model", max_shard_size="40MB")
+stow.convert(checkpoint, folder / "release", key="model", max_shard_size="40MB")
 print(*sorted(file.name for file in (folder / "release").iterdir()), sep="\n")
 released = stow.load_model(build, folder / "release")
 
@@ -311,8 +322,8 @@ assert torch.equal(released.blocks[0].up.weight, ranks[0]["saved"][0]), (
 #    torchrun --nnodes=8 --nproc-per-node=8 \
 #        --rdzv-backend=c10d --rdzv-endpoint=host0:29400 --rdzv-id=my-run train.py
 #
-# The folder must be on a file system that all hosts share. If a rank can't see it, the save is refused on all
-# of them before any tensor is written.
+# The folder must be a URL, or on a file system that all hosts share. If a rank can't see it, the save is
+# refused on all of them.
 #
 # .. unverified:: The same script runs on several hosts, and with NCCL on GPUs.
 #    :needs: several hosts
@@ -351,7 +362,7 @@ assert 16 * parameters / 8 > 80e9 > 16 * parameters / 16, (
 # %%
 # Exercise
 # --------
-# What share of the tensors' bytes in ``folder / "run"`` is the optimizer's? Work it out, or ask
+# What share of the tensors' bytes in ``checkpoint`` is the optimizer's? Work it out, or ask
 # :func:`torchstow.inspect`.
 
 # %% checker
@@ -359,7 +370,7 @@ assert 16 * parameters / 8 > 80e9 > 16 * parameters / 16, (
 
 @lab.checker
 def check(share):
-    report = stow.inspect(folder / "run")
+    report = stow.inspect(checkpoint)
     moments = sum(tensor.nbytes for tensor in report.tensors if "exp_avg" in tensor.name)
     assert abs(share - moments / report.memory_bytes) < 0.01, (
         "AdamW keeps two numbers for each weight. Gradients aren't saved."

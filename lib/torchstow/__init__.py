@@ -36,6 +36,7 @@ from torchstow.models import (
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.ops import kernel_path
 from torchstow.quant.tensor import IntxTensor
+from torchstow.training import RandomState, Run, restore, save_async
 from torchstow.views.compacting import compact
 
 __version__ = "0.1.0"
@@ -55,7 +56,9 @@ __all__ = [
     "PrecisionError",
     "PrecisionWarning",
     "QuantizationReport",
+    "RandomState",
     "Report",
+    "Run",
     "TensorInfo",
     "TorchstowWarning",
     "UnsupportedError",
@@ -71,7 +74,9 @@ __all__ = [
     "load_model",
     "load_optimizer",
     "quantize_",
+    "restore",
     "save",
+    "save_async",
     "to_dtype",
     "verify",
 ]

@@ -78,6 +78,13 @@ def offloaded(model: nn.Module) -> set[int]:
     return {id(each.sharded_param) for group in groups for each in group.fsdp_params if each.offload_to_cpu}
 
 
+def storage_info(file: str, offset: int, length: int) -> Any:
+    """How ``.metadata`` says where a chunk lies."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)
+
+
 def stored_at(result: Any) -> tuple[str, int, int]:
     """The file, offset and length of what ``FileSystemWriter`` reports having written."""
     info = result.storage_data

@@ -6,19 +6,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchstow.errors import UnsupportedError, damaged, warn
+from torchstow._private.loaders import is_resumable
+from torchstow.checkpoint import generators
 from torchstow.formats.parsing import collector_paused
 from torchstow.index.live import Describer
 from torchstow.index.nodes import Foreign, is_tensor
 from torchstow.quant import stored
 from torchstow.quant.tensor import IntxTensor
-from torchstow.views.trees import map_tree
+from torchstow.views.trees import map_tree, walk
 
-#: The key that marks a saved ``torch.Generator``. Its value is the format's version.
-GENERATOR = "torchstow.generator"
-_GENERATOR_VERSION = 1
 #: What ``torch.save`` calls a quantized weight of ours, and a generator.
 PICKLED_AS = ("torchstow.quant.stored.decode", "torch._C.Generator")
+#: The key, in a data loader's state, of what that state leaves out. The loader itself ignores it.
+LOADER = "torchstow.loader"
 _ASSIGN_FLAG = "assign_to_params_buffers"
 
 
@@ -36,8 +36,11 @@ def encode(node: Any) -> Any:
     """The plain values that an object is saved as; or the object, if it needs no such step."""
     if isinstance(node, IntxTensor):
         return stored.encode(node) | ({"parameter": True} if isinstance(node, nn.Parameter) else {})
-    if isinstance(node, torch.Generator):
-        return {GENERATOR: _GENERATOR_VERSION, "device": str(node.device), "state": node.get_state()}
+    if generators.is_generator(node):
+        return generators.encode(node)
+    if is_resumable(node):
+        shuffling = node.generator and generators.get_state(node.generator)
+        return node.state_dict() | {LOADER: {"workers": node.num_workers, "generator": shuffling}}
     return node.state_dict() if not isinstance(node, torch.Tensor) and is_stateful(node) else node
 
 
@@ -48,6 +51,14 @@ def _without_assign_flag(node: Any) -> Any:
         if isinstance(entry, dict):
             entry.pop(_ASSIGN_FLAG, None)  # a copy: this runs on the way up
     return node
+
+
+def start_loaders(tree: Any) -> None:
+    """A loader that is asked for its state begins its epoch, and draws random seeds. Let it do that before
+    any generator's state is taken, wherever in the tree each of them is."""
+    for _, leaf in walk(tree):
+        if is_resumable(leaf):
+            leaf.state_dict()
 
 
 def encode_tree(tree: Any) -> Any:
@@ -74,33 +85,12 @@ def adopt(node: Any) -> Any:
     if stored.is_encoded(node.args[0]):
         return node.args[0]
     if type(node.state) is tuple and node.state and is_tensor(node.state[-1]):
-        return {GENERATOR: _GENERATOR_VERSION, "device": str(node.args[0]), "state": node.state[-1]}
+        return {generators.MARK: generators.VERSION, "device": str(node.args[0]), "state": node.state[-1]}
     return node
 
 
 def decode(node: Any) -> Any:
     """Undo :func:`encode`, for a container whose tensors have been read. A state dict stays one."""
-    if type(node) is dict and GENERATOR in node:
-        return _generator(node)
+    if generators.is_encoded(node):
+        return generators.decode(node)
     return stored.decoded(_without_assign_flag(node))
-
-
-def _generator(node: dict[str, Any]) -> Any:
-    version, state = node[GENERATOR], node.get("state")
-    if type(version) is not int or not isinstance(state, torch.Tensor):
-        raise damaged("a random generator is malformed")
-    if version > _GENERATOR_VERSION:
-        raise UnsupportedError(
-            f"A generator is stored in {GENERATOR} format version {version}, and this Torchstow reads "
-            f"versions up to {_GENERATOR_VERSION}. Upgrade Torchstow."
-        )
-    if state.is_meta:
-        return node
-    try:
-        return torch.Generator(str(node.get("device"))).set_state(state.cpu().clone())
-    except (RuntimeError, TypeError):
-        warn(
-            f"A random generator for the device {node.get('device')!r} can't be made here, so a dict with "
-            "its state stands in its place. Load it on a machine that has that device."
-        )
-        return node

@@ -25,6 +25,7 @@ from torchstow.quant.selection import Choice
 from torchstow.quant.tensor import IntxTensor
 from torchstow.storage import heap
 from torchstow.storage.locations import written_over
+from torchstow.storage.read_ahead import read_ahead
 from torchstow.text import listing
 from torchstow.transforms import torchao
 from torchstow.transforms.quantizing import quantize_stored
@@ -107,8 +108,12 @@ class Reader:
 
     def expect(self, tree: Any) -> None:
         """Say that all of a tree is about to be read, in order, so that it can be fetched ahead."""
+        on_disk = {}
         for source, blocks in blocks_by_source(blocks_of(tree)).items():
-            source.expect(block.extent() for block in blocks)
+            source.expect(ranges := [block.extent() for block in blocks])
+            if isinstance(source.location, Path) and source.location.is_file():  # and not a pipe
+                on_disk[source.location] = ranges
+        read_ahead(on_disk)
 
     @property
     def remote(self) -> bool:

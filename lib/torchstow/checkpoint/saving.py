@@ -2,19 +2,27 @@
 
 import io
 import os
-from typing import IO, Any
+from collections.abc import Callable
+from typing import IO, TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from torchstow._private.dtensors import dtensor_class, is_dtensor, is_sharded
-from torchstow.checkpoint.encoding import describe, encode_tree
+from torchstow.checkpoint.encoding import describe, encode, encode_tree, start_loaders
 from torchstow.checkpoint.losses import refuse_missing_values, warn_of_classes
+from torchstow.distributed.collectives import rank_and_count
+from torchstow.distributed.own_state import Own
 from torchstow.formats.destinations import Destination, destination
 from torchstow.formats.writing import Write
 from torchstow.progress import Meter, metering
 from torchstow.storage.locations import PathLike
-from torchstow.views.trees import walk
+from torchstow.views.trees import map_tree, walk
+
+if TYPE_CHECKING:
+    from torchstow.distributed.joint_save import JointSave
 
 
 def _is_spread(node: Any) -> bool:
@@ -28,12 +36,65 @@ def has_dtensors(tree: Any) -> bool:
     return dtensor_class() is not None and any(_is_spread(leaf) for _, leaf in walk(tree))
 
 
-def target_of(path: PathLike | IO[bytes], max_shard_size: int | str | None) -> Destination | IO[bytes]:
+def _target_of(path: PathLike | IO[bytes], max_shard_size: int | str | None) -> Destination | IO[bytes]:
     if isinstance(path, io.TextIOBase):
         raise TypeError("A checkpoint is bytes. Open the file with 'wb'.")
     if hasattr(path, "write"):
         return path  # type: ignore[return-value]
     return destination(path, sharded=max_shard_size is not None)  # type: ignore[arg-type]
+
+
+def _is_replica(node: Any, count: int) -> bool:
+    """Whether DDP keeps a module equal to the first rank's, on all ``count`` ranks."""
+    is_ddp = isinstance(node, DistributedDataParallel)
+    return is_ddp and node.process_group.size() == count and not is_sharded(node)
+
+
+def _for_ranks(tree: Any) -> Any:
+    """As ``encode_tree``, with a mark around each state that may be this rank's own."""
+
+    def visit(node: Any) -> Any:
+        if rank and _is_replica(node, count):
+            return {}
+        if (encoded := encode(node)) is node:
+            return node
+        if isinstance(node, nn.Module | Optimizer | Tensor):
+            return encode_tree(encoded)
+        if has_dtensors(encoded):
+            return _for_ranks(encoded)
+        return Own(encode_tree(encoded), always=isinstance(node, DataLoader))
+
+    rank, count = rank_and_count()
+    start_loaders(tree)
+    return encode_tree(map_tree(tree, visit))
+
+
+def prepare(
+    obj: Any,
+    path: PathLike | IO[bytes],
+    max_shard_size: int | str | None,
+    group: Callable[[], Any] = lambda: None,
+    *,
+    jointly: bool = False,
+) -> "Write | JointSave":
+    """Check a save and plan it. With DTensors, or with ``jointly``, the ranks of ``group`` share it."""
+    if isinstance(obj, str | os.PathLike) and not (
+        isinstance(path, str | os.PathLike) or hasattr(path, "write")
+    ):
+        raise TypeError("The object comes first and the path second: save(obj, path).")
+    tree, jointly = obj, jointly or has_dtensors(obj)
+    if not jointly:
+        start_loaders(obj)
+    if not jointly and dtensor_class() is not None:  # an object of the user's own may hold some in its state
+        jointly = has_dtensors(tree := encode_tree(obj))
+    if jointly:
+        from torchstow.distributed.joint_save import JointSave
+
+        return JointSave(lambda: _for_ranks(obj), path, max_shard_size, group())
+    tree, target = describe(tree), _target_of(path, max_shard_size)
+    write = Write(tree, target, max_shard_size)
+    refuse_missing_values(tree, target)
+    return write
 
 
 def save(
@@ -50,7 +111,8 @@ def save(
 
     If ``obj`` has DTensors, call this on every rank. ``path`` is then a folder that all ranks can see,
     and gets a standard ``torch.distributed.checkpoint`` with ties stored once. It is replaced when every
-    rank has finished, and an error on one rank is raised on all.
+    rank has finished, and an error on one rank is raised on all. Each rank's own random state and data loader
+    are kept, for :func:`restore`.
 
     Args:
         obj: Any tree of tensors, generators and plain values. Whatever has ``state_dict`` and
@@ -76,21 +138,12 @@ def save(
     >>> list(stow.load("run.safetensors")["model"])
     ['weight', 'bias']
     """
-    if isinstance(obj, str | os.PathLike) and not (
-        isinstance(path, str | os.PathLike) or hasattr(path, "write")
-    ):
-        raise TypeError("The object comes first and the path second: save(obj, path).")
-    spread = has_dtensors(obj)
-    if not spread and dtensor_class() is not None:  # an object of the user's own may hold some in its state
-        spread = has_dtensors(obj := encode_tree(obj))
-    if spread:
-        from torchstow.distributed import joint_save
-
-        warn_of_classes(joint_save.save(lambda: encode_tree(obj), path, max_shard_size))
+    job = prepare(obj, path, max_shard_size)
+    if not isinstance(job, Write):
+        job.finish()
+        job.warn()
+        warn_of_classes(job.lost)
         return
-    tree, target = describe(obj), target_of(path, max_shard_size)
-    write = Write(tree, target, max_shard_size)
-    refuse_missing_values(tree, target)
-    warn_of_classes(write.lost)
+    warn_of_classes(job.lost)
     with metering(progress, "saving") as meter:
-        write.run(meter(write.nbytes))
+        job.run(meter(job.nbytes))

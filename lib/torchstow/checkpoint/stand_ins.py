@@ -1,5 +1,6 @@
 """A checkpoint's tree with a meta tensor for each tensor, so that it can be matched before it is read."""
 
+import copy
 from typing import Any
 
 import torch
@@ -46,6 +47,12 @@ class StandIns:
                 stand_in = torch.empty(node.shape, dtype=node.dtype, device="meta")
             self._by_identity[identity], self._nodes[id(stand_in)] = stand_in, node
         return self._by_identity[identity]
+
+    def narrowed(self, subtree: Any) -> "StandIns":
+        """The same, with a part of ``tree`` for its tree."""
+        part = copy.copy(self)
+        part.tree = subtree
+        return part
 
     def node(self, stand_in: Any) -> Any:
         """What a stand-in stands for; None for anything else."""

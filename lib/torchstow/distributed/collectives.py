@@ -24,6 +24,12 @@ def box_of(name: str, tensor: Any) -> Box:
     return Box(*box)
 
 
+def rank_and_count() -> tuple[int, int]:
+    """This process's rank, and how many there are. A process on its own is rank 0 of 1."""
+    joined = dist.is_available() and dist.is_initialized()
+    return (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+
+
 def portable(error: BaseException) -> BaseException:
     """The error, or if that can't be sent to another rank, one that says the same."""
     try:

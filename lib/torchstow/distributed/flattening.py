@@ -2,14 +2,15 @@
 
 import copy
 import tempfile
-import zlib
 from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
-from torchstow._private.dtensors import is_dtensor, local
+from torchstow._private.dtensors import is_dtensor, local, spread_like
 from torchstow.distributed.collectives import box_of
 from torchstow.errors import UnsupportedError
 from torchstow.formats.pickle.pickler import cannot_hold
@@ -18,6 +19,7 @@ from torchstow.formats.sink import Sink
 from torchstow.index.blocks import as_buffer
 from torchstow.index.live import Describer
 from torchstow.index.nodes import class_name
+from torchstow.index.regions import Box
 from torchstow.text import listing
 from torchstow.views.tensors import is_dense
 from torchstow.views.trees import ATOMS, MAX_DEPTH, KeyPath, dotted, too_deep, walk
@@ -31,16 +33,16 @@ class Entry(NamedTuple):
     kind: tuple[Any, ...]  # dtype and shape; empty for a value that is no tensor
     sharded: bool
     tied_to: str  # the first key that has this very tensor
-    digest: tuple[Any, int] | None  # which part, and a checksum, if another rank may offer that part too
+    digest: tuple[Any, int] | None = None  # which part, and a checksum, if another rank may offer it too
 
 
 @dataclass
 class Summary:
     """A rank's tree without its data."""
 
-    outline: Any = None
-    paths: dict[str, KeyPath] = field(default_factory=dict)
-    entries: dict[str, Entry] = field(default_factory=dict)
+    outline: Any
+    paths: dict[str, KeyPath]
+    entries: dict[str, Entry]
 
 
 def holds_dtensor(tree: Any) -> bool:
@@ -72,7 +74,7 @@ def _archive(path: KeyPath, value: Any, lost: set[str]) -> bytes:
 
 def _checksum(tensor: torch.Tensor) -> int:
     flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return zlib.crc32(as_buffer(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)))
+    return crc32(as_buffer(flat.as_strided((flat.numel(),), (1,)).view(torch.uint8)))
 
 
 class Flattened:
@@ -80,11 +82,37 @@ class Flattened:
 
     def __init__(self, tree: Any, world_size: int) -> None:
         self.leaves: dict[str, torch.Tensor | bytes] = {}
-        self.summary = Summary()
+        self._paths: dict[str, KeyPath] = {}
+        self._entries: dict[str, Entry] = {}  # without their digests
+        self._boxes: dict[str, Box] = {}  # of the shards that a rank outside their mesh may offer too
         self.lost: set[str] = set()  # the classes that a load won't give back
         self._world_size = world_size
         self._first: dict[Any, str] = {}
-        self.summary.outline = self._outline(tree, ())
+        self._tree = self._outline(tree, ())
+
+    def freeze(self, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Put copies in the place of the tensors, so that training can go on."""
+        for key, leaf in self.leaves.items():
+            if (first := self._entries[key].tied_to) != key:
+                self.leaves[key] = self.leaves[first]
+            elif isinstance(leaf, torch.Tensor):
+                copied = copy_of(local(leaf))
+                self.leaves[key] = spread_like(leaf, copied) if is_dtensor(leaf) else copied
+
+    def summary(self) -> Summary:
+        """It reads every tensor that is not sharded, to tell whether the ranks agree on it."""
+        entries = {key: entry._replace(digest=self._digest(key)) for key, entry in self._entries.items()}
+        return Summary(self._tree, self._paths, entries)
+
+    def _digest(self, key: str) -> tuple[Any, int] | None:
+        leaf = self.leaves[key]
+        if isinstance(leaf, bytes):
+            return None, crc32(leaf)
+        if not is_dtensor(leaf):
+            return None, _checksum(leaf)
+        if key not in self._boxes:
+            return None
+        return self._boxes[key], _checksum(local(leaf).flatten()[:: local(leaf).numel() // _SAMPLE + 1])
 
     def _outline(self, node: Any, path: KeyPath) -> Any:
         if len(path) > MAX_DEPTH:
@@ -109,12 +137,11 @@ class Flattened:
         key = dotted(path)
         if key in self.leaves:
             raise cannot_hold(path, "the name of two values, once keys are joined by dots", "Rename one.")
-        self.summary.paths[key] = path
+        self._paths[key] = path
         if is_dtensor(node) or (isinstance(node, torch.Tensor) and is_dense(node)):
-            self.leaves[key], self.summary.entries[key] = node.detach(), self._entry(key, node)
+            self.leaves[key], self._entries[key] = node.detach(), self._entry(key, node)
         else:
-            data = self.leaves[key] = _archive(path, node, self.lost)
-            self.summary.entries[key] = Entry((), False, key, (None, zlib.crc32(data)))
+            self.leaves[key], self._entries[key] = _archive(path, node, self.lost), Entry((), False, key)
         return key
 
     def _entry(self, key: str, tensor: Any) -> Entry:
@@ -124,15 +151,12 @@ class Flattened:
             raise cannot_hold((key,), what, "Load or initialise it as a plain tensor first.")
         kind = tensor.dtype, tuple(tensor.shape)
         layout = held.untyped_storage(), held.storage_offset(), held.stride(), held.is_conj(), held.is_neg()
-        digest: Any = None
-        if not sharded:
-            spread, digest = None, (None, _checksum(held))
-        else:
-            spread = tensor.device_mesh, tuple(tensor.placements)
-            box = box_of(key, tensor)
+        spread = None
+        if sharded:
+            spread, box = (tensor.device_mesh, tuple(tensor.placements)), box_of(key, tensor)
             if tensor.device_mesh.size() < self._world_size and held.numel():
-                digest = box, _checksum(held.flatten()[:: held.numel() // _SAMPLE + 1])
-        return Entry(kind, sharded, self._first.setdefault((kind, layout, spread), key), digest)
+                self._boxes[key] = box
+        return Entry(kind, sharded, self._first.setdefault((kind, layout, spread), key))
 
 
 class Agreed(NamedTuple):

@@ -19,7 +19,7 @@ from torchstow.storage.locations import Location, PathLike, Url, exists_now, loc
 
 _HUB_CACHE = re.compile(r"/(models|datasets|spaces)--[^/]+/(blobs|snapshots)/")
 _MERGE = "Save to a folder, and merge that in one process with torchstow.convert."
-_RANKS_FILE = re.compile(r"(__\d+)?\.metadata(\.tmp)?|__\d+_\d+\.distcp")
+_RANKS_FILE = re.compile(r"(__\d+)?\.metadata(\.tmp)?|__\d+_\d+(_[0-9a-f]{8})?\.distcp")
 
 
 @dataclass(frozen=True)
@@ -133,23 +133,20 @@ def destination(
     return Destination(file, index, written, single is not None, named_folder, protected)
 
 
-def folder_for_ranks(path: PathLike, max_shard_size: int | str | None) -> Path:
+def folder_for_ranks(path: PathLike, max_shard_size: int | str | None) -> Location:
     """The folder that a save of DTensors replaces."""
     target = _located(path)
     if max_shard_size is not None:
         raise ValueError(f"With DTensors each rank writes one file, whatever max_shard_size is. {_MERGE}")
-    if isinstance(target, Url):
-        raise UnsupportedError(
-            f"The ranks replace their folder in one step, which {target.scheme}:// can't do. Save to a "
-            "disk that all ranks share, and then upload in one process: torchstow.convert(folder, url)."
-        )
     _refuse_cache(target)
-    folder = Path(os.path.realpath(target))
+    folder = resolved(target)
+    if isinstance(folder, Url):
+        atomic.check_target(folder)
     if not folder.is_dir():
         registry.format_for(str(target), folder.suffix)  # refuses another format's suffix
         if folder.suffix.lower() in (".safetensors", ".pt", ".pth", ".bin"):
             raise UnsupportedError(f"{target} names one file, but no rank holds a whole DTensor. {_MERGE}")
-    if os.path.ismount(folder) or Path.cwd().is_relative_to(folder):
+    if isinstance(folder, Path) and (os.path.ismount(folder) or Path.cwd().is_relative_to(folder)):
         raise UnsupportedError(
             f"{target} is the working directory, holds it, or is a mount point, so it can't be replaced as a "
             "whole. Save to a folder inside it."

@@ -273,7 +273,8 @@ def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
         sink.file.seek(8 + header.index(b'":"') + 3)
         sink.file.write(struct.pack(f">{len(sums)}I", *sums).hex().encode())
 
-    return Prepared(total, write, [name for name in tensors if name in entries], lost)
+    blocks = [node.block for node in entries.values()]
+    return Prepared(blocks, write, [name for name in tensors if name in entries], lost)
 
 
 def _unshared_signs(tensors: dict[str, Stored]) -> dict[str, Stored]:

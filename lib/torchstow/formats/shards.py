@@ -212,6 +212,7 @@ class ShardPlan:
         self._outline, self._tensors, lost = outline.split(tree)
         self._shards = divide(pack(self._tensors), most)
         self.files = [prepare(shard) for shard in self._shards]
+        self.blocks = [block for file in self.files for block in file.blocks]
         self.nbytes = sum(file.nbytes for file in self.files)
         self.lost = lost.union(*(file.lost for file in self.files))
         if not self._tensors and most is None:

@@ -1,9 +1,10 @@
 """Writing blocks to a file, with their checksums."""
 
 import os
-import zlib
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
+
+from zlib_ng.zlib_ng import crc32
 
 from torchstow.index.blocks import Block
 from torchstow.progress import Progress, silent
@@ -25,7 +26,7 @@ class Sink:
             chunk = memoryview(data)
             for at in range(0, len(chunk), _PIECE):
                 piece = chunk[at : at + _PIECE]
-                crc = zlib.crc32(piece, crc)
+                crc = crc32(piece, crc)
                 self.file.write(piece)
                 self._wrote(len(piece))
         self.checksums.append(crc)
@@ -44,7 +45,11 @@ class Sink:
 class Prepared(NamedTuple):
     """A file that is known to be writable, and that nothing has been read or written for yet."""
 
-    nbytes: int  # of tensor data
+    blocks: list[Block]  # the tensor data
     write: Callable[[Sink], None]
     listed: list[str]  # of a flat dict, the keys that other programs will find
     lost: set[str]  # the classes that a load will not give back
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks)

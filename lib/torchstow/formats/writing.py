@@ -47,7 +47,7 @@ class Write:
                 plan if plan and (indexed or len(plan.files) > 1) else prepare(tree, metadata)
             )
         self._to = to
-        self.nbytes = self._job.nbytes  # of tensor data
+        self.blocks, self.nbytes = self._job.blocks, self._job.nbytes  # the tensor data
         self.lost = self._job.lost  # the classes that a load will not give back
 
     def run(

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 
 import torch
+from zlib_ng.zlib_ng import crc32
 
 from torchstow.errors import REFETCH, DamagedFileError
 from torchstow.progress import Progress, silent
@@ -51,6 +52,10 @@ class Block:
     def stored_in(self) -> Sequence["FileBlock"]:
         """The stretches of files that the bytes come from."""
         return ()
+
+    def freeze(self, buffer: torch.UntypedStorage) -> None:
+        """Copy the bytes into ``buffer``, and give those from now on, whatever happens to the original."""
+        raise NotImplementedError
 
 
 class FileBlock(Block):
@@ -102,12 +107,20 @@ class FileBlock(Block):
             self.check()
             self.source.read_into(buffer, self.offset + start)
         else:
-            self.source.read_into(buffer, self.offset)
-            if self.crc is not None and not self.checked:
-                self._compare(zlib.crc32(buffer))
+            self.read_all(buffer)
         if self.swap > 1:
             data[: len(data) // self.swap * self.swap].numpy().view(f"u{self.swap}").byteswap(inplace=True)
         return data
+
+    def read_all(self, buffer: memoryview) -> None:
+        """Fill ``buffer`` with the block, which is not compressed, and compare it with its checksum."""
+        crc, wanted = 0, self.crc is not None and not self.checked
+        for at in range(0, self.nbytes, CHUNK):  # a piece is summed while it is in the CPU's cache
+            piece = buffer[at : at + CHUNK]
+            self.source.read_into(piece, self.offset + at)
+            crc = crc32(piece, crc) if wanted else 0
+        if wanted:
+            self._compare(crc)
 
     def pieces(self) -> Iterable[bytes | memoryview]:
         return self.chunks() if self.swap == 1 else super().pieces()  # copied through, however large
@@ -125,13 +138,13 @@ class FileBlock(Block):
             self.check()
         elif not self.checked and self.crc is not None:
             start = self.source.start + self.offset
-            self._compare(zlib.crc32(mapping[start : start + self.nbytes]))
+            self._compare(crc32(mapping[start : start + self.nbytes]))
 
     def chunks(self) -> Iterator[bytes]:
         """All the bytes in order. The checksum is compared after the last."""
         crc = count = 0
         for chunk in self._raw(self.nbytes) if self.deflated is None else self._inflate(self.deflated):
-            crc, count = zlib.crc32(chunk, crc), count + len(chunk)
+            crc, count = crc32(chunk, crc), count + len(chunk)
             if count > self.nbytes:
                 break
             yield chunk
@@ -187,6 +200,9 @@ class MemoryBlock(Block):
         data = storage_bytes(self.storage)
         return (data if stop - start == self.nbytes else data[start:stop]).cpu()
 
+    def freeze(self, buffer: torch.UntypedStorage) -> None:
+        self.storage = buffer.copy_(self.storage)
+
 
 class ComputedBlock(Block):
     """The elements, in row-major order, of the tensor that ``compute`` returns. Nothing is cached."""
@@ -209,3 +225,7 @@ class ComputedBlock(Block):
         if not self.nbytes:
             return torch.empty(0, dtype=torch.uint8, device="cpu")
         return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)[start:stop]
+
+    def freeze(self, buffer: torch.UntypedStorage) -> None:
+        copy = storage_bytes(buffer).copy_(self.read(0, self.nbytes))
+        self.compute, self.inputs = (lambda: copy), ()

@@ -114,9 +114,7 @@ def read_box(node: Stored, box: Box, out: torch.Tensor) -> None:
         out.copy_(read_tensor(part))
         return
     if out.nbytes == block.nbytes and _verbatim(part, out):
-        buffer = _bytes_of(out)
-        for piece in block.chunks():  # checked on the way
-            buffer[: len(piece)], buffer = piece, buffer[len(piece) :]
+        block.read_all(_bytes_of(out))
         return
     if out.nbytes >= block.nbytes:
         block.check()

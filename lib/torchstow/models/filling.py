@@ -37,7 +37,7 @@ class Request:
     """What the caller asked for. The file is opened when it is first needed, and closed with ``files``."""
 
     files: ExitStack
-    path: File | Mapping[str, Any]
+    path: File | Mapping[str, Any] | StandIns  # the last is a part of a checkpoint that is open already
     key: Key | None
     cast: Cast
     quantize: Recipe | None = None
@@ -46,9 +46,12 @@ class Request:
     strict: bool = True
     verify: bool = False
     mmap: bool = True
+    alone: bool = False  # whether the caller tells the other ranks of an error itself
 
     @functools.cached_property
     def saved(self) -> StandIns:
+        if isinstance(self.path, StandIns):
+            return self.path
         reader = self.files.enter_context(open_checkpoint(self.path, state_dicts=True))
         reader.mmap, reader.checks_parts = self.mmap, self.verify
         reader.begin(everything=self.verify)
@@ -73,7 +76,7 @@ class Filling:
             )
         self.model, self._request = model, request
         self._devices = Devices(model, request.device, built)
-        self._groups = groups_of(self._devices.spread)
+        self._groups = [] if request.alone else groups_of(self._devices.spread)
         self._quantized_late: list[tuple[Held, Value]] = []
         # Memory that this very call allocated is worth nothing to the caller, and mapping frees it.
         keeps_memory = built is None or not (built_in_full or built.made_parameters)

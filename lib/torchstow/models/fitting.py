@@ -21,7 +21,8 @@ from torchstow.models.supply import Supply, Value, agreed
 from torchstow.transforms.casting import Cast, is_castable
 from torchstow.views import slots
 from torchstow.views.slots import Held
-from torchstow.views.tensors import has_storage, identity
+from torchstow.views.tensors import cloned, has_storage, identity
+from torchstow.views.trees import map_tree
 
 
 class HookError(KeyMatchError):
@@ -42,6 +43,12 @@ class Fitting:
         self._offered: dict[int, Value] = {}
         self._hooked = private.prefixes_with_load_hooks(model)
         self._skips_resized = False
+        self._extra_states = [
+            (module, map_tree(module.get_extra_state(), cloned))
+            for module in model.modules()
+            if type(module).set_extra_state is not nn.Module.set_extra_state
+            and type(module).get_extra_state is not nn.Module.get_extra_state
+        ]
 
     def load(self, matched: Matched, *, skip_resized: bool = False) -> None:
         """Fill the module's slots. The tensors that were there are not touched."""
@@ -81,7 +88,7 @@ class Fitting:
         wanted = {
             key: value for key, value in state.items() if key in self.expected or key.startswith(self._hooked)
         }
-        if saved.reader.checks_mapped and not any(map(is_dtensor, self.expected.values())):
+        if not any(map(is_dtensor, self.expected.values())):
             saved.expect([*(state[k] for keys in ties.values() for k in keys if k in state), wanted])
         for keys in ties.values():
             stand_ins = {matched.saved_names[key]: state[key] for key in keys if key in state}
@@ -180,9 +187,15 @@ class Fitting:
                 left[name] = tensor
         return {name: tensor for name, tensor in left.items() if tensor.is_meta}
 
-    def undo(self) -> None:
+    def withdraw(self) -> None:
+        """Put the old tensors back in their slots. :meth:`commit` still works afterwards."""
         for held in self.held.values():
             held.put(held.tensor)
+
+    def undo(self) -> None:
+        self.withdraw()
+        for module, state in self._extra_states:
+            module.set_extra_state(state)
 
     def commit(self) -> None:
         """Move the values into the module's original tensor objects, and cast the ones it kept."""

@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchstow._private.dtensors import is_dtensor, spread_like
@@ -17,6 +19,7 @@ from torchstow.errors import KeyMatchError
 from torchstow.formats.opening import File
 from torchstow.index.regions import Box
 from torchstow.text import listing
+from torchstow.views.tensors import is_dense
 from torchstow.views.trees import dotted, walk
 
 Opt = TypeVar("Opt", bound=Optimizer)
@@ -57,6 +60,8 @@ def load_optimizer(
         reader.mmap, reader.checks_mapped, reader.checks_parts = False, True, verify
         reader.begin(everything=verify)
         saved = StandIns(reader, reader.subtree(key))
+        if any(parameter.is_meta for parameter in parameters_of(optimizer)):
+            raise ValueError("The optimizer's parameters are on the meta device. Call load_model first.")
         state = read_state(optimizer, saved, _find(saved.tree))
         if verify:
             insist(reader, whole_file=False)
@@ -65,19 +70,17 @@ def load_optimizer(
     return optimizer
 
 
-def _parameters(optimizer: Optimizer) -> list[Any]:
+def parameters_of(optimizer: Optimizer) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _spread(optimizer: Optimizer) -> list[Any]:
-    return list(filter(is_dtensor, _parameters(optimizer)))
+    return list(filter(is_dtensor, parameters_of(optimizer)))
 
 
 def read_state(optimizer: Optimizer, saved: StandIns, tree: dict[str, Any]) -> dict[str, Any]:
     """What to give the optimizer's ``load_state_dict``, from the part of ``saved`` that is its state."""
-    parameters = _parameters(optimizer)
-    if any(parameter.is_meta for parameter in parameters):
-        raise ValueError("The optimizer's parameters are on the meta device. Call load_model first.")
+    parameters = parameters_of(optimizer)
     groups = _in_own_order(saved.read(tree["param_groups"]), optimizer)
     # A stock distributed save turns the numbers that stand for parameters into strings.
     states = {str(name): state for name, state in tree.get("state", {}).items()}
@@ -93,12 +96,12 @@ def read_state(optimizer: Optimizer, saved: StandIns, tree: dict[str, Any]) -> d
     return {"state": state, "param_groups": groups, **saved.read(others)}
 
 
-def _is_state(node: Any) -> bool:
+def is_optimizer_state(node: Any) -> bool:
     return isinstance(node, dict) and isinstance(node.get("param_groups"), list)
 
 
 def _find(tree: Any) -> dict[str, Any]:
-    found = {dotted(path): node for path, node in walk(tree, _is_state) if _is_state(node)}
+    found = {dotted(path): node for path, node in walk(tree, is_optimizer_state) if is_optimizer_state(node)}
     if len(found) > 1:
         raise KeyMatchError(f"The checkpoint has several optimizers, {listing(found)}. Choose one with key=.")
     if not found:
@@ -149,13 +152,16 @@ def _by_name(
 def _read(saved: StandIns, name: Any, state: dict[str, Any], parameter: Any) -> Iterator[tuple[str, Any]]:
     for field, value in state.items():
         label = f"{name}.{field}"
-        if not isinstance(value, Tensor) or field == "step" or (not value.ndim and parameter.ndim):
+        if (
+            not isinstance(value, Tensor)
+            or field == "step"
+            or is_lazy(parameter)
+            or (not value.ndim and parameter.ndim)
+        ):
             yield field, saved.read(value)
         elif value.shape == parameter.shape and is_dtensor(parameter):
-            yield (
-                field,
-                spread_like(parameter, saved.part(value, box_of(label, parameter)).to(parameter.device)),
-            )
+            part = saved.part(value, box_of(label, parameter))
+            yield field, spread_like(parameter, part if parameter.is_meta else part.to(parameter.device))
         elif value.shape != parameter.shape and field in _ELEMENTWISE:
             raise KeyMatchError(
                 f"The optimizer state {label!r} has the shape {tuple(value.shape)}, and its parameter "
@@ -167,4 +173,8 @@ def _read(saved: StandIns, name: Any, state: dict[str, Any], parameter: Any) -> 
             whole = saved.part(value, Box.whole(value.shape))
             yield field, DTensor.from_local(whole, parameter.device_mesh, run_check=False)
         else:
-            yield field, saved.part(value, Box.whole(value.shape))
+            whole = saved.part(value, Box.whole(value.shape))
+            if whole.shape == parameter.shape and is_dense(parameter) and not parameter.is_contiguous():
+                # A fused step walks a parameter and its state in the order of their memory.
+                whole = torch.empty_like(parameter, dtype=whole.dtype, device="cpu").copy_(whole)
+            yield field, whole

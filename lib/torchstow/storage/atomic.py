@@ -184,6 +184,17 @@ def replace_path(path: PathLike | Url) -> Iterator[Path]:
         sync_names(target.parent)
 
 
+def replace_bytes(path: Location, data: bytes) -> None:
+    with replace_path(path) as new:
+        new.write_bytes(data)
+
+
+def unfinished_in(folder: Path) -> set[str]:
+    """The names in a folder for which hidden work exists."""
+    work = re.compile(r"\.(.*)\.[0-9a-f]{8}" + re.escape(_STAGE_SUFFIX))
+    return {found[1] for found in map(work.fullmatch, os.listdir(folder)) if found}
+
+
 def previous(target: Path) -> Path:
     """Where a folder waits while it is replaced, on systems that can't swap two names at once."""
     return _hidden(target, ".stow-old")

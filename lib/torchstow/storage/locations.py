@@ -113,6 +113,10 @@ class Url:
             vars(entry)["info"] = info
             yield entry
 
+    def read_bytes(self) -> bytes:
+        self.fs.invalidate_cache(self.path)
+        return self.fs.cat_file(self.path)
+
     def unlink(self, missing_ok: bool = True) -> None:
         with suppress(FileNotFoundError):
             self.fs.rm_file(self.path)

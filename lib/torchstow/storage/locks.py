@@ -25,6 +25,20 @@ class Lock(Enum):
     UNAVAILABLE = "this system or file system has no locks"
 
 
+_open: set[int] = set()  # the descriptors of the lock files that this process has open
+
+
+def _let_go() -> None:
+    """A forked child shares its parent's locks. A data loader's worker would keep them after a crash."""
+    for fd in _open:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), fd, inheritable=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_let_go)
+
+
 def _flock(fd: int, wait: bool) -> Lock:
     if fcntl is None:
         return Lock.UNAVAILABLE
@@ -47,6 +61,7 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[Lock]:
     """Hold the lock file at ``path`` for the block. It is created, and if it was taken, removed after."""
     while True:
         fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        _open.add(fd)
         try:
             outcome = _flock(fd, wait)
             # The holder before us removes the file as it leaves. A lock on that file guards nothing.
@@ -55,9 +70,10 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[Lock]:
             try:
                 yield outcome
             finally:
-                if outcome is Lock.TAKEN:
+                if outcome is Lock.TAKEN and _still_named(fd, path):
                     with suppress(OSError):
                         path.unlink()
             return
         finally:
+            _open.discard(fd)
             os.close(fd)

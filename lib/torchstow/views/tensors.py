@@ -1,6 +1,7 @@
 """Questions about one live tensor: what kind it is, where its values lie, and whether another is the same."""
 
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,11 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
         return {}
     parts = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
     return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+
+
+def cloned(node: Any) -> Any:
+    """For ``map_tree``, to copy a tree with its tensors."""
+    return node.detach().clone() if isinstance(node, Tensor) else node
 
 
 def storage_bytes(storage: torch.UntypedStorage) -> Tensor:

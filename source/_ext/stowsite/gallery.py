@@ -29,6 +29,7 @@ not_run: dict[str, str] = {}  # the reason, by the script's stem
 
 # What torchao and ExecuTorch log about the machine as they start, which says nothing about the page.
 _CHATTER = re.compile(r"^ +(Failed to load \S+/torchao/|\[cpuinfo_utils\.cpp:).*\n", re.MULTILINE)
+_SCRIPT = re.compile(r"/[\w/.-]*/tutorials/plot_\w+\.py:\d+: ")  # where a warning was raised
 _SCRATCH = re.compile(r"/[\w/.-]*/torchstow-\w{8}/")  # a folder from lab.scratch(), whose name is noise
 
 scrape_figures = figures.scrape  # the name in conf.py
@@ -115,7 +116,7 @@ def finish_page(app: Sphinx, docname: str, source: list[str]) -> None:
         logger.warning(fault, location=f"{lesson.script}:{line}")
 
     text = re.split(r"\.\. rst-class:: sphx-glr-timing|\.\. _sphx_glr_download_", source[0])[0]
-    text = _SCRATCH.sub("", _CHATTER.sub("", text))
+    text = _SCRATCH.sub("", _SCRIPT.sub("", _CHATTER.sub("", text)))
     text = re.sub(r"\.\. only:: html\n\n +\.\. note::\n(?: .*\n|\n)*", "", text, count=1)
     text = folds.fold(lesson, text, was_run=lesson.name not in not_run)
     for pattern, addition in [

@@ -13,7 +13,7 @@ from sphinx.errors import ExtensionError
 TRACKS = {
     "start": (
         "Start here",
-        "Save a model, get it back, and learn what a file holds. No background is needed.",
+        "Save a model, get it back, resume it, and build on it. No background is needed.",
     ),
     "loading": ("Loading big models", "Open a model without holding it twice, or without holding it at all."),
     "files": ("Safe files", "What a checkpoint holds, and how to survive strangers, crashes and damage."),

@@ -21,7 +21,9 @@ from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, damage
 from torchstow.formats.pickle.pickler import dump
 from torchstow.formats.pickle.revival import unpickle
 from torchstow.storage import atomic
-from torchstow.storage.source import LocalSource, Source
+from torchstow.storage.locations import Location
+from torchstow.storage.remote import open_source
+from torchstow.storage.source import Source
 from torchstow.text import listing
 
 VERSION = 1
@@ -56,13 +58,13 @@ def _seal_of(source: Source) -> bytes:
     return source.read(max(0, source.size - _SEAL), min(_SEAL, source.size))
 
 
-def append(metadata: Path, outline: Any, files: Iterable[str]) -> None:
-    """Add the trailer to a finished ``.metadata``, beside which lie the sealed ``files``."""
+def append(metadata: Path, outline: Any, files: Iterable[Location]) -> None:
+    """Add the trailer to a finished ``.metadata``, which lists the sealed ``files``."""
     seals = {}
-    for name in sorted(files):
-        source = LocalSource(metadata.with_name(name))
+    for file in sorted(files, key=str):
+        source = open_source(file)
         try:
-            seals[name] = _seal_of(source)
+            seals[file.name] = _seal_of(source)
         finally:
             source.close()
     body = _MAGIC + _U32.pack(VERSION) + dump({"outline": outline, "seals": seals}).data

@@ -152,6 +152,4 @@ def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
         archive.add("archive/version", b"3\n")
         archive.finish()
 
-    return Prepared(
-        sum(block.nbytes for block in blocks), write, list(tree) if isinstance(tree, dict) else [], lost
-    )
+    return Prepared(list(blocks), write, list(tree) if isinstance(tree, dict) else [], lost)

@@ -1,0 +1,257 @@
+import copy
+import dataclasses
+import enum
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torchstow as stow
+import training_job
+from sample_trees import SUFFIXES
+
+pytestmark = pytest.mark.filterwarnings("error::torchstow.TorchstowWarning")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.pt"
+
+
+def stepped(model, cls=torch.optim.AdamW, **options):
+    optimizer = cls(model.parameters(), **options)
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    return {"optimizer": optimizer, "model": model}
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("stop", [0, 2, 4, 7])
+def test_a_resumed_job_ends_as_an_unbroken_one(tmp_path, suffix, stop):
+    path, first = tmp_path / f"run{suffix}", training_job.build()
+    if not stop:
+        stow.save(first, path)
+    training_job.train(first, lambda step: step == stop and stow.save(first, path))
+    wanted, second = training_job.outcome(first), training_job.build(seed=5)
+    stow.restore(second, path)
+    training_job.train(second)
+    assert training_job.outcome(second) == wanted
+
+
+def test_stock_torch_reads_and_writes_the_same_tree(path):
+    state = training_job.build()
+    training_job.train(state)
+    stow.save(state, path)
+    torch.save(torch.load(path), path)
+    stow.restore(fresh := training_job.build(seed=1), path)
+    assert training_job.outcome(fresh) == training_job.outcome(state)
+
+
+def test_everything_stays_the_same_object_on_its_device(path, device):
+    saved = stepped(nn.Linear(3, 2)) | {"scale": torch.tensor(2.0), "log": [1.5]}
+    stow.save(saved, path)
+    model, scale, log = nn.Linear(3, 2).to(device), torch.zeros((), device=device), []
+    weight, optimizer = model.weight, torch.optim.AdamW(model.parameters())
+    stow.restore({"log": log, "optimizer": optimizer, "scale": scale, "model": model}, path)
+    path.write_bytes(b"")  # nothing may depend on the file
+    assert model.weight is weight
+    assert torch.equal(weight.cpu(), saved["model"].weight)
+    assert (scale.item(), log) == (2, [1.5])
+    assert {weight.device.type, optimizer.state[weight]["exp_avg"].device.type} == {device}
+
+
+class Picky:
+    def __init__(self, fails=False):
+        self.fails, self.total = fails, torch.rand(2)
+
+    def state_dict(self):
+        return {"total": self.total, "fails": self.fails}
+
+    def load_state_dict(self, state):
+        self.total.copy_(state["total"])
+        if state["fails"]:
+            raise ValueError("no")
+
+
+class Counting(nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return self.count
+
+    def set_extra_state(self, count):
+        self.count = count
+
+
+def everything(width=2, cls=torch.optim.AdamW, **others):
+    state = stepped(Counting(3, width), cls)
+    state["model"].count = random.random()
+    schedule = torch.optim.lr_scheduler.StepLR(state["optimizer"], random.randint(1, 99))
+    extras = {"rng": stow.RandomState(), "own": torch.Generator().manual_seed(random.randrange(99))}
+    return (
+        state
+        | extras
+        | {"schedule": schedule, "t": torch.rand(2), "picky": Picky(), "n": random.random()}
+        | others
+    )
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[data.index(torch.full((2,), 7.0).numpy().tobytes())] ^= 1
+    path.write_bytes(data)
+
+
+FAULTS = {
+    "another size": (lambda: everything(width=5), "in 'model'.*does not fit"),
+    "another optimizer": (lambda: everything(cls=torch.optim.SGD), "in 'optimizer'.*It has the settings"),
+    "another scheduler": (
+        lambda: everything(schedule=torch.optim.lr_scheduler.LinearLR(everything()["optimizer"])),
+        "in 'schedule'.*It has the settings",
+    ),
+    "another dtype": (lambda: everything(model=Counting(3, 2).bfloat16()), "saved as torch.bfloat16"),
+    "another tensor": (lambda: everything(t=torch.ones(3)), "in 't'.*put None"),
+    "a missing entry": (lambda: {"model": Counting(3, 2)}, "It has no 'optimizer'"),
+    "an object refuses": (lambda: everything(picky=Picky(fails=True)), "in 'picky'.*ValueError: no"),
+    "another generator": (lambda: everything(own=random.Random()), "in 'own'"),
+    "damage": (lambda: everything(n=torch.full((2,), 7.0)), "checksum"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_failure_changes_nothing(path, tmp_path, fault):
+    make, message = FAULTS[fault]
+    stow.save(make(), path)
+    if fault == "damage":
+        flip(path)
+    state = everything()
+    stow.save(state, tmp_path / "before.pt")
+    with pytest.raises(stow.CheckpointError, match=message):
+        stow.restore(state, path)
+    stow.save(state, tmp_path / "after.pt")
+    assert not stow.diff(tmp_path / "before.pt", tmp_path / "after.pt")
+
+
+def test_what_is_left_out_is_named(path):
+    stow.save(everything(), path)
+    with pytest.warns(stow.TorchstowWarning, match="It also holds 'optimizer'"):
+        stow.restore({"model": Counting(3, 2)}, path)
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(
+    "make",
+    [
+        random.Random,
+        np.random.default_rng,
+        np.random.RandomState,
+        lambda: np.random.Generator(np.random.Philox()),
+        lambda: np.random.Generator(np.random.SFC64()),
+    ],
+)
+def test_other_libraries_generators(tmp_path, make, suffix):
+    path, generator, other = tmp_path / f"x{suffix}", make(), make()
+    stow.save({"own": generator}, path)
+    stow.restore({"own": other}, path)
+    assert generator.random() == other.random() == stow.load(path)["own"].random()
+
+
+class Phase(enum.Enum):
+    WARM, COOL = 1, 2
+
+
+@dataclasses.dataclass
+class Progress:
+    phase: Phase
+    model: nn.Module
+    best: float = 9.0
+
+
+def test_the_states_own_classes_are_rebuilt_and_others_are_refused(path):
+    with pytest.warns(stow.TorchstowWarning, match="will not give back"):
+        stow.save({"p": (saved := Progress(Phase.COOL, nn.Linear(2, 2), 0.5))}, path)
+    stow.restore({"p": (live := Progress(Phase.WARM, nn.Linear(2, 2)))}, path)
+    assert (live.phase, live.best) == (Phase.COOL, 0.5)
+    assert torch.equal(live.model.weight, saved.model.weight)
+    with pytest.raises(stow.UnsupportedError, match=r"in 'p'.*Progress"):
+        stow.restore({"p": None}, path)
+
+
+def test_two_modules_may_share_a_layer(path):
+    def build():
+        layer = nn.Linear(2, 2)
+        return {"a": nn.Sequential(layer), "b": nn.Sequential(nn.Tanh(), layer)}
+
+    stow.save(saved := build(), path)
+    weight = (live := build())["a"][0].weight
+    stow.restore(live, path)
+    assert live["a"][0].weight is live["b"][1].weight is weight
+    assert torch.equal(weight, saved["a"][0].weight)
+
+
+@pytest.mark.parametrize("empty", [lambda: nn.Linear(3, 2, device="meta"), lambda: nn.LazyLinear(2)])
+def test_a_model_without_memory_gets_it_before_its_optimizer_needs_it(path, empty):
+    stow.save(saved := stepped(nn.Linear(3, 2)), path)
+    optimizer = torch.optim.AdamW((model := empty()).parameters())
+    stow.restore({"optimizer": optimizer, "model": model}, path)
+    assert torch.equal(model.weight, saved["model"].weight)
+    assert torch.equal(optimizer.state[model.weight]["exp_avg"], torch.full((2, 3), 0.1))
+
+
+def test_optimizer_state_keeps_its_dtype_and_its_layout(path):
+    def build():
+        return nn.Conv2d(2, 2, 3).bfloat16().to(memory_format=torch.channels_last)
+
+    saved = stepped(build())
+    moments = saved["optimizer"].state[saved["model"].weight]
+    moments["exp_avg"] = torch.rand_like(moments["exp_avg"], dtype=torch.float32)
+    stow.save(saved, path)
+    stow.restore(live := stepped(build()), path)
+    restored = live["optimizer"].state[live["model"].weight]["exp_avg"]
+    torch.testing.assert_close(restored, moments["exp_avg"], rtol=0, atol=0, check_stride=True)
+
+
+def test_a_quantized_base_with_a_trained_bias(path):
+    stow.quantize_(model := nn.Sequential(nn.Linear(64, 8)), stow.IntxConfig())
+    other = copy.deepcopy(model)
+    model[0].bias.data += 1
+    stow.save({"model": model}, path)
+    stow.restore({"model": other}, path)
+    path.write_bytes(b"")
+    assert torch.equal(other(torch.ones(64)), model(torch.ones(64)))
+
+
+def test_records_may_have_grown(path):
+    stow.save({"losses": [torch.ones(()), torch.ones(())], "by": {"a": torch.ones(1), "b": 2}}, path)
+    state = {"losses": [torch.zeros(())], "by": {"a": torch.zeros(1)}}
+    stow.restore(state, path)
+    assert state == {"losses": [1, 1], "by": {"a": 1, "b": 2}}
+
+
+def test_swapped_arguments(path):
+    with pytest.raises(TypeError, match="and then a path"):
+        stow.restore(path, {})
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("between_epochs", [False, True])
+def test_a_loader_with_a_generator_of_its_own_repeats_its_later_epochs(path, workers, between_epochs):
+    def build(seed):
+        return training_job.build(seed, workers, generator=torch.Generator().manual_seed(seed))
+
+    def epochs(state):
+        return [(x.tolist(), torch.rand(()).item()) for _ in range(3) for x, _ in state["loader"]]
+
+    first = build(0)
+    batches = iter(first["loader"])
+    list(batches) if between_epochs else next(batches)
+    stow.save(first, path)
+    wanted = [(x.tolist(), torch.rand(()).item()) for x, _ in batches] + epochs(first)
+    stow.restore(second := build(1), path)
+    got = epochs(second)
+    assert got == wanted[: len(got)]
+    with pytest.raises(stow.KeyMatchError, match=f"saved with num_workers={workers}"):
+        stow.restore(training_job.build(workers=1), path)
