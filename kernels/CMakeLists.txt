@@ -15,7 +15,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast)
 
-set(sources check.cpp embedding.cpp linear.cpp paths.cpp scalar.cpp)
+set(sources check.cpp decoder.cpp embedding.cpp linear.cpp paths.cpp scalar.cpp)
 
 # Only a path's own file gets its instruction set, so the library loads on any CPU of the architecture.
 set(processor ${CMAKE_SYSTEM_PROCESSOR})
@@ -25,7 +25,7 @@ endif()
 if(processor MATCHES "^(x86_64|amd64)$")
   add_compile_definitions(STOW_X86)
   list(APPEND sources avx2.cpp avx512.cpp)
-  set_source_files_properties(avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma")
+  set_source_files_properties(avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
   if(STOW_EMULATE_AVX512)
     add_compile_definitions(STOW_EMULATE_AVX512)
     set_source_files_properties(avx512.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-Wno-psabi")

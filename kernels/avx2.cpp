@@ -44,6 +44,9 @@ struct Isa {
                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
     return Floats(look_up(from, spread));
   }
+  static STOW_INLINE Floats load_float16(const uint16_t* from) {
+    return Floats(_mm256_cvtph_ps(load<__m128i>(from)));
+  }
   static STOW_INLINE Floats load_int8(const int8_t* from) {
     return Floats(_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))));
   }
@@ -58,4 +61,4 @@ struct Isa {
 
 #include "simd/path.h"
 
-const stow::Path stow::kAvx2 = {"avx2", quantize, multiply};
+const stow::Path stow::kAvx2 = {"avx2", quantize, multiply, kSteps};

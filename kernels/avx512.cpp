@@ -11,7 +11,7 @@
 #define STOW_INSTRUCTION STOW_INLINE
 #endif
 
-#include "layout.h"
+#include "floats.h"
 
 namespace stow {
 namespace {
@@ -50,6 +50,15 @@ struct Isa {
   static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
     return Floats(__builtin_convertvector(load<LaneHalves>(from), Words) << 16);
   }
+  static STOW_INSTRUCTION Floats load_float16(const uint16_t* from) {
+#if defined(STOW_EMULATE_AVX512)  // which SIMDe lacks
+    Floats values;
+    for (int i = 0; i < kLanes; ++i) values[i] = from_float16(from[i]);
+    return values;
+#else
+    return Floats(_mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)));
+#endif
+  }
   static STOW_INLINE Floats load_int8(const int8_t* from) {
     return __builtin_convertvector(__builtin_convertvector(load<LaneBytes>(from), Ints), Floats);
   }
@@ -62,4 +71,4 @@ struct Isa {
 
 #include "simd/path.h"
 
-const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply};
+const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply, kSteps};

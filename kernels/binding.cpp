@@ -1,8 +1,8 @@
 // Binds the kernels to PyTorch as torch.ops.torchstow.*, through its stable C interface.
 #include <algorithm>
-#include <cstdio>
 
 #include "binding.h"
+#include "decoder.h"
 #include "kernels.h"
 #include "scratch.h"
 
@@ -86,20 +86,26 @@ Pool torch_pool() {
           }};
 }
 
+// A rotated op has the input scales as one more argument.
+template <bool Rotated>
 void boxed_linear(StableIValue* stack, uint64_t, uint64_t) {
   const Tensor x = take(stack[0]), codes = take(stack[1]), scales = take(stack[2]);
   const Tensor zeros = take_optional(stack[3]), bias = take_optional(stack[4]);
+  const Tensor input_scales = Rotated ? take(stack[9]) : nullptr;
   Tensor out = linear_op(x.get(), codes.get(), scales.get(), zeros.get(), bias.get(), stack[5], stack[6],
-                         stack[7], stack[8]);
+                         stack[7], stack[8], input_scales.get());
   stack[0] = reinterpret_cast<StableIValue>(out.release());
 }
 
+template <bool Rotated>
 void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
-  const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3])};
+  const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3]),
+                          Rotated ? take(stack[8]) : nullptr};
   const Argument indices = owned[0].get(), codes = owned[1].get(), scales = owned[2].get(),
-                 zeros = owned[3].get();
+                 zeros = owned[3].get(), input_scales = owned[4].get();
   const Packed weight{
-      codes, scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7])};
+      codes,       scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7]),
+      input_scales};
   check_embedding(indices, weight);
   Tensor out = empty(indices, indices.dims, weight.columns, aoti_torch_dtype_float32());
   embedding(indices, weight, static_cast<float*>(data_of(out)), torch_pool());
@@ -107,22 +113,22 @@ void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
 }
 
 bool register_ops() {
+  const std::string linear = "(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, ",
+                    embedding = "(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, ",
+                    sizes = "int bits, int group_size, int rows, int columns",
+                    rotated = ", Tensor input_scales";
   const int32_t tag = torch_tag_pt2_compliant_tag();
   TorchLibraryHandle schemas, cpu;  // never released: the ops last as long as the process
-  return !(
-      aoti_torch_library_init_fragment("torchstow", "binding.cpp", __LINE__, &schemas) ||
-      torch_library_def_with_tags(
-          schemas,
-          "linear(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, "
-          "int bits, int group_size, int rows, int columns) -> Tensor",
-          &tag, 1) ||
-      torch_library_def_with_tags(schemas,
-                                  "embedding(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
-                                  "int bits, int group_size, int rows, int columns) -> Tensor",
-                                  &tag, 1) ||
-      aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) ||
-      torch_library_impl(cpu, "linear", boxed_linear, kBuiltForTorch) ||
-      torch_library_impl(cpu, "embedding", boxed_embedding, kBuiltForTorch));
+  const auto define = [&](const char* name, const std::string& arguments, auto function) {
+    return !torch_library_def_with_tags(schemas, (name + arguments + ") -> Tensor").c_str(), &tag, 1) &&
+           !torch_library_impl(cpu, name, function, kBuiltForTorch);
+  };
+  return !aoti_torch_library_init_fragment("torchstow", "binding.cpp", __LINE__, &schemas) &&
+         !aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) &&
+         define("linear", linear + sizes, boxed_linear<false>) &&
+         define("rotated_linear", linear + sizes + rotated, boxed_linear<true>) &&
+         define("embedding", embedding + sizes, boxed_embedding<false>) &&
+         define("rotated_embedding", embedding + sizes + rotated, boxed_embedding<true>);
 }
 
 }  // namespace
@@ -134,9 +140,10 @@ bool on_cpu(AtenTensorHandle tensor) {
 }
 
 Tensor linear_op(AtenTensorHandle x, AtenTensorHandle codes, AtenTensorHandle scales, AtenTensorHandle zeros,
-                 AtenTensorHandle bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns) {
-  const Argument input = x, addend = bias, parts[] = {codes, scales, zeros};
-  const Packed weight{parts[0], parts[1], parts[2], bits, group_size, rows, columns};
+                 AtenTensorHandle bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns,
+                 AtenTensorHandle input_scales) {
+  const Argument input = x, addend = bias, parts[] = {codes, scales, zeros, input_scales};
+  const Packed weight{parts[0], parts[1], parts[2], bits, group_size, rows, columns, parts[3]};
   check_linear(input, weight, addend);
   Tensor out = empty(input, input.dims - 1, rows, input.dtype);
   linear(input, weight, addend, data_of(out), torch_pool());
@@ -149,20 +156,14 @@ STOW_EXPORT bool torchstow_register() {
   return registered;
 }
 
-// Linear for code compiled by AOTInductor, which can call it without the dispatcher. Arguments are borrowed.
-// That caller expects a status and no exception, so the reason for a failure can only be printed.
-STOW_EXPORT AOTITorchError torchstow_linear(AtenTensorHandle x, AtenTensorHandle codes,
-                                            AtenTensorHandle scales, AtenTensorHandle* zeros,
-                                            AtenTensorHandle* bias, int64_t bits, int64_t group_size,
-                                            int64_t rows, int64_t columns, AtenTensorHandle* out) {
+// `decode`, for ctypes. It returns false if it runs out of memory: its caller has checked all else.
+STOW_EXPORT bool torchstow_decode(const Transformer* model, const int64_t* tokens, float* hidden,
+                                  int64_t count, int64_t position, float* out) {
   try {
-    *out = linear_op(x, codes, scales, zeros ? *zeros : nullptr, bias ? *bias : nullptr, bits, group_size,
-                     rows, columns)
-               .release();
-    return 0;
-  } catch (const std::exception& error) {
-    std::fprintf(stderr, "torchstow::linear: %s\n", error.what());
-    return 1;
+    decode(*model, tokens, hidden, count, position, out, torch_pool());
+    return true;
+  } catch (const std::exception&) {
+    return false;
   }
 }
 

@@ -21,8 +21,9 @@ using Tensor = std::unique_ptr<AtenTensorOpaque, Release>;
 
 bool on_cpu(AtenTensorHandle tensor);
 
-// The arguments are borrowed and not trusted. `zeros` and `bias` may be null.
+// The arguments are borrowed and not trusted. `zeros`, `bias` and `input_scales` may be null.
 Tensor linear_op(AtenTensorHandle x, AtenTensorHandle codes, AtenTensorHandle scales, AtenTensorHandle zeros,
-                 AtenTensorHandle bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns);
+                 AtenTensorHandle bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns,
+                 AtenTensorHandle input_scales);
 
 }  // namespace stow

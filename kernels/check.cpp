@@ -57,6 +57,9 @@ void check_weight(const Packed& p) {
   expect("scales", p.scales, w.wide_scales || p.scales.type == Type::kBfloat16, "bfloat16 or float32",
          per_group);
   if (p.zeros.given()) expect("zeros", p.zeros, p.zeros.type == Type::kInt8, "int8", per_group);
+  if (p.input_scales.given()) {
+    expect("input_scales", p.input_scales, p.input_scales.type == Type::kFloat32, "float32", {p.columns});
+  }
 }
 
 }  // namespace
@@ -72,6 +75,7 @@ Weight describe(const Packed& p) {
   w.codes = static_cast<const uint8_t*>(p.codes.data);
   w.scales = static_cast<const uint8_t*>(p.scales.data);
   w.zeros = static_cast<const int8_t*>(p.zeros.data);
+  w.input_scales = static_cast<const uint8_t*>(p.input_scales.data);
   w.wide_scales = p.scales.type == Type::kFloat32;
   w.bits = int(p.bits);
   w.rows = p.rows;

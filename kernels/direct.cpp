@@ -11,11 +11,11 @@ namespace {
 
 Object attribute(PyObject* object, PyObject* name) { return own(PyObject_GetAttr(object, name)); }
 
-// Filled in by torchstow/quant/direct.py, which declares the same fields.
+// Filled in by torchstow/quant/backends/direct.py, which declares the same fields.
 struct Host {
   PyObject *none, *false_, *tensor, *parameter, *linear, *addmm;
   struct {
-    PyObject *requires_grad, *codes, *scales, *zeros, *geometry, *direct_call;
+    PyObject *requires_grad, *codes, *scales, *zeros, *input_scales, *geometry, *direct_call;
   } names;
   struct {
     PyObject *module, *name, *value;
@@ -74,10 +74,11 @@ PyObject* wrap(Tensor tensor) {
 
 // This and the next return null, or throw, to decline.
 PyObject* multiply(PyObject* x, PyObject* weight, PyObject* bias) {
-  enum { kX, kCodes, kScales, kZeros, kBias, kCount };
+  enum { kX, kCodes, kScales, kZeros, kBias, kInputScales, kCount };
   const Object codes = attribute(weight, host.names.codes), scales = attribute(weight, host.names.scales),
-               zeros = attribute(weight, host.names.zeros), geometry = attribute(weight, host.names.geometry);
-  PyObject* const objects[kCount] = {x, codes.get(), scales.get(), zeros.get(), bias};
+               zeros = attribute(weight, host.names.zeros), geometry = attribute(weight, host.names.geometry),
+               input_scales = attribute(weight, host.names.input_scales);
+  PyObject* const objects[kCount] = {x, codes.get(), scales.get(), zeros.get(), bias, input_scales.get()};
   const bool learning = aoti_torch_grad_mode_is_enabled();
   Tensor owners[kCount];
   AtenTensorHandle tensors[kCount] = {};
@@ -103,7 +104,7 @@ PyObject* multiply(PyObject* x, PyObject* weight, PyObject* bias) {
   {
     const WithoutGil released;
     out = linear_op(tensors[kX], tensors[kCodes], tensors[kScales], tensors[kZeros], tensors[kBias], sizes[0],
-                    sizes[1], sizes[2], sizes[3]);
+                    sizes[1], sizes[2], sizes[3], tensors[kInputScales]);
   }
   return wrap(std::move(out));
 }

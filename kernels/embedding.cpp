@@ -1,7 +1,7 @@
 // Embedding: unpack and scale the rows that are asked for.
 #include <stdexcept>
 
-#include "layout.h"
+#include "rotation.h"
 #include "tasks.h"
 
 namespace stow {
@@ -26,6 +26,11 @@ void dequantize_row(const Weight& w, int64_t row, uint8_t* __restrict codes, flo
     const Group group = group_at(w, row, g);
     const int64_t first = g * w.group_size, end = first + std::min(w.group_size, w.columns - first);
     for (int64_t k = first; k < end; ++k) out[k] = group.scale * (float(codes[k]) - group.origin);
+  }
+  if (w.input_scales) {
+    asm("" ::: "memory");  // the products above are rounded before they are added
+    hadamard(out, w.columns);
+    scale_inputs(w, out);
   }
 }
 

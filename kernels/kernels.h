@@ -23,6 +23,7 @@ struct Array {
 struct Packed {
   Array codes, scales, zeros;
   int64_t bits, group_size, rows, columns;
+  Array input_scales = {};  // given for a rotated weight
 };
 
 // The caller's thread pool: `run` calls `body` on ranges that together cover [0, count), and waits.

@@ -24,9 +24,10 @@ constexpr int kLineBytes = 64;
 
 // A weight whose sizes have been checked.
 struct Weight {
-  const uint8_t* codes;   // [blocks][chunks][bits][64]
-  const uint8_t* scales;  // [blocks][groups][16], float32 if wide_scales, else bfloat16
-  const int8_t* zeros;    // [blocks][groups][16], or null
+  const uint8_t* codes;         // [blocks][chunks][bits][64]
+  const uint8_t* scales;        // [blocks][groups][16], float32 if wide_scales, else bfloat16
+  const int8_t* zeros;          // [blocks][groups][16], or null
+  const uint8_t* input_scales;  // [columns] of float32 for a rotated weight, or null
   bool wide_scales;
   int bits;
   int span;  // 8, 16 or 32: the longest run of columns that never crosses a group or a chunk

@@ -1,6 +1,5 @@
 // Linear: quantize every token, then share blocks of rows among the threads.
-#include "path.h"
-#include "scratch.h"
+#include "product.h"
 #include "tasks.h"
 
 namespace stow {
@@ -10,7 +9,7 @@ void quantize_tokens(const Path& path, const Job& job, const Pool& pool) {
   constexpr int64_t kTokensPerTask = 8;
   const int64_t padded = job.weight.chunks * kChunkColumns;
   const int64_t workers = workers_for(pool, double(job.tokens) * double(padded), 1 << 14);
-  Scratch<float, 2048> scratch(workers * padded);
+  Scratch<float, 4096> scratch(workers * padded);
   run_tasks(pool, workers, ceil_div(job.tokens, kTokensPerTask), [&](int64_t task, int64_t worker) {
     const int64_t end = std::min(job.tokens, (task + 1) * kTokensPerTask);
     for (int64_t token = task * kTokensPerTask; token < end; ++token) {
@@ -46,32 +45,58 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
   });
 }
 
+// An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
+int64_t code_stride(const Weight& w) { return (ceil_div(w.columns, 64) | 1) * 64; }
+int64_t sum_stride(const Weight& w) { return w.chunks * kChunkColumns / w.span; }
+
 }  // namespace
 
+Product::Product(const Weight& w, const void* x, Type type, int64_t tokens, const void* bias, Type bias_type,
+                 void* out, const Path& path, const Pool& pool)
+    : path_(path), grids_(tokens), codes_((tokens + 1) * code_stride(w)), sums_(tokens * sum_stride(w)) {
+  job_ = {w,
+          x,
+          out,
+          type,
+          bias,
+          bias_type,
+          tokens,
+          grids_.get(),
+          codes_.get(),
+          sums_.get(),
+          code_stride(w),
+          sum_stride(w)};
+  quantize_tokens(path, job_, pool);
+}
+
+void Product::multiply(const Pool& pool) const { multiply_blocks(path_, job_, pool); }
+
+void Product::multiply_together(const Product* products, int count, const Pool& pool) {
+  const auto block_bytes = [](const Weight& w) { return w.chunks * w.bits * kLineBytes; };
+  int64_t bytes = 0;
+  for (int i = 0; i < count; ++i)
+    bytes += products[i].job_.weight.blocks * block_bytes(products[i].job_.weight);
+  const int64_t workers = workers_for(pool, double(bytes), 1 << 14);
+  run_tasks(pool, workers, workers, [&](int64_t task, int64_t) {
+    int64_t begin = bytes * task / workers, end = bytes * (task + 1) / workers;
+    for (const Product* product = products; product < products + count; ++product) {
+      const Weight& w = product->job_.weight;
+      const auto block_at = [&](int64_t byte) {
+        return std::clamp<int64_t>(byte / block_bytes(w), 0, w.blocks);
+      };
+      if (block_at(begin) < block_at(end))
+        product->path_.multiply(product->job_, block_at(begin), block_at(end), 0, 1);
+      begin -= w.blocks * block_bytes(w);
+      end -= w.blocks * block_bytes(w);
+    }
+  });
+}
+
 void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Pool& pool) {
-  Job job;
-  job.weight = describe(weight);
-  job.tokens = count_elements(x, x.dims - 1);
-  if (job.tokens == 0 || weight.rows == 0) return;
-  job.x = x.data;
-  job.out = out;
-  job.type = x.type;
-  job.bias = bias.data;
-  job.bias_type = bias.type;
-  // An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
-  job.code_stride = (ceil_div(weight.columns, 64) | 1) * 64;
-  job.sum_stride = job.weight.chunks * kChunkColumns / job.weight.span;
-
-  Scratch<Grid, 8> grids(job.tokens);
-  Scratch<uint8_t, 4608> codes((job.tokens + 1) * job.code_stride);
-  Scratch<float, 256> sums(job.tokens * job.sum_stride);
-  job.grids = grids.get();
-  job.codes = codes.get();
-  job.sums = sums.get();
-
-  const Path& path = current_path();
-  quantize_tokens(path, job, pool);
-  multiply_blocks(path, job, pool);
+  const int64_t tokens = count_elements(x, x.dims - 1);
+  if (tokens == 0 || weight.rows == 0) return;
+  Product(describe(weight), x.data, x.type, tokens, bias.data, bias.type, out, current_path(), pool)
+      .multiply(pool);
 }
 
 }  // namespace stow

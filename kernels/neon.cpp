@@ -34,6 +34,9 @@ struct Isa {
   static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
     return Floats(vshll_n_u16(vcreate_u16(load<uint64_t>(from)), 16));
   }
+  static STOW_INLINE Floats load_float16(const uint16_t* from) {
+    return Floats(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))));
+  }
   static STOW_INLINE Floats load_int8(const int8_t* from) {
     return Floats(vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))))));
   }
@@ -48,4 +51,4 @@ struct Isa {
 
 #include "simd/path.h"
 
-const stow::Path stow::kNeonDot = {"neon_dot", quantize, multiply};
+const stow::Path stow::kNeonDot = {"neon_dot", quantize, multiply, kSteps};

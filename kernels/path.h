@@ -3,6 +3,7 @@
 
 #include <cfloat>
 
+#include "attention.h"
 #include "layout.h"
 
 namespace stow {
@@ -30,12 +31,25 @@ struct Job {
 
 constexpr int kMostTokens = 256;  // in one call of multiply
 
+// What a transformer does between its products, in float32.
+struct Steps {
+  // out = x / rms(x) * weight. They may be the same array.
+  void (*normalize)(const float* x, const float* weight, float epsilon, int64_t count, float* out);
+  // gate = silu(gate) * up
+  void (*gate)(float* gate, const float* up, int64_t count);
+  // Turns one head's features i and i + size / 2 by a position's angles.
+  void (*turn)(float* head, const float* cos, const float* sin, int64_t size);
+  void (*remember)(const HeadCache& cache, int64_t position, const float* key, const float* value);
+  void (*attend)(const HeadCache& cache, Query* queries, int count, int64_t first, int64_t end);
+};
+
 struct Path {
   const char* name;
   // `scratch` has room for a token in float32, padded to whole chunks.
   void (*quantize)(const Job& job, int64_t token, float* scratch);
   void (*multiply)(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
                    int64_t end_token);
+  Steps steps;
 };
 
 extern const Path kScalar, kAvx2, kAvx512Vnni, kNeonDot;

@@ -3,7 +3,9 @@
 
 #include "path.h"
 
-#if defined(STOW_ARM) && defined(__APPLE__)
+#if defined(STOW_X86)
+#include <cpuid.h>
+#elif defined(STOW_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(STOW_ARM)
 #include <asm/hwcap.h>
@@ -18,7 +20,9 @@ std::vector<const Path*> detect() {
 #if defined(STOW_X86)
   // These also check that the operating system saves the wider registers.
   __builtin_cpu_init();
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  unsigned eax, ebx, ecx, edx;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
 #if defined(STOW_EMULATE_AVX512)
   const bool vnni = true;
 #else

@@ -5,6 +5,7 @@
 
 #include "floats.h"
 #include "path.h"
+#include "rotation.h"
 
 namespace stow {
 namespace {
@@ -12,6 +13,10 @@ namespace {
 void quantize(const Job& job, int64_t token, float* x) {
   const int64_t columns = job.weight.columns;
   read_floats(job.x, job.type, token * columns, columns, x);
+  if (job.weight.input_scales) {
+    scale_inputs(job.weight, x);
+    hadamard(x, columns);
+  }
 
   float low = 0, high = 0;
   bool has_nan = false;
@@ -63,8 +68,20 @@ void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t fi
   }
 }
 
+// What simd/transformer.h needs. The compiler builds these vectors from whatever the CPU has.
+struct Isa {
+  static constexpr int kLanes = 4;
+  typedef int32_t Ints __attribute__((vector_size(16)));
+  typedef float Floats __attribute__((vector_size(16)));
+
+  static Floats load_float16(const uint16_t* from) {
+    return Floats{from_float16(from[0]), from_float16(from[1]), from_float16(from[2]), from_float16(from[3])};
+  }
+};
+
 }  // namespace
-
-const Path kScalar = {"scalar", quantize, multiply};
-
 }  // namespace stow
+
+#include "simd/transformer.h"
+
+const stow::Path stow::kScalar = {"scalar", quantize, multiply, kSteps};

@@ -12,7 +12,7 @@
 //   look_up(table, nibbles)            a byte of a 16-byte table for each byte
 //   round(floats)      to the nearest integer, ties to even
 //   low_bytes(ints)    the low byte of each lane, for storing
-//   load_bfloat16(p), load_int8(p)     kLanes values, as Floats
+//   load_bfloat16(p), load_float16(p), load_int8(p)    kLanes values, as Floats
 //   pin(vector)        keeps the compiler from reordering a sum into more registers than there are
 #pragma once
 

@@ -1,9 +1,10 @@
-// Defines `quantize` and `multiply` for the including file's `Isa`; common.h says what that must hold.
+// Defines `quantize`, `multiply` and `kSteps` for the including file's `Isa`. common.h says what that holds.
 #pragma once
 
 #include "blocked.h"
 #include "quantize.h"
 #include "stream.h"
+#include "transformer.h"
 
 namespace stow {
 namespace {

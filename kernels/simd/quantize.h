@@ -1,6 +1,9 @@
 // Rounding a token to int8.
 #pragma once
 
+#include <utility>
+
+#include "../rotation.h"
 #include "common.h"
 
 namespace stow {
@@ -33,10 +36,43 @@ void sum_spans(const uint8_t* codes, int64_t spans, uint8_t flip, int32_t zero, 
   }
 }
 
+// One step of the transform between lanes that are `Step` apart. A product with 1 or -1 is exact.
+template <int Step, size_t... Lane>
+STOW_INLINE Floats mix_lanes(Floats x, std::index_sequence<Lane...>) {
+  return Floats{x[Lane ^ Step]...} + x * Floats{(Lane & Step ? -1.0f : 1.0f)...};
+}
+
+// As `hadamard` does it, with each whole block in registers.
+void rotate(const Weight& w, float* x) {
+  constexpr int kVectors = kRotationBlock / kLanes;
+  static_assert(kRotationBlock == 1 << 6);
+  scale_inputs(w, x);
+  int64_t left = w.columns;
+  for (; left >= kRotationBlock; left -= kRotationBlock, x += kRotationBlock) {
+    Floats v[kVectors];
+    unroll<kVectors>([&](auto i) STOW_LAMBDA { v[i] = load<Floats>(x + i * kLanes); });
+    unroll<6>([&](auto level) STOW_LAMBDA {
+      constexpr int kStep = 1 << level, kApart = kStep / kLanes;
+      unroll<kVectors>([&](auto i) STOW_LAMBDA {
+        if constexpr (kApart == 0) {
+          v[i] = mix_lanes<kStep>(v[i], std::make_index_sequence<kLanes>{});
+        } else if constexpr (!(i & kApart)) {
+          const Floats a = v[i], b = v[i + kApart];
+          v[i] = a + b;
+          v[i + kApart] = a - b;
+        }
+      });
+    });
+    unroll<kVectors>([&](auto i) STOW_LAMBDA { store(x + i * kLanes, v[i] * 0.125f); });
+  }
+  if (left) hadamard(x, left);
+}
+
 void quantize(const Job& job, int64_t token, float* x) {
   const Weight& w = job.weight;
   const int64_t padded = w.chunks * kChunkColumns;
   read_floats(job.x, job.type, token * w.columns, w.columns, x);
+  if (w.input_scales) rotate(w, x);
   for (int64_t k = w.columns; k < padded; ++k) x[k] = 0;
   const Grid grid = job.grids[token] = find_grid(x, padded);
 

@@ -23,11 +23,13 @@ from torchstow.errors import (
     UnsupportedError,
 )
 from torchstow.export import ExportCheck, ExportReport, export
+from torchstow.generate import Decoder
 from torchstow.index.nodes import Foreign
 from torchstow.models import (
     LayerReport,
     QuantizationReport,
     checkpoint_dtype,
+    dequantize_,
     load_model,
     load_optimizer,
     quantize_,
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "DamagedFileError",
+    "Decoder",
     "Difference",
     "ExportCheck",
     "ExportError",
@@ -66,6 +69,7 @@ __all__ = [
     "checkpoint_dtype",
     "compact",
     "convert",
+    "dequantize_",
     "diff",
     "export",
     "inspect",

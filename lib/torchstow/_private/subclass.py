@@ -15,6 +15,9 @@ TO_COPY = torch.ops.aten._to_copy.default
 #: The operator by which native code asks a wrapper for its layout.
 LAYOUT = torch.ops.prim.layout.default
 
+#: What ``F.grouped_mm`` calls, and the operator behind that.
+GROUPED_MM_FUNCTION, GROUPED_MM = torch._grouped_mm, torch.ops.aten._grouped_mm.default
+
 #: A context in which subclasses' ``__torch_function__`` is not called.
 plain_calls = torch._C.DisableTorchFunctionSubclass
 
@@ -40,12 +43,12 @@ def in_load_state_dict() -> bool:
     return any(frame.f_code is loading for frame, _ in traceback.walk_stack(None))
 
 
-def in_torchscript_save() -> bool:
-    """Whether ``torch.jit.save``, or one of its relatives, is among this call's callers."""
-    callers = (
-        (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)
+def called_from(package: str, word: str = "") -> bool:
+    """Whether a function of ``package``, with ``word`` in its name, is among this call's callers."""
+    return any(
+        word in frame.f_code.co_name and f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")
+        for frame, _ in traceback.walk_stack(None)
     )
-    return any(str(module).startswith("torch.jit.") and "save" in name for module, name in callers)
 
 
 def make_wrapper(

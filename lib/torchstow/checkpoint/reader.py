@@ -168,6 +168,8 @@ class Reader:
 
 
 def _dequantized(weight: IntxTensor, box: Box) -> Tensor:
+    if weight.ndim > 2:
+        return box.of(weight.dequantize())
     (first, left), (count, width) = (part[::-1] if weight.transposed else part for part in box)
     rows = weight.dequantize_rows(slice(first, first + count))[:, left : left + width]
     return rows.T if weight.transposed else rows

@@ -12,7 +12,8 @@ from torchstow.index.dtypes import SAFETENSORS, short_name
 from torchstow.index.live import materialize, read_tensor
 from torchstow.index.nodes import Stored
 from torchstow.quant import stored
-from torchstow.quant.tensor import IntxTensor, row_slices
+from torchstow.quant.packing import row_slices
+from torchstow.quant.tensor import IntxTensor
 
 _PIECE = 1 << 20
 _NUMBERS = {*SAFETENSORS.values(), torch.complex32, torch.complex128} - {torch.float4_e2m1fn_x2}
@@ -68,6 +69,8 @@ class Side:
 def _pieces(a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     if packed := [t for t in (a, b) if isinstance(t, IntxTensor)]:
         a, b = (t if isinstance(t, IntxTensor) else t.to_dense() for t in (a, b))
+        if a.ndim > 2:
+            return (pair for i in range(len(a)) for pair in _pieces(a[i], b[i]))
         a, b = (a.T, b.T) if packed[0].transposed else (a, b)
         return ((a[rows].reshape(-1), b[rows].reshape(-1)) for rows in row_slices(len(a), a.shape[1], _PIECE))
     if a.layout is not torch.strided and b.layout is not torch.strided:

@@ -1,5 +1,6 @@
 """Working on modules: loading a checkpoint into one, changing its dtype, quantizing it."""
 
+from torchstow.models.model_dequantizing import dequantize_
 from torchstow.models.model_loading import load_model
 from torchstow.models.model_quantizing import quantize_
 from torchstow.models.optimizer_loading import load_optimizer
@@ -10,6 +11,7 @@ __all__ = [
     "LayerReport",
     "QuantizationReport",
     "checkpoint_dtype",
+    "dequantize_",
     "load_model",
     "load_optimizer",
     "quantize_",

@@ -1,118 +1,123 @@
 """Running a model on sample inputs to quantize it layer after layer, without changing it.
 
-A torch function mode does the work, so any module will do. It sees each product with a chosen weight,
-and hands every operation float32 values in place of the model's own, so that the result does not depend
-on the dtype that the model runs in. Layers are taken in the order in which they run, a few at a time,
-and each sees the inputs that the layers quantized before it really produce.
+Layers are taken in the order in which they run, a stage of a few at a time. Each sees the inputs that the
+layers quantized before it really produce, and those that the float model gives it.
 """
 
-import warnings
+import math
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from rich.console import Console
 from rich.progress import Progress
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from torchstow.errors import PrecisionError, TorchstowWarning
-from torchstow.models import precision
+from torchstow.errors import PrecisionError, warn
+from torchstow.models.observing import Observer, Site, evaluating, exact_values, map_tensors, widened
+from torchstow.models.replaying import Keep, Recording, Replayer
 from torchstow.quant import gptq
 from torchstow.quant.selection import Choice
+from torchstow.quant.statistics import Statistics
 from torchstow.quant.tensor import IntxTensor
 from torchstow.text import listing
 from torchstow.views import slots
 
 #: The statistics held at once stay under this many bytes, unless a single layer needs more.
 MEMORY = 512 << 20
-#: The layers are split into at least this many stages. More are slower, and a little more accurate.
+#: The layers are split into at least this many stages. More are a little more accurate.
 STAGES = 6
+
+Inputs = list[tuple[Site, Tensor]]
 
 
 class _Enough(BaseException):
     """Ends a forward pass early. Not an ``Exception``, which the model might catch."""
 
 
-class _Run(TorchFunctionMode):
-    """One forward pass, in which ``watch`` sees the name and the input of each chosen weight's product."""
+class _Use(NamedTuple):
+    """One product with a chosen weight, in the float model."""
 
-    def __init__(
-        self, values: Callable[[Tensor], Tensor], names: dict[int, str], watch: Callable[[str, Tensor], None]
-    ) -> None:
-        super().__init__()
-        self._values, self._names, self._watch = values, names, watch
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func in (F.linear, torch.addmm) and len(args) > (func is torch.addmm) + 1:
-            x, weight = args[:2] if func is F.linear else args[1:3]
-            if id(weight) in self._names:
-                self._watch(self._names[id(weight)], x)
-        return func(*self._swapped(args), **self._swapped(kwargs or {}))
-
-    def _swapped(self, node: Any) -> Any:
-        return _map_tensors(node, self._values)
+    site: Site
+    size: float  # of its input, by which a pass that skips blocks is checked
 
 
-def _map_tensors(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(node, Tensor):
-        return change(node)
-    if type(node) in (tuple, list):
-        return type(node)(_map_tensors(item, change) for item in node)
-    return {key: _map_tensors(item, change) for key, item in node.items()} if type(node) is dict else node
+@dataclass
+class _Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    uses: list[_Use] = field(default_factory=list)
+    recordings: dict[bool, Recording] = field(default_factory=dict)  # by whether the pass is quantized
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
-
-
-def _as_call(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _as_batch(batch: Any) -> _Batch:
     if isinstance(batch, Mapping):
-        return (), _map_tensors(dict(batch), _widened)
+        return _Batch((), map_tensors(dict(batch), widened))
     if isinstance(batch, Tensor | tuple | list):
-        return _map_tensors((batch,) if isinstance(batch, Tensor) else tuple(batch), _widened), {}
+        return _Batch(map_tensors((batch,) if isinstance(batch, Tensor) else tuple(batch), widened), {})
     raise TypeError(
         f"Each calibration batch must be a tuple of the model's arguments, a dict of keyword arguments "
         f"or one tensor, not {type(batch).__name__}."
     )
 
 
+def _size(x: Tensor) -> float:
+    return float(torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)))
+
+
 class _Calibrator:
     def __init__(self, model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor]) -> None:
         self.model, self.choices, self.sources = model, choices, sources
         self.made: dict[str, IntxTensor] = {}
-        self._names: dict[int, str] = {}
-        self._exact: dict[int, Tensor] = {}
-        for key, held in slots.registered(model).items():
-            if held.name in choices:
-                self._names[key] = held.name
-            exact = sources[held.name] if held.name in choices else precision.exact_values(held)
-            self._exact[key] = held.tensor if exact is None else exact
+        self.replayer, self._keep = Replayer(), Keep.LAST
+        self._names = {
+            key: held.name for key, held in slots.registered(model).items() if held.name in choices
+        }
+        self.embeddings = {
+            held.name
+            for held in slots.registered(model).values()
+            if any(isinstance(slot.module, nn.Embedding) for slot in held.slots)
+        }
+        self._exact = exact_values(model, sources)
 
-    def run(self, call: Any, watch: Callable[[str, Tensor], None], quantized: bool) -> None:
+    def _run(
+        self, batch: _Batch, watch: Callable[[Site, Tensor], None], quantized: bool, recording: Recording
+    ) -> None:
+        read: set[str] = set()
+        settled = True  # until a product with a weight that is still to be quantized
+
         def values(tensor: Tensor) -> Tensor:
-            if quantized and self._names.get(id(tensor)) in self.made:
-                return self.made[self._names[id(tensor)]]
-            return _widened(self._exact[id(tensor)]) if id(tensor) in self._exact else tensor
+            if quantized and (name := self._names.get(id(tensor))):
+                read.add(name)
+                if name in self.made:
+                    return self.made[name]
+            return widened(self._exact[id(tensor)]) if id(tensor) in self._exact else tensor
 
-        with suppress(_Enough), _Run(values, self._names, watch):
-            self.model(*call[0], **call[1])
+        def seen(site: Site, x: Tensor) -> None:
+            nonlocal settled
+            settled = settled and (not quantized or site.name in self.made)
+            watch(site, x)
 
-    def trace(self, call: Any) -> list[str]:
-        """The chosen weights that a call multiplies by, in order, with repeats."""
-        order: list[str] = []
-        self.run(call, lambda name, x: order.append(name), quantized=False)
-        return order
+        self.replayer.start(recording, lambda: read - self.made.keys() if settled else None)
+        with suppress(_Enough), Observer(values, self._names, seen):
+            self.model(*batch.args, **batch.kwargs)
 
-    def stages(self, names: list[str]) -> list[list[str]]:
+    def trace(self, batch: _Batch) -> None:
+        def watch(site: Site, x: Tensor) -> None:
+            batch.uses.append(_Use(site, _size(x)))
+
+        self._run(batch, watch, False, Recording(Keep.NOTHING))
+
+    def stages(self, batches: list[_Batch]) -> list[list[str]]:
+        names = dict.fromkeys(use.site.name for batch in batches for use in batch.uses)
         costs = {}
         for name in names:
-            columns = self.sources[name].shape[0 if self.choices[name].transposed else 1]
-            costs[name] = gptq.Statistics.nbytes(columns)
+            *stack, height, width = self.sources[name].shape
+            costs[name] = math.prod(stack) * Statistics.nbytes(
+                height if self.choices[name].transposed else width
+            )
         budget = min(MEMORY, sum(costs.values()) / STAGES)
         stages: list[list[str]] = []
         used = budget
@@ -124,83 +129,107 @@ class _Calibrator:
             used += costs[name]
         return stages
 
-    def inputs(
-        self, call: Any, stage: list[str], order: list[str], quantized: bool
-    ) -> list[tuple[str, Tensor]]:
-        """What the stage's layers are given in one call."""
-        seen: list[tuple[str, Tensor]] = []
-        total = sum(name in stage for name in order)
+    def _inputs(self, batch: _Batch, stage: list[str], quantized: bool) -> Inputs:
+        """What the stage's layers are given in one pass. It ends at a layer that follows them all."""
+        order = [use.site.name for use in batch.uses]
+        end = max(i for i, name in enumerate(order) if name in stage) + 1
+        later, total = set(order[end:]) - set(order[:end]), sum(name in stage for name in order)
+        seen: Inputs = []
         last: list[Any] = [None, None]
 
-        def watch(name: str, x: Tensor) -> None:
-            if name in stage:
+        def watch(site: Site, x: Tensor) -> None:
+            if site.name in stage:
                 # Layers that share an input, as attention's three do, share its copy and its statistics.
                 rows = x.reshape(-1, x.shape[-1])
                 if x is not last[0] or not torch.equal(rows, last[1]):
                     last[:] = x, rows.to(torch.float32, copy=True)
-                seen.append((name, last[1]))
-                if len(seen) == total:
-                    raise _Enough
+                seen.append((site, last[1]))
+            if site.name in later or (end == len(order) and len(seen) == total and site.expert is None):
+                raise _Enough
 
-        if total:
-            self.run(call, watch, quantized)
+        recording = batch.recordings.get(quantized)
+        if (
+            recording is None
+            or recording.keep != self._keep
+            or not recording.depends_on.isdisjoint(self.made)
+        ):
+            recording = batch.recordings[quantized] = Recording(self._keep)
+        self._run(batch, watch, quantized, recording)
         return seen
+
+    def both_inputs(self, batch: _Batch, stage: list[str]) -> tuple[Inputs, Inputs]:
+        """The stage's inputs after the quantized layers, and in the float model."""
+        traced = [use.size for use in batch.uses if use.site.name in stage]
+        drifts = self.made and not all(self.choices[name].config.rotate for name in stage)
+        while traced:
+            skips = self._keep is not Keep.NOTHING
+            with suppress(*[Exception] * skips):  # a model may stumble over a block that didn't run
+                ideal = self._inputs(batch, stage, quantized=False)
+                actual = self._inputs(batch, stage, quantized=True) if drifts else ideal
+                sizes = [_size(x) for _, x in ideal]
+                as_traced = len(sizes) == len(traced) and all(
+                    math.isclose(*pair, rel_tol=1e-4) for pair in zip(sizes, traced, strict=True)
+                )
+                if not skips or (as_traced and all(math.isfinite(_size(x)) for _, x in actual)):
+                    return actual, ideal
+            self._keep = Keep(self._keep + 1)
+        return [], []
 
 
 def calibrate(
-    model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor], batches: Iterable[Any]
+    model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor], calibration: Iterable[Any]
 ) -> dict[str, IntxTensor]:
     """Quantize, in float32, those of the chosen weights that the batches reach."""
-    if isinstance(batches, Tensor | Mapping | str):
+    if isinstance(calibration, Tensor | Mapping | str):
         raise TypeError(
-            f"calibration must be a list of batches, not one {type(batches).__name__}: wrap it in []."
+            f"calibration must be a list of batches, not one {type(calibration).__name__}: wrap it in []."
         )
-    calls = [_as_call(batch) for batch in batches]
-    if not calls:
+    batches = [_as_batch(batch) for batch in calibration]
+    if not batches:
         raise ValueError("calibration is empty. Pass at least one batch, or None to quantize without data.")
-    calibrator = _Calibrator(model, choices, sources)
-    modes = {module: module.training for module in model.modules()}
-    console = Console(stderr=True)
-    try:
-        model.eval()
-        with torch.no_grad(), Progress(console=console, transient=True, disable=not _shows(console)) as bar:
-            orders = [calibrator.trace(call) for call in bar.track(calls, description="Tracing")]
-            reached = list(dict.fromkeys(name for order in orders for name in order))
-            task = bar.add_task("Calibrating", total=len(reached))
-            for stage in calibrator.stages(reached):
-                for name, statistics in _gather(calibrator, stage, calls, orders).items():
-                    calibrator.made[name] = gptq.quantize(sources[name].float(), *choices[name], statistics)
-                    bar.advance(task)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    calibrator, console = _Calibrator(model, choices, sources), Console(stderr=True)
+    bar = Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
+    with evaluating(model), calibrator.replayer.installed(model), bar:
+        for batch in bar.track(batches, description="Tracing"):
+            calibrator.trace(batch)
+        for stage in bar.track(calibrator.stages(batches), description="Calibrating"):
+            for name, statistics in _gather(calibrator, stage, batches).items():
+                calibrator.made[name] = gptq.quantize(
+                    sources[name].float(), *choices[name], statistics, looked_up=name in calibrator.embeddings
+                )
     if choices and not calibrator.made:
-        message = f"The calibration batches reach none of {listing(choices, 2)}, so no data was used."
-        warnings.warn(message, TorchstowWarning, stacklevel=4)
+        warn(f"The calibration batches reach none of {listing(choices, 2)}, so no data was used.")
     return calibrator.made
 
 
-def _shows(console: Console) -> bool:
-    return console.is_terminal or console.is_jupyter
-
-
 def _gather(
-    calibrator: _Calibrator, stage: list[str], calls: list[Any], orders: list[list[str]]
-) -> dict[str, gptq.Statistics]:
-    gathered: dict[str, gptq.Statistics] = {}
-    for call, order in zip(calls, orders, strict=True):
-        actual = calibrator.inputs(call, stage, order, quantized=True)
-        ideal = calibrator.inputs(call, stage, order, quantized=False) if calibrator.made else actual
-        if [(name, x.shape) for name, x in actual] != [(name, x.shape) for name, x in ideal]:
-            ideal = actual  # control flow depends on the data, as between experts, so the rows don't pair up
+    calibrator: _Calibrator, stage: list[str], batches: list[_Batch]
+) -> dict[str, dict[int, Statistics]]:
+    """For each weight, the statistics of each of its matrices that the batches reach."""
+    gathered: dict[str, dict[int, Statistics]] = {}
+    for batch in batches:
+        actual, ideal = calibrator.both_inputs(batch, stage)
         previous, statistics = None, None
-        for (name, x), (_, wanted) in zip(actual, ideal, strict=True):
-            if x is not previous or statistics is None:
+        for (site, x), wanted in zip(actual, _partners(actual, ideal), strict=True):
+            if not len(x):
+                continue
+            rotate = calibrator.choices[site.name].config.rotate
+            if (id(x), rotate) != previous or statistics is None:
                 if not (x.isfinite().all() and wanted.isfinite().all()):
                     raise PrecisionError(
-                        f"Calibration gives {name!r} NaN or infinite inputs. Check the batches."
+                        f"Calibration gives {site.name!r} NaN or infinite inputs. Check the batches."
                     )
-                previous, statistics = x, gptq.Statistics.of(x, wanted)
-            if len(x):
-                gathered[name] = gathered[name] + statistics if name in gathered else statistics
+                previous = id(x), rotate
+                statistics = Statistics.for_rotation(wanted) if rotate else Statistics.of(x, wanted)
+            known, index = gathered.setdefault(site.name, {}), site.expert or 0
+            known[index] = known[index] + statistics if index in known else statistics
     return gathered
+
+
+def _partners(actual: Inputs, ideal: Inputs) -> list[Tensor]:
+    """For each input, the float model's. Where the data decides the route, as to experts, there is none."""
+    ours, theirs = ([(site, x) for site, x in each if site.expert is None] for each in (actual, ideal))
+    if [(site, x.shape) for site, x in ours] != [(site, x.shape) for site, x in theirs]:
+        theirs = ours
+    partners = iter(theirs)
+    return [x if site.expert is not None else next(partners)[1] for site, x in actual]

@@ -10,9 +10,11 @@ from torchstow.errors import PrecisionWarning, warn
 from torchstow.models import precision
 from torchstow.models.calibration import calibrate
 from torchstow.models.quantization_report import LayerReport, QuantizationReport
-from torchstow.quant.config import Recipe
+from torchstow.quant import gptq
+from torchstow.quant.config import Recipe, needs_calibration
+from torchstow.quant.packing import row_slices
 from torchstow.quant.selection import Candidate, Filter, survey
-from torchstow.quant.tensor import IntxTensor, finite_float32, row_slices
+from torchstow.quant.tensor import IntxTensor, as_matrices, finite_float32
 from torchstow.text import listing
 from torchstow.transforms.casting import Cast
 from torchstow.views import slots
@@ -36,8 +38,9 @@ def quantize_(
 ) -> QuantizationReport:
     """Replace a model's weights with packed :class:`IntxTensor` ones, in place. No module is replaced.
 
-    It covers ``nn.Linear``, ``nn.Embedding`` and GPT-2's ``Conv1D``. Tied weights stay one copy, and are
-    quantized only if all their layers are selected. If the call fails, the model is as it was.
+    It covers ``nn.Linear``, ``nn.Embedding``, ``nn.MultiheadAttention``, GPT-2's ``Conv1D``, and the experts
+    of transformers' mixture-of-experts models. Tied weights stay one copy, and are quantized only if all
+    their layers are selected. If the call fails, the model is as it was.
 
     Codes depend on the checkpoint's values alone: after a narrowing override of a model from
     :func:`load_model`, they come from the mapped file. Where the exact values are gone, it warns.
@@ -50,7 +53,8 @@ def quantize_(
         filter_fn: Called with each layer and its name. False leaves the layer in float.
         calibration: Sample inputs, each a tuple of arguments, a dict of keyword arguments or one tensor.
             Rounding errors are then compensated so as to keep each layer's outputs on them. A few
-            thousand tokens will do. The model is run on them several times, in float32 and eval mode.
+            thousand tokens will do. The model is run on them a few times, in float32 and eval mode. A config
+            with ``rotate`` needs them.
 
     Returns:
         A report of what was quantized, what was left and why, and each weight's bytes and error.
@@ -91,6 +95,8 @@ def prepare(
     if not chosen:
         reasons = sorted({each.reason for each in candidates}) or ["the model has no matrices"]
         warn(f"Nothing was quantized: {'; '.join(reasons[:3])}.")
+    if calibration is None and any(choice.config.rotate for choice in choices.values()):
+        raise needs_calibration()
     sources, rounded = {}, []
     for held in chosen:
         exact = precision.exact_values(held)
@@ -109,7 +115,9 @@ def prepare(
         made = calibrate(model, choices, sources, calibration)
     calibrated = set(made)
     for name, (config, transposed) in choices.items():
-        if name not in made:
+        if name not in made and config.rotate:  # such as an embedding, which has no inputs to balance
+            made[name] = gptq.quantize(sources[name], config, transposed, {})
+        elif name not in made:
             made[name] = IntxTensor.from_float(sources[name], config, transposed, name=name)
     weights = [(held, Cast(held.tensor.dtype)(held.name, made[held.name])) for held in chosen]
     return Prepared(weights, sources, calibrated)
@@ -130,10 +138,10 @@ def _describe(candidate: Candidate, result: Tensor | None, prepared: Prepared) -
 def _relative_error(source: Tensor, result: IntxTensor) -> float:
     if source.is_meta:
         return math.nan
-    matrix = source.T if result.transposed else source
     change = size = 0.0
-    for rows in row_slices(*matrix.shape):
-        values = matrix[rows].float()
-        change = math.hypot(change, float(result.dequantize_rows(rows).sub_(values).norm()))
-        size = math.hypot(size, float(values.norm()))
+    for packed, matrix in zip(result.matrices(), as_matrices(source, result.transposed), strict=True):
+        for rows in row_slices(*matrix.shape):
+            values = matrix[rows].float()
+            change = math.hypot(change, float(packed.dequantize_rows(rows).sub_(values).norm()))
+            size = math.hypot(size, float(values.norm()))
     return change / size if size else 0.0

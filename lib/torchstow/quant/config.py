@@ -32,6 +32,9 @@ class IntxConfig:
             group's largest weight take the extra negative code, so this costs some accuracy.
         weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. The weight
             stays packed, but a linear layer has no kernel for this: it unpacks on every call, slowly.
+        rotate: Balance and rotate each layer's inputs before they are rounded, and the weight to match. That
+            removes most of the error that outliers cause, for four more bytes an input. It needs
+            calibration data, which :func:`torchstow.hf.quantize_` samples from a language model itself.
 
     >>> IntxConfig(bits=4, group_size=32)
     IntxConfig(bits=4, group_size=32)
@@ -46,6 +49,7 @@ class IntxConfig:
     scale_dtype: torch.dtype = torch.bfloat16
     positive_scales: bool = False
     weight_only: bool = False
+    rotate: bool = False
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or not 1 <= self.bits <= 8:
@@ -58,7 +62,7 @@ class IntxConfig:
             )
         if self.scale_dtype not in SCALE_DTYPES:
             raise ValueError(f"scale_dtype must be torch.bfloat16 or torch.float32, not {self.scale_dtype!r}")
-        for name in ("zero_point", "positive_scales", "weight_only"):
+        for name in ("zero_point", "positive_scales", "weight_only", "rotate"):
             if type(getattr(self, name)) is not bool:
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
 
@@ -93,8 +97,17 @@ class IntxConfig:
     def __str__(self) -> str:
         grouping = "per channel" if self.group_size is None else f"group {self.group_size}"
         extras = ", zero points" * self.zero_point + ", weight only" * self.weight_only
-        return f"{self.bits}-bit, {grouping}{extras}"
+        return f"{self.bits}-bit, {grouping}{extras}{', rotated' * self.rotate}"
 
 
 #: One config for every layer, or one per name pattern (``None`` leaves those layers in float).
 Recipe = IntxConfig | Mapping[str, IntxConfig | None]
+
+
+def needs_calibration() -> ValueError:
+    """The error for a rotated config that was given no data."""
+    return ValueError(
+        "IntxConfig(rotate=True) needs calibration data, to see how large each of a layer's inputs is. Load "
+        "the model in float, and call torchstow.quantize_(model, config, calibration=batches). For a "
+        "transformers language model, torchstow.hf.quantize_(model, config) samples text by itself."
+    )

@@ -2,72 +2,101 @@
 
 Columns are rounded one at a time, those with the largest inputs first, and each one's error is taken up
 by the columns still to come (GPTQ; Frantar and others, 2022). Before that, the weight is refitted to
-undo what it can of the errors that earlier layers have put into its inputs.
+undo what it can of the errors that earlier layers have put into its inputs. A rotated weight is not:
+those errors are then so small that the refit measured worse.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from torchstow.quant import rounding
+from torchstow.quant import rotation, rounding
 from torchstow.quant.config import IntxConfig
+from torchstow.quant.packing import row_slices
 from torchstow.quant.rounding import Grid
-from torchstow.quant.tensor import IntxTensor, row_slices
+from torchstow.quant.statistics import Statistics, input_scales
+from torchstow.quant.tensor import IntxTensor, as_matrices
 
 # Added to the diagonal, as a share of its mean, against overfitting a few thousand tokens.
 _DAMPING = 0.05
+# For rotated weights, as a share of each input's own entry. Their samples may be on any subject, hence more.
+_ROTATED_DAMPING = 0.3
 # How much of the correction for earlier layers' errors is applied.
 _REFIT = 0.5
 _BLOCK = 128
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """Sums over a layer's inputs ``x``, and the inputs ``ideal`` that the float model gives it."""
+def quantize(
+    weight: Tensor,
+    config: IntxConfig,
+    transposed: bool,
+    statistics: Mapping[int, Statistics],
+    *,
+    looked_up: bool = False,
+) -> IntxTensor:
+    """Quantize a float32 weight so as to keep its outputs on the inputs that were seen.
 
-    gram: Tensor  # x.T @ x
-    drift: Tensor  # (ideal - x).T @ x
-
-    @classmethod
-    def of(cls, x: Tensor, ideal: Tensor) -> "Statistics":
-        gram = x.T @ x
-        return cls(gram, torch.zeros_like(gram) if ideal is x else (ideal - x).T @ x)
-
-    @staticmethod
-    def nbytes(columns: int) -> int:
-        return 2 * 4 * columns * columns
-
-    def __add__(self, other: "Statistics") -> "Statistics":
-        return Statistics(self.gram + other.gram, self.drift + other.drift)
-
-
-def quantize(weight: Tensor, config: IntxConfig, transposed: bool, statistics: Statistics) -> IntxTensor:
-    """Quantize a float32 weight so as to keep its outputs on the inputs that were seen."""
+    Args:
+        statistics: By the index of the matrix in a stack, or else 0. A matrix without any is just rounded.
+        looked_up: Whether it is also an embedding. A lookup needs all its columns alike.
+    """
     result = IntxTensor.blank(weight, config, transposed)
     if not weight.numel():
         return result
-    matrix = weight.T if transposed else weight
-    columns = matrix.shape[1]
-    energy = statistics.gram.diagonal()
+    pairs = zip(result.matrices(), as_matrices(weight, transposed), strict=True)
+    for index, (packed, matrix) in enumerate(pairs):
+        seen = statistics.get(index)
+        if packed.input_scales is not None:
+            energy = None if seen is None or looked_up else seen.gram.diagonal()
+            packed.input_scales.copy_(input_scales(matrix, energy))
+        if seen is None:
+            for rows in row_slices(*matrix.shape):
+                packed.round_rows(rows, matrix[rows], "weight")
+        else:
+            _compensate(packed, matrix, seen)
+    return result
+
+
+def _damped(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """How large each input is, and the Gram matrix, made safe to invert."""
+    energy, gram = gram.diagonal(), gram.double()
     # A few inputs of a language model are thousands of times larger than the rest, hence the median.
     typical = energy.clamp(max=100 * float(energy.median()) or None).mean() if energy.any() else 1.0
-    order = energy.argsort(descending=True, stable=True)
-    gram = statistics.gram[order][:, order].double()
     gram.diagonal().mul_(1.001).add_(_DAMPING * typical)
+    return energy, gram
+
+
+def _damped_and_rotated(gram: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, for the inputs that a rotated weight's codes will meet."""
+    gram = gram * scales * scales[:, None]
+    energy = gram.diagonal()
+    energy.add_(_ROTATED_DAMPING * energy + (1e-3 * energy.mean() if energy.any() else 1.0))
+    gram = rotation.hadamard(rotation.hadamard(gram.T).T)
+    return gram.diagonal(), gram
+
+
+def _compensate(result: IntxTensor, matrix: Tensor, statistics: Statistics) -> None:
+    config, columns, scales = result.config, matrix.shape[1], result.input_scales
+    energy, gram = (
+        _damped(statistics.gram) if scales is None else _damped_and_rotated(statistics.gram, scales)
+    )
+    order = energy.argsort(descending=True, stable=True)
+    gram = gram[order][:, order]
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
     spread = torch.linalg.cholesky(inverse, upper=True).float()  # row i: where column i's error goes
-    refit = _REFIT * statistics.drift[:, order] @ inverse.float()
+    refit = None if statistics.drift is None else _REFIT * statistics.drift[:, order] @ inverse.float()
     restore = order.argsort()
-    importance = rounding.grouped(spread.diagonal().pow(-2)[None, restore], config)
+    weights = spread.diagonal().pow(-2)[None, restore]
+    importance = rounding.grouped(weights if scales is None else torch.ones_like(weights), config)
     group_of = order // rounding.group_width(columns, config)
     for rows in row_slices(len(matrix), columns, values=1 << 22):
-        target = matrix[rows][:, order] + matrix[rows] @ refit
+        values = matrix[rows] if scales is None else rotation.rotate_weight(matrix[rows], scales)
+        target = values[:, order] if refit is None else values[:, order] + values @ refit
         groups = rounding.grouped(target[:, restore], config)
         grid = Grid(*(part.squeeze(-1) for part in rounding.choose_grid(groups, config, importance)))
         codes = _round_in_turn(target.T.contiguous(), grid, group_of.tolist(), spread, config.bits)
         result.fill_rows(rows, codes[restore].T.to(torch.int8), grid)
-    return result
 
 
 def _round_in_turn(columns: Tensor, grid: Grid, group_of: list[int], spread: Tensor, bits: int) -> Tensor:

@@ -5,22 +5,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchstow.quant import rotation
 from torchstow.quant.backends import reference
 
 
-def _keep(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, bias: Any, *sizes: int) -> None:
+def product(*arguments: Any) -> Tensor:
+    """The linear op, or its rotated twin if the last argument, the input scales, is not None."""
+    if arguments[-1] is None:
+        return torch.ops.torchstow.linear.default(*arguments[:-1])
+    return torch.ops.torchstow.rotated_linear.default(*arguments)
+
+
+def _keep(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, bias: Any, *rest: Any) -> None:
     # Nothing writes to packed tensors, so they need no version check; and unlike
     # save_for_backward, attributes accept tensors that were loaded in inference mode.
-    ctx.weight = (codes, scales, zeros, *sizes)
+    ctx.weight, ctx.input_scales = (codes, scales, zeros, *rest[:-1]), rest[-1]
+
+
+def _times_weight(grad: Tensor, weight: tuple[Any, ...]) -> Tensor:
+    """Only a band of the weight is in float at a time. A compiler fuses the unpacking, and gets all of it."""
+    if torch.compiler.is_compiling():
+        return grad.float() @ reference.dequantize(*weight)
+    total = grad.new_zeros((*grad.shape[:-1], weight[-1]), dtype=torch.float32)
+    for rows, values in reference.bands(*weight):
+        total = total + grad[..., rows].float() @ values
+    return total
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
-        grad_x = (grad.float() @ reference.dequantize(*ctx.weight)).to(grad.dtype)
+        grad_x = _times_weight(grad, ctx.weight)
+        if ctx.input_scales is not None:
+            grad_x = rotation.restore_weight(grad_x, ctx.input_scales)
+        grad_x = grad_x.to(grad.dtype)
     if ctx.needs_input_grad[4]:
         grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-    return grad_x, None, None, None, grad_bias, None, None, None, None
+    return grad_x, None, None, None, grad_bias, None, None, None, None, None
 
 
 class StraightThrough(torch.autograd.Function):
@@ -29,7 +50,7 @@ class StraightThrough(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         _keep(ctx, *arguments)
-        return torch.ops.torchstow.linear.default(*arguments)
+        return product(*arguments)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -43,7 +64,7 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
-        return torch.ops.torchstow.linear.default(*arguments)
+        return product(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -56,5 +77,6 @@ class Transformable(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
         of_x, of_bias = tangents[0], tangents[4]
-        tangent = of_x.float() @ reference.dequantize(*ctx.weight).T
+        inputs = of_x.float() if ctx.input_scales is None else rotation.rotate_inputs(of_x, ctx.input_scales)
+        tangent = inputs @ reference.dequantize(*ctx.weight).T
         return (tangent if of_bias is None else tangent + of_bias).to(of_x.dtype)

@@ -12,11 +12,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchstow._private import subclass
-from torchstow.errors import warn
-from torchstow.quant import ops
+from torchstow.quant import fine_tuning, ops, stacks
 from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES
+from torchstow.quant.packing import BLOCK_ROWS
 from torchstow.quant.tensor import FUNCTIONS, OPERATORS, IntxTensor
 from torchstow.views.snapshots import mark_copy, read_only
+from torchstow.views.tensors import identity
 
 aten = torch.ops.aten
 
@@ -24,14 +25,15 @@ aten = torch.ops.aten
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
     if not isinstance(weight, IntxTensor) or weight.transposed != transposed or isinstance(x, IntxTensor):
         return None
-    if weight.config.weight_only:
+    if weight.config.weight_only or weight.codes.ndim > 3:
         return None
     if not x.is_meta and x.dtype in COMPUTE_DTYPES and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    packed = (weight.codes, weight.scales, weight.zeros)
     if bias is not None and bias.shape != weight._geometry[2:3]:
-        return ops.linear(x, weight.codes, weight.scales, weight.zeros, None, *weight._geometry) + bias
-    return ops.linear(x, weight.codes, weight.scales, weight.zeros, bias, *weight._geometry)
+        return ops.linear(x, *packed, None, *weight._geometry, weight.input_scales) + bias
+    return ops.linear(x, *packed, bias, *weight._geometry, weight.input_scales)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
@@ -47,11 +49,9 @@ def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor 
 
 
 def _lookup(weight: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
-    if not isinstance(weight, IntxTensor) or weight.transposed:
+    if not isinstance(weight, IntxTensor) or weight.transposed or weight.ndim > 2:
         return None
-    return ops.embedding(indices, weight.codes, weight.scales, weight.zeros, *weight._geometry).to(
-        weight.dtype
-    )
+    return weight.look_up(indices).to(weight.dtype)
 
 
 def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
@@ -67,7 +67,7 @@ def _taken(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
     """Some rows or columns in float, without unpacking the whole weight. None where that gains nothing."""
     if not isinstance(weight, IntxTensor) or type(weight.codes) is not Tensor or weight.codes.is_meta:
         return None
-    if torch.compiler.is_compiling() or type(indices) is not Tensor:
+    if torch.compiler.is_compiling() or type(indices) is not Tensor or weight.ndim > 2:
         return None
     if not -2 <= dim < 2 or indices.ndim != 1 or indices.dtype != torch.int64 or not weight.numel():
         return None
@@ -76,13 +76,15 @@ def _taken(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
         return None
     indices = indices.to(weight.codes.device) % size
     if dim % 2 == weight.transposed:  # along the outputs
-        matrix = ops.embedding(indices, weight.codes, weight.scales, weight.zeros, *weight._geometry)
+        matrix = weight.look_up(indices)
     else:
         matrix = torch.cat([values[:, indices] for _, values in weight.bands()])
     return (matrix.T if weight.transposed else matrix).to(weight.dtype).contiguous()
 
 
 def _select(weight: Tensor, dim: int, index: int) -> Tensor | None:
+    if weight.ndim > 2:
+        return weight.matrix(index) if dim in (0, -3) else None  # type: ignore[attr-defined]
     taken = _taken(weight, dim, torch.tensor([index], device="cpu")) if type(index) is int else None
     return None if taken is None else mark_copy(taken.squeeze(dim))
 
@@ -91,7 +93,7 @@ def _slice(weight: Tensor, dim: int = 0, start: Any = None, end: Any = None, ste
     if (
         not all(type(each) in (int, type(None)) for each in (start, end, step))
         or step < 1
-        or not -2 <= dim < 2
+        or not -weight.ndim <= dim < weight.ndim
     ):
         return None
     if len(span := range(weight.shape[dim])[start:end:step]) == weight.shape[dim]:
@@ -102,6 +104,8 @@ def _slice(weight: Tensor, dim: int = 0, start: Any = None, end: Any = None, ste
 
 def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     *before, last = indices
+    if not before and (matrices := stacks.gather(weight, last)) is not None:
+        return matrices
     return (
         None
         if last is None or any(each is not None for each in before)
@@ -124,19 +128,8 @@ def _refuse(operation: str) -> Callable[..., None]:
     return handler
 
 
-def _requires_grad(self: Tensor, requires_grad: bool = True) -> Tensor | None:
-    """Codes cannot learn, so the flag stays off. With it on, ``torch.export`` would fail."""
-    if requires_grad and not subclass.in_load_state_dict():  # which only copies the float weight's flag
-        warn(
-            "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave "
-            "it out of the recipe, as in {'*': config, 'head': None}, or give it a float weight: "
-            "layer.weight = nn.Parameter(layer.weight.dequantize())."
-        )
-    return self if requires_grad else None
-
-
 def _layout(self: Tensor) -> Any:
-    if subclass.in_torchscript_save():
+    if subclass.called_from("torch.jit", "save"):
         raise RuntimeError(
             "TorchScript can't save a quantized weight. Ship the model with torchstow.export, or save its "
             "weights with torchstow.save."
@@ -144,13 +137,9 @@ def _layout(self: Tensor) -> Any:
     return torch.strided
 
 
-def _set_data(target: Tensor, value: Tensor) -> None:
-    raise read_only("assigning to .data")  # which would change the wrapper, and keep the old codes
-
-
 def _share_memory(self: IntxTensor) -> Tensor:
     # The wrapper's own storage has a size and no data. PyTorch would copy it, and crash.
-    for part in self._parts().values():
+    for part in self.parts().values():
         part.share_memory_()
     return self
 
@@ -167,19 +156,51 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor 
     if not isinstance(target, IntxTensor):
         return None
     if not isinstance(source, IntxTensor):
-        source = IntxTensor.from_float(source.expand(target.shape), target.config, target.transposed)
+        values, scales = source.expand(target.shape), target.input_scales
+        source = IntxTensor.from_float(values, target.config, target.transposed, input_scales=scales)
     if (source.config, source.shape, source.transposed) != (target.config, target.shape, target.transposed):
         raise RuntimeError(
             f"cannot copy {source!r} into {target!r}: their packing differs. "
             f"Load with assign=True, which replaces the weight."
         )
-    for name, part in target._parts().items():
+    for name, part in target.parts().items():
         part.copy_(getattr(source, name))
     return target
 
 
-def _transpose(self: IntxTensor, first: int = 0, second: int = 1) -> Tensor:
-    return self._remade(torch.detach, flip=first % 2 != second % 2)
+def _transpose(self: IntxTensor, first: int = 0, second: int = 1) -> Tensor | None:
+    first, second = first % self.ndim, second % self.ndim
+    if first != second and min(first, second) < self.ndim - 2:  # across the matrices of a stack
+        return None
+    return self._remade(torch.detach, flip=first != second)
+
+
+def _permute(self: IntxTensor, order: list[int]) -> Tensor | None:
+    return None if self.ndim > 2 and order[0] % self.ndim else _transpose(self, -2, order[-2])
+
+
+def _equal(first: Tensor, second: Tensor) -> bool | None:
+    """Loaders compare tied weights, which needs no unpacking."""
+    return True if identity(first) == identity(second) and first.dtype == second.dtype else None
+
+
+def _attention(*args: Any, **options: Any) -> Any:
+    """Cross-attention splits its input projection in three, which would unpack it. Give it packed thirds."""
+    query, key, value, width, _, weight = args[:6]
+    if not isinstance(weight, IntxTensor) or width % BLOCK_ROWS or (query is key and key is value):
+        return None
+    for i, letter in enumerate("qkv"):
+        options[f"{letter}_proj_weight"] = weight.outputs(slice(i * width, (i + 1) * width))
+    return F.multi_head_attention_forward(*args, **options | {"use_separate_proj_weight": True})
+
+
+def _storage(self: Tensor) -> None:
+    if subclass.called_from("transformers", "save_pretrained") or subclass.called_from("safetensors", "save"):
+        raise RuntimeError(
+            "This saver can't write a quantized weight. Use torchstow.save. Or, for a transformers model, "
+            "call torchstow.hf.quantize_(model) once: that keeps the weights as they are, and lets "
+            "save_pretrained write them."
+        )
 
 
 FUNCTIONS |= {
@@ -188,11 +209,16 @@ FUNCTIONS |= {
     torch.addmm: _addmm,
     torch.matmul: _matmul,
     Tensor.matmul: _matmul,
+    F.multi_head_attention_forward: _attention,
+    subclass.GROUPED_MM_FUNCTION: stacks.grouped_product,
+    torch.bmm: lambda *args, **options: None if options else stacks.batched_product(*args),
+    torch.equal: _equal,
+    Tensor.untyped_storage: _storage,
     Tensor.__setitem__: _set_item,
     # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
     Tensor.detach: lambda self: self._remade(torch.detach),
-    Tensor.requires_grad_: _requires_grad,
-    Tensor.requires_grad.__set__: _requires_grad,  # type: ignore[attr-defined]
+    Tensor.requires_grad_: fine_tuning.set_requires_grad,
+    Tensor.requires_grad.__set__: fine_tuning.set_requires_grad,  # type: ignore[attr-defined]
     Tensor.data_ptr: lambda self: 0,
     Tensor.layout.__get__: lambda self: torch.strided,  # type: ignore[attr-defined]
     # These reach for memory, or write through a view of their own, where no operator of ours would see it.
@@ -201,7 +227,8 @@ FUNCTIONS |= {
     },
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda self: self.codes.is_shared(),
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.data.__get__: fine_tuning.get_data,  # type: ignore[attr-defined]
+    Tensor.data.__set__: fine_tuning.set_data,  # type: ignore[attr-defined]
     Tensor.__array__: lambda self, *args, **options: self.dequantize().__array__(*args, **options),
     Tensor.__dlpack__: lambda self, **options: self.dequantize().__dlpack__(**options),
     Tensor.tolist: lambda self: self.dequantize().tolist(),
@@ -222,9 +249,10 @@ OPERATORS |= {
     aten.slice.Tensor: _slice,
     aten.index.Tensor: _index,
     aten.index_select.default: _index_select,
-    aten.t.default: _transpose,
+    aten.t.default: lambda self: _transpose(self) if self.ndim == 2 else None,
+    subclass.GROUPED_MM: stacks.grouped_product,
     aten.transpose.int: _transpose,
-    aten.permute.default: lambda self, order: _transpose(self, 0, order[0]),
+    aten.permute.default: _permute,
     subclass.TO_COPY: _to_copy,
     aten.copy_.default: _copy,
 }

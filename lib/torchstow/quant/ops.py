@@ -1,4 +1,8 @@
-"""``torch.ops.torchstow.linear`` and ``embedding``: calling them, fake kernels, other devices."""
+"""``torch.ops.torchstow.linear`` and ``embedding``: calling them, fake kernels, other devices.
+
+Each has a twin for rotated weights, with one more argument. Exported programs name the ops, so an op's
+signature never changes.
+"""
 
 import functools
 import warnings
@@ -20,6 +24,10 @@ SIGNATURES = {
     "int bits, int group_size, int rows, int columns) -> Tensor",
     "embedding": "(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, "
     "int bits, int group_size, int rows, int columns) -> Tensor",
+}
+SIGNATURES |= {
+    f"rotated_{name}": signature.replace(") ->", ", Tensor input_scales) ->")
+    for name, signature in SIGNATURES.items()
 }
 
 
@@ -43,14 +51,29 @@ def _with_warning(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 _library = torch.library.Library("torchstow", "FRAGMENT")
 for _name in SIGNATURES:
-    _reference = getattr(reference, _name)
+    _reference = getattr(reference, _name.removeprefix("rotated_"))
     if not native.available_paths():  # otherwise the kernels have defined the op, and serve the CPU
         _library.define(_name + SIGNATURES[_name], tags=(torch.Tag.pt2_compliant_tag,))
         _library.impl(_name, _with_warning(_reference), "CPU")
     _library.impl(_name, _reference, "CompositeExplicitAutograd")
 
-_linear = torch.ops.torchstow.linear.default
-embedding = torch.ops.torchstow.embedding.default
+
+def embedding(
+    indices: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    group_size: int,
+    rows: int,
+    columns: int,
+    input_scales: Tensor | None = None,
+) -> Tensor:
+    """Rows of a packed weight, in float32."""
+    arguments = (indices, codes, scales, zeros, bits, group_size, rows, columns)
+    if input_scales is None:
+        return torch.ops.torchstow.embedding.default(*arguments)
+    return torch.ops.torchstow.rotated_embedding.default(*arguments, input_scales)
 
 
 def kernel_path() -> str:
@@ -77,18 +100,18 @@ def linear(
     group_size: int,
     rows: int,
     columns: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
     """``x`` times a packed weight, plus ``bias``. Gradients pass straight through the rounding of ``x``."""
-    arguments = (x, codes, scales, zeros, bias, bits, group_size, rows, columns)
+    arguments = (x, codes, scales, zeros, bias, bits, group_size, rows, columns, input_scales)
     # An autograd kernel registered on the op would put Python into every call, even from compiled code.
     if dispatch.is_transformed():
         return gradients.Transformable.apply(*arguments)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return gradients.StraightThrough.apply(*arguments)
-    return _linear(*arguments)
+    return gradients.product(*arguments)
 
 
-@torch.library.register_fake("torchstow::linear", lib=_library)
 def _fake_linear(
     x: Tensor,
     codes: Tensor,
@@ -99,14 +122,15 @@ def _fake_linear(
     group_size: int,
     rows: int,
     columns: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
-    _check_devices(x, codes, scales, zeros, bias)
+    _check_devices(x, codes, scales, zeros, bias, input_scales)
+    packing.check_input_scales(input_scales, columns)
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     reference.check_linear(x, bias, rows, columns)
     return x.new_empty((*x.shape[:-1], rows))
 
 
-@torch.library.register_fake("torchstow::embedding", lib=_library)
 def _fake_embedding(
     indices: Tensor,
     codes: Tensor,
@@ -116,15 +140,17 @@ def _fake_embedding(
     group_size: int,
     rows: int,
     columns: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
-    _check_devices(indices, codes, scales, zeros)
+    _check_devices(indices, codes, scales, zeros, input_scales)
+    packing.check_input_scales(input_scales, columns)
     reference.check_embedding(indices)
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     return codes.new_empty((*indices.shape, columns), dtype=torch.float32)
 
 
 def _batched(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
-    """The rule for ``torch.vmap``. Both ops take any leading dimensions on their first argument."""
+    """The rule for ``torch.vmap``. The ops take any leading dimensions on their first argument."""
 
     def rule(info: Any, dims: tuple[int | None, ...], *args: Any) -> tuple[Tensor, int]:
         first, *rest = (
@@ -141,7 +167,9 @@ def _batched(op: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
     return rule
 
 
-for _op in (_linear, embedding):
+for _name in SIGNATURES:
+    _op = getattr(torch.ops.torchstow, _name).default
+    torch.library.register_fake(_op, _fake_linear if "linear" in _name else _fake_embedding, lib=_library)
     torch.library.register_vmap(_op, _batched(_op), lib=_library)
 
 

@@ -28,6 +28,8 @@ one AVX-512 VNNI instruction, two AVX2 ones or four NEON ones, and no sum ever c
 blocks and chunks with zero bytes; no result depends on the padding.
 """
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -35,6 +37,22 @@ from torch import Tensor
 BLOCK_ROWS = 16
 CHUNK_COLUMNS = 32
 LINE_BYTES = 64
+#: Weights are worked on in slices of about this many values, which stay in cache and bound memory.
+SLICE = 1 << 18
+
+
+def row_slices(rows: int, columns: int, values: int = SLICE) -> Iterator[slice]:
+    """Cut a matrix into runs of whole row blocks, each of about ``values`` values."""
+    step = max(1, values // max(1, columns) // BLOCK_ROWS) * BLOCK_ROWS
+    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+
+
+def blocks_of(
+    rows: slice, codes: Tensor, scales: Tensor, zeros: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Views of the packed tensors, for a run of rows that starts at a block boundary."""
+    blocks = slice(rows.start // BLOCK_ROWS, -(-rows.stop // BLOCK_ROWS))
+    return codes[blocks], scales[blocks], None if zeros is None else zeros[blocks]
 
 
 def group_count(columns: int, group_size: int) -> int:
@@ -68,6 +86,11 @@ def check(
     _expect("codes", codes, codes_shape, torch.uint8)
     _expect("scales", scales, scales_shape, torch.bfloat16, torch.float32)
     _expect("zeros", zeros, scales_shape, torch.int8)
+
+
+def check_input_scales(input_scales: Tensor | None, columns: int) -> None:
+    """Raise ``ValueError`` unless a rotated weight has a scale for each input."""
+    _expect("input_scales", input_scales, (columns,), torch.float32)
 
 
 def pack(

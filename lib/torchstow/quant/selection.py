@@ -19,6 +19,7 @@ Filter = Callable[[nn.Module, str], bool]
 
 # What GPT-2 calls its Conv1D layers. GPT-Neo and StarCoder give the same names to Linear layers.
 _CONV1D_NAMES = ("c_attn", "q_attn", "c_fc", "c_proj")
+_MATRIX_NAMES = ("weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _NEGLIGIBLE = 0.01  # the share of a checkpoint that may stay in float without a warning
 
 
@@ -57,7 +58,7 @@ def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) ->
         config = patterns.config_for(candidate.owners)
         candidate.reason = _obstacle(candidate, filter_fn) or ("" if config else "no config selects it")
         if config and not candidate.reason:
-            candidate.choice = Choice(config, any(map(_is_conv1d, candidate.owners.values())))
+            candidate.choice = Choice(config, any(map(_is_transposed, candidate.owners.values())))
     return list(candidates.values())
 
 
@@ -67,10 +68,10 @@ def plan_model(model: nn.Module, recipe: Recipe) -> dict[str, Choice]:
 
 
 def plan_file(tensors: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Choice]:
-    """The same from names and shapes alone: every float matrix called ``weight``."""
+    """The same from names and shapes alone: every float matrix called ``weight``, and attention's."""
     ties: dict[object, list[str]] = {}
     for name, tensor in tensors.items():
-        if name.rpartition(".")[2] == "weight" and tensor.ndim == 2 and not _weight_obstacle(tensor):
+        if name.rpartition(".")[2] in _MATRIX_NAMES and tensor.ndim == 2 and not _weight_obstacle(tensor):
             ties.setdefault(identity(tensor), []).append(name)
     patterns = _Patterns(recipe, (name for name, tensor in tensors.items() if tensor.ndim >= 2))
     transposed = _conv1d_weights(tensors)
@@ -100,9 +101,9 @@ def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], rec
     if (nbytes := sum(left.values())) > total * _NEGLIGIBLE:
         warn(
             f"{listing(sorted(left, key=lambda name: -left[name]))} stayed in float: {human(nbytes)}, which "
-            f"is {nbytes / total:.0%} of the checkpoint's tensors. Only the weight matrices of linear and "
-            "embedding layers are quantized, and with model= only those whose keys match. Leave other "
-            "parts out with key=, or give them None in the recipe to say that this is meant."
+            f"is {nbytes / total:.0%} of the checkpoint's tensors. Only the weight matrices of linear, "
+            "attention and embedding layers are quantized, and with model= only those whose keys match. "
+            "Leave other parts out with key=, or give them None in the recipe to say that this is meant."
         )
 
 
@@ -128,6 +129,23 @@ def _is_conv1d(module: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 
+def _is_experts(module: nn.Module) -> bool:
+    """Whether it holds a mixture of experts as transformers does: a stack of matrices in one parameter."""
+    return "Experts" in type(module).__name__ and hasattr(module, "is_transposed")
+
+
+def _is_transposed(module: nn.Module) -> bool:
+    return bool(module.is_transposed) if _is_experts(module) else _is_conv1d(module)
+
+
+def _has_kernel(module: nn.Module, leaf: str, weight: Tensor) -> bool:
+    if weight.ndim != 2:
+        return weight.ndim == 3 and _is_experts(module)
+    if isinstance(module, nn.MultiheadAttention):
+        return leaf.endswith("_proj_weight")
+    return leaf == "weight" and (isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module))
+
+
 def _weight_obstacle(weight: Tensor) -> str:
     if isinstance(weight, IntxTensor):
         return "already quantized"
@@ -143,14 +161,18 @@ def _obstacle(candidate: Candidate, filter_fn: Filter | None) -> str:
     for name, module in candidate.owners.items():
         layer, _, leaf = name.rpartition(".")
         tie = f"tied to {name}: " if name != candidate.name else ""
-        known = isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module)
-        if not known or leaf != "weight" or candidate.weight.ndim != 2:
+        if not _has_kernel(module, leaf, candidate.weight):
             return f"{tie}no kernel for {type(module).__name__}.{leaf}"
         if getattr(module, "max_norm", None) is not None:
             return f"{tie}max_norm rewrites the weight"
         if filter_fn is not None and not filter_fn(module, layer):
             return f"{tie}excluded by filter_fn"
     return _weight_obstacle(candidate.weight)
+
+
+def rotates(recipe: Recipe) -> bool:
+    """Whether any of a recipe's configs needs calibration."""
+    return any(config and config.rotate for config in _Patterns(recipe, None).configs.values())
 
 
 class _Patterns:

@@ -6,13 +6,13 @@ import torch
 
 from torchstow.errors import DamagedFileError, UnsupportedError
 from torchstow.index.nodes import is_tensor
-from torchstow.quant import packing
 from torchstow.quant.config import FLOAT_DTYPES, IntxConfig
-from torchstow.quant.tensor import IntxTensor
+from torchstow.quant.tensor import PARTS, IntxTensor, describe_parts
 
 #: The key that marks the dict. Its value is the format's version.
 MARKER = "torchstow.intx"
-VERSION = 1
+#: Version 2 added rotated weights and stacks. Other weights are still written as version 1.
+VERSION = 2
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
@@ -20,7 +20,7 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 def encode(tensor: IntxTensor) -> dict[str, Any]:
     """The plain form. It shares the tensor's memory."""
     node = {
-        MARKER: VERSION,
+        MARKER: 2 if tensor.config.rotate or tensor.ndim > 2 else 1,
         "bits": tensor.config.bits,
         "group_size": tensor.config.group_size,
         "positive_scales": tensor.config.positive_scales,
@@ -32,7 +32,7 @@ def encode(tensor: IntxTensor) -> dict[str, Any]:
     }
     if tensor.config.weight_only:
         node["weight_only"] = True
-    return node if tensor.zeros is None else {**node, "zeros": tensor.zeros}
+    return node | tensor.parts()
 
 
 def is_encoded(node: object) -> bool:
@@ -54,8 +54,7 @@ def describe(node: dict[str, Any]) -> str:
     """A few words on how a saved weight is quantized. Its tensors are not looked at."""
     _check_version(node)
     try:
-        weight_only = node.get("weight_only", False)
-        return str(IntxConfig(node["bits"], node["group_size"], "zeros" in node, weight_only=weight_only))
+        return str(_config(node, scale_dtype=torch.float32))
     except (KeyError, ValueError) as error:
         raise _damaged(error) from None
 
@@ -73,32 +72,36 @@ def decode(node: dict[str, Any]) -> IntxTensor:
     return torch.nn.Parameter(tensor, requires_grad=False) if node.get("parameter") is True else tensor  # type: ignore[return-value]
 
 
-def _wrap(node: dict[str, Any]) -> IntxTensor:
-    codes, scales, zeros = node["codes"], node["scales"], node.get("zeros")
-    if not all(isinstance(part, torch.Tensor) for part in (codes, scales, codes if zeros is None else zeros)):
-        raise TypeError("its codes, scales and zero points are not all tensors")
-    config = IntxConfig(
+def _config(node: dict[str, Any], scale_dtype: torch.dtype) -> IntxConfig:
+    return IntxConfig(
         node["bits"],
         node["group_size"],
-        zeros is not None,
-        scale_dtype=scales.dtype,
+        node.get("zeros") is not None,
+        scale_dtype=scale_dtype,
         positive_scales=node["positive_scales"],
         weight_only=node.get("weight_only", False),
+        rotate=node.get("input_scales") is not None,
     )
-    height, width = node["shape"]
-    transposed = node["transposed"]
-    if not all(type(size) is int and size >= 0 for size in (height, width)) or type(transposed) is not bool:
+
+
+def _wrap(node: dict[str, Any]) -> IntxTensor:
+    parts = {name: node[name] if name in PARTS[:2] else node.get(name) for name in PARTS}
+    given = [part for name, part in parts.items() if name in PARTS[:2] or part is not None]
+    if not all(isinstance(part, torch.Tensor) for part in given):
+        raise TypeError("its codes, scales and zero points are not all tensors")
+    config, shape, transposed = _config(node, parts["scales"].dtype), tuple(node["shape"]), node["transposed"]
+    sizes_fit = len(shape) in (2, 3) and all(type(size) is int and size >= 0 for size in shape)
+    if not sizes_fit or type(transposed) is not bool:
         raise ValueError("its shape is not that of a matrix")
-    rows, columns = (width, height) if transposed else (height, width)
-    codes_shape, scales_shape = packing.packed_shapes(rows, columns, config.bits, config.group_size or 0)
-    for name, part, shape, dtype in (
-        ("codes", codes, codes_shape, torch.uint8),
-        ("scales", scales, scales_shape, config.scale_dtype),
-        ("zeros", zeros, scales_shape, torch.int8),
-    ):
-        if part is not None and (tuple(part.shape), part.dtype) != (tuple(shape), dtype):
-            raise ValueError(f"its {name} are {part.dtype} {tuple(part.shape)}, not {dtype} {tuple(shape)}")
-    return IntxTensor(codes, scales, zeros, config, (height, width), _DTYPES[node["dtype"]], transposed)
+    if (node[MARKER] > 1) != (config.rotate or len(shape) > 2):
+        raise ValueError(f"its parts are not those of format version {node[MARKER]}")
+    for name, (sizes, dtype) in describe_parts(config, shape, transposed).items():
+        if (tuple(parts[name].shape), parts[name].dtype) != (sizes, dtype):
+            found = f"{parts[name].dtype} {tuple(parts[name].shape)}"
+            raise ValueError(f"its {name} are {found}, not {dtype} {sizes}")
+    return IntxTensor(
+        config=config, shape=shape, dtype=_DTYPES[node["dtype"]], transposed=transposed, **parts
+    )
 
 
 def _check_version(node: dict[str, Any]) -> None:

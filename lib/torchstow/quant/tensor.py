@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchstow._private import subclass
 from torchstow.errors import PrecisionError
-from torchstow.quant import ops, packing, rounding
+from torchstow.quant import ops, packing, rotation, rounding
 from torchstow.quant.backends import direct, reference
-from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig
+from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, needs_calibration
+from torchstow.quant.packing import row_slices
 from torchstow.views.snapshots import guarded, mark_copy, read_only
 
 __all__ = ["IntxTensor"]
@@ -20,14 +21,8 @@ __all__ = ["IntxTensor"]
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 
-# Weights are worked on in slices of about this many values, which stay in cache and bound memory.
-_SLICE = 1 << 18
-
-
-def row_slices(rows: int, columns: int, values: int = _SLICE) -> Iterator[slice]:
-    """Cut a matrix into runs of whole row blocks, each of about ``values`` values."""
-    step = max(1, values // max(1, columns) // packing.BLOCK_ROWS) * packing.BLOCK_ROWS
-    return (slice(start, min(start + step, rows)) for start in range(0, rows, step))
+#: The attributes that hold a weight's data. The last two may be None.
+PARTS = ("codes", "scales", "zeros", "input_scales")
 
 
 def finite_float32(values: Tensor, name: str) -> Tensor:
@@ -41,6 +36,27 @@ def finite_float32(values: Tensor, name: str) -> Tensor:
     return values
 
 
+def as_matrices(weight: Tensor, transposed: bool) -> list[Tensor]:
+    """A float matrix, or each one of a stack, as an [outputs, inputs] view."""
+    weight = weight.detach().mT if transposed else weight.detach()
+    return [weight] if weight.ndim == 2 else list(weight)
+
+
+def describe_parts(
+    config: IntxConfig, shape: tuple[int, ...], transposed: bool
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each part of a quantized weight."""
+    *stack, height, width = shape
+    rows, columns = (width, height) if transposed else (height, width)
+    codes, scales = packing.packed_shapes(rows, columns, config.bits, config.group_size or 0)
+    parts = {"codes": ((*stack, *codes), torch.uint8), "scales": ((*stack, *scales), config.scale_dtype)}
+    if config.zero_point:
+        parts["zeros"] = (*stack, *scales), torch.int8
+    if config.rotate:
+        parts["input_scales"] = (*stack, columns), torch.float32
+    return parts
+
+
 class IntxTensor(Tensor):
     """A quantized matrix that reports the shape and dtype of the float one it replaces.
 
@@ -48,10 +64,14 @@ class IntxTensor(Tensor):
     reads it sees a temporary :meth:`dequantize` copy, and writing into it, or into a view of it, is an
     error. Make one with :func:`quantize_` or :meth:`from_float`.
 
+    With three dimensions it is a stack of matrices, such as a layer's experts. Its parts then have the same
+    first dimension, and indexing it gives a quantized matrix.
+
     Attributes:
         codes: The bit-packed codes, as uint8.
         scales: One scale per group, in the same blocked order.
         zeros: One int8 zero point per group, or ``None``.
+        input_scales: For a rotated weight, a float32 scale for each input. Otherwise ``None``.
         config: The :class:`IntxConfig` it was made with.
         transposed: Whether its shape is [inputs, outputs], as in GPT-2, rather than [outputs, inputs].
 
@@ -65,6 +85,7 @@ class IntxTensor(Tensor):
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
+    input_scales: Tensor | None
     config: IntxConfig
     transposed: bool
     # bits, group size, rows, columns: the ops' trailing arguments, kept ready because calls are hot.
@@ -77,16 +98,19 @@ class IntxTensor(Tensor):
         scales: Tensor,
         zeros: Tensor | None,
         config: IntxConfig,
-        shape: tuple[int, int],
+        shape: tuple[int, ...],
         dtype: torch.dtype,
         transposed: bool = False,
+        input_scales: Tensor | None = None,
     ) -> "IntxTensor":
-        rows, columns = shape[::-1] if transposed else shape
-        self = subclass.make_wrapper(cls, shape, (max(shape[1], 1), 1), dtype, codes.device)
-        self.codes, self.scales, self.zeros = codes, scales, zeros
+        *stack, height, width = shape
+        rows, columns = (width, height) if transposed else (height, width)
+        strides = (max(height * width, 1), max(width, 1), 1)[-len(shape) :]
+        self = subclass.make_wrapper(cls, shape, strides, dtype, codes.device)
+        self.codes, self.scales, self.zeros, self.input_scales = codes, scales, zeros, input_scales
         self.config, self.transposed = config, transposed
         self._geometry = (config.bits, config.group_size or 0, rows, columns)
-        self._direct_call = None if config.weight_only else torch.addmm if transposed else F.linear
+        self._direct_call = None if config.weight_only or stack else torch.addmm if transposed else F.linear
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -94,45 +118,55 @@ class IntxTensor(Tensor):
 
     @classmethod
     def from_float(
-        cls, weight: Tensor, config: IntxConfig, transposed: bool = False, *, name: str = "weight"
+        cls,
+        weight: Tensor,
+        config: IntxConfig,
+        transposed: bool = False,
+        *,
+        name: str = "weight",
+        input_scales: Tensor | None = None,
     ) -> "IntxTensor":
-        """Quantize an [outputs, inputs] matrix, or with ``transposed`` an [inputs, outputs] one.
+        """Quantize an [outputs, inputs] matrix, or with ``transposed`` an [inputs, outputs] one, or a stack.
 
-        ``name`` is what errors call it. A meta tensor gives a meta result.
+        ``name`` is what errors call it. A meta tensor gives a meta result. A config with ``rotate`` needs
+        ``input_scales``, which :func:`quantize_` finds by calibration.
         """
-        if weight.ndim != 2 or weight.dtype not in COMPUTE_DTYPES:
+        if weight.ndim not in (2, 3) or weight.dtype not in COMPUTE_DTYPES:
             raise ValueError(
                 f"only float32, bfloat16 and float16 matrices can be quantized, but {name!r} is "
                 f"{weight.dtype} with shape {tuple(weight.shape)}"
             )
         if isinstance(weight, IntxTensor):
             raise ValueError(f"{name!r} is already quantized; start again from the float checkpoint")
-        result = cls.blank(weight, config, transposed)
+        if config.rotate and input_scales is None:
+            raise needs_calibration()
+        result = cls.blank(weight, config, transposed, input_scales)
         if weight.numel() and not weight.is_meta:
-            matrix = weight.detach().T if transposed else weight.detach()
-            for rows in row_slices(*matrix.shape):
-                result.round_rows(rows, matrix[rows], name)
+            for packed, matrix in zip(result.matrices(), as_matrices(weight, transposed), strict=True):
+                for rows in row_slices(*matrix.shape):
+                    packed.round_rows(rows, matrix[rows], name)
         return result
 
     @classmethod
-    def blank(cls, like: Tensor, config: IntxConfig, transposed: bool = False) -> "IntxTensor":
+    def blank(
+        cls, like: Tensor, config: IntxConfig, transposed: bool = False, input_scales: Tensor | None = None
+    ) -> "IntxTensor":
         """All-zero weights with the shape, dtype and device of ``like``, for :meth:`fill_rows`."""
-        height, width = like.shape
-        rows, columns = (width, height) if transposed else (height, width)
-        codes, scales = packing.packed_shapes(rows, columns, config.bits, config.group_size or 0)
-        return cls(
-            torch.zeros(codes, dtype=torch.uint8, device=like.device),
-            torch.zeros(scales, dtype=config.scale_dtype, device=like.device),
-            torch.zeros(scales, dtype=torch.int8, device=like.device) if config.zero_point else None,
-            config,
-            (height, width),
-            like.dtype,
-            transposed,
-        )
+        parts: dict[str, Any] = dict.fromkeys(PARTS)
+        for name, (shape, dtype) in describe_parts(config, tuple(like.shape), transposed).items():
+            parts[name] = torch.full(shape, name == "input_scales", dtype=dtype, device=like.device)
+        if input_scales is not None:
+            if not config.rotate or not bool((input_scales.isfinite() & (input_scales != 0)).all()):
+                raise ValueError("input_scales go with IntxConfig(rotate=True), and must be finite and not 0")
+            parts["input_scales"].copy_(input_scales.detach())
+        return cls(config=config, shape=tuple(like.shape), dtype=like.dtype, transposed=transposed, **parts)
 
     def round_rows(self, rows: slice, values: Tensor, name: str) -> None:
         """Quantize float values into output rows that start at a block boundary."""
-        self.fill_rows(rows, *rounding.round_rows(finite_float32(values, name), self.config))
+        values = finite_float32(values, name)
+        if self.input_scales is not None:
+            values = finite_float32(rotation.rotate_weight(values, self.input_scales), name)
+        self.fill_rows(rows, *rounding.round_rows(values, self.config))
 
     def fill_rows(self, rows: slice, codes: Tensor, grid: rounding.Grid) -> None:
         """Pack int8 codes and their grid into output rows that start at a block boundary."""
@@ -143,65 +177,70 @@ class IntxTensor(Tensor):
             if whole is not None and part is not None:
                 whole[first : first + len(part)] = part
 
+    def matrix(self, index: int) -> "IntxTensor":
+        """One matrix of a stack, on the same memory."""
+        return self._remade(lambda part: part[index])
+
+    def matrices(self) -> list["IntxTensor"]:
+        """The matrices of a stack, or just this one."""
+        return [self] if self.codes.ndim == 3 else [self.matrix(i) for i in range(len(self.codes))]
+
+    def outputs(self, rows: slice) -> "IntxTensor":
+        """A run of output rows that starts at a block boundary, on the same memory."""
+        parts = packing.blocks_of(rows, self.codes, self.scales, self.zeros)
+        shape = (rows.stop - rows.start, self._geometry[3])[:: -1 if self.transposed else 1]
+        return IntxTensor(*parts, self.config, shape, self.dtype, self.transposed, self.input_scales)
+
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """The int8 codes as [outputs, inputs], and the scales and zero points as [outputs, groups]."""
         return packing.unpack(self.codes, self.scales, self.zeros, *self._geometry)
 
     def dequantize(self) -> Tensor:
-        """The float matrix that the codes stand for, in this tensor's shape and dtype."""
+        """The float values that the codes stand for, in this tensor's shape and dtype."""
         if type(self.codes) is not Tensor or self.codes.is_meta or torch.compiler.is_compiling():
-            matrix = reference.dequantize(self.codes, self.scales, self.zeros, *self._geometry).to(self.dtype)
-            return (matrix.T if self.transposed else matrix).contiguous()
+            if self.codes.ndim > 3:
+                return torch.stack([matrix.dequantize() for matrix in self.matrices()])
+            values = self._restored(
+                reference.dequantize(self.codes, self.scales, self.zeros, *self._geometry)
+            )
+            return (values.T if self.transposed else values).to(self.dtype).contiguous()
         result = torch.empty(self.shape, dtype=self.dtype, device=self.codes.device)
-        for (
-            rows,
-            values,
-        ) in self.bands():  # unpacking all at once would take several times the result's memory
-            (result.T if self.transposed else result)[rows] = values
+        for packed, matrix in zip(self.matrices(), as_matrices(result, self.transposed), strict=True):
+            for rows, values in packed.bands():
+                matrix[rows] = values
         return result
 
     def bands(self) -> Iterator[tuple[slice, Tensor]]:
-        """Runs of output rows, each with its values in float32."""
-        bits, group_size, height, width = self._geometry
-        for rows in row_slices(height, width, _SLICE if self.codes.is_cpu else 64 * _SLICE):
-            blocks = slice(rows.start // packing.BLOCK_ROWS, -(-rows.stop // packing.BLOCK_ROWS))
-            parts = (
-                self.codes[blocks],
-                self.scales[blocks],
-                None if self.zeros is None else self.zeros[blocks],
-            )
-            yield rows, reference.dequantize(*parts, bits, group_size, rows.stop - rows.start, width)
+        """Runs of a matrix's output rows, each with its values in float32."""
+        for rows, values in reference.bands(self.codes, self.scales, self.zeros, *self._geometry):
+            yield rows, self._restored(values)
+
+    def _restored(self, values: Tensor) -> Tensor:
+        return values if self.input_scales is None else rotation.restore_weight(values, self.input_scales)
+
+    def look_up(self, indices: Tensor) -> Tensor:
+        """Output rows of a matrix in float32, without unpacking the rest."""
+        return ops.embedding(indices, self.codes, self.scales, self.zeros, *self._geometry, self.input_scales)
 
     def dequantize_rows(self, rows: slice) -> Tensor:
         """A run of output rows in float32, without unpacking the rest."""
-        indices = torch.arange(rows.start, rows.stop, device=self.codes.device)
-        return ops.embedding(indices, self.codes, self.scales, self.zeros, *self._geometry)
+        return self.look_up(torch.arange(rows.start, rows.stop, device=self.codes.device))
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The bytes really held: codes, scales and zero points."""
-        return sum(part.nbytes for part in self._parts().values())
+        """The bytes really held: codes, scales, zero points and input scales."""
+        return sum(part.nbytes for part in self.parts().values())
 
-    def _parts(self) -> dict[str, Tensor]:
-        parts = {"codes": self.codes, "scales": self.scales}
-        return parts if self.zeros is None else {**parts, "zeros": self.zeros}
+    def parts(self) -> dict[str, Tensor]:
+        """The plain tensors that it is made of, by attribute."""
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
 
     def _remade(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, flip: bool = False
     ) -> "IntxTensor":
-        zeros = None if self.zeros is None else change(self.zeros)
-        transposed = self.transposed != flip
-        rows, columns = self._geometry[2:]
-        shape = (columns, rows) if transposed else (rows, columns)
-        return IntxTensor(
-            change(self.codes),
-            change(self.scales),
-            zeros,
-            self.config,
-            shape,
-            dtype or self.dtype,
-            transposed,
-        )
+        parts = {name: change(part) for name, part in self.parts().items()}
+        context = (self.config, self._geometry[2:], dtype or self.dtype, self.transposed != flip)
+        return IntxTensor.__tensor_unflatten__(parts, context, None, None)
 
     def __repr__(self) -> str:  # type: ignore[override]
         device = "" if self.device.type == "cpu" else f", device='{self.device}'"
@@ -225,20 +264,19 @@ class IntxTensor(Tensor):
     # The methods by which torch.compile and torch.export see through the wrapper.
 
     def _stable_hash_for_caching(self) -> str:
-        return repr((self.__tensor_flatten__(), self.device, [p.stride() for p in self._parts().values()]))
+        return repr((self.__tensor_flatten__(), self.device, [p.stride() for p in self.parts().values()]))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return list(self._parts()), (self.config, self._geometry[2:], self.dtype, self.transposed)
+        return list(self.parts()), (self.config, self._geometry[2:], self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
     ) -> "IntxTensor":
         config, shape, dtype, transposed = context
-        shape = shape[::-1] if transposed else shape
-        return IntxTensor(
-            parts["codes"], parts["scales"], parts.get("zeros"), config, shape, dtype, transposed
-        )
+        codes, scales, zeros, input_scales = parts["codes"], parts["scales"], *map(parts.get, PARTS[2:])
+        shape = (*codes.shape[:-3], *(shape[::-1] if transposed else shape))
+        return IntxTensor(codes, scales, zeros, config, shape, dtype, transposed, input_scales)
 
     @classmethod
     @direct.in_front_of

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torchstow.errors import PrecisionError, PrecisionWarning, warn
 from torchstow.quant.config import FLOAT_DTYPES
-from torchstow.quant.tensor import IntxTensor, row_slices
+from torchstow.quant.rotation import BLOCK
+from torchstow.quant.tensor import IntxTensor
 from torchstow.text import listing
 
 _PIECE = 1 << 18  # values that are examined at once
@@ -144,15 +145,17 @@ def _relabel(name: str, tensor: IntxTensor, dtype: torch.dtype) -> IntxTensor:
     """Only the dtype that it reports changes: codes and scales are shared, and so stay mapped."""
     limit = torch.finfo(dtype).max
     may_overflow = limit < torch.finfo(tensor.dtype).max and not tensor.is_meta and tensor.numel()
-    # A code is less than 256 from its zero point, so small scales settle it without reading the codes.
-    if may_overflow and float(tensor.scales.abs().max()) * 256 > limit:
-        for rows in row_slices(*(tensor.T if tensor.transposed else tensor).shape):
-            values = tensor.dequantize_rows(rows)
-            _refuse_overflow(name, values, values.to(dtype))
-    height, width = tensor.shape
-    return IntxTensor(
-        tensor.codes, tensor.scales, tensor.zeros, tensor.config, (height, width), dtype, tensor.transposed
-    )
+    if may_overflow and _bound(tensor) > limit:
+        for matrix in tensor.matrices():
+            for _, values in matrix.bands():
+                _refuse_overflow(name, values, values.to(dtype))
+    return tensor._remade(lambda part: part, dtype)
+
+
+def _bound(tensor: IntxTensor) -> float:
+    """No value is larger, as a code is less than 256 from its zero point. This doesn't read the codes."""
+    gain = 1.0 if tensor.input_scales is None else BLOCK**0.5 * float(tensor.input_scales.abs().max())
+    return float(tensor.scales.abs().max()) * 256 * gain
 
 
 def _refuse_overflow(name: str, before: Tensor, after: Tensor) -> None:

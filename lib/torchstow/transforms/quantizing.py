@@ -9,8 +9,9 @@ import torch
 from torchstow.index.live import read_tensor
 from torchstow.index.nodes import Stored
 from torchstow.quant import stored
+from torchstow.quant.packing import row_slices
 from torchstow.quant.selection import Choice
-from torchstow.quant.tensor import IntxTensor, row_slices
+from torchstow.quant.tensor import IntxTensor
 from torchstow.transforms.casting import Cast
 from torchstow.transforms.streaming import blaming_damage, runs
 from torchstow.views.trees import map_tree
@@ -20,7 +21,7 @@ def quantize_stored(name: str, weight: Stored, choice: Choice, band: int = 1 << 
     """A matrix that lies row by row in its block is read about ``band`` values at a time, and never whole."""
     view, columns = weight.view, weight.shape[1]
     row_by_row = view.contiguous and 0 < view.span == weight.block.nbytes and not weight.traits.neg
-    if choice.transposed or not row_by_row:
+    if choice.transposed or len(weight.shape) > 2 or not row_by_row:
         return IntxTensor.from_float(read_tensor(weight), *choice, name=name)
     result = IntxTensor.blank(torch.empty((), dtype=weight.dtype, device="cpu").expand(weight.shape), *choice)
     bands = list(row_slices(weight.shape[0], columns, band))

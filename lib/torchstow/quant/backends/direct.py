@@ -18,6 +18,7 @@ TESTED_RELEASES = ("2.13", "2.16")
 #: Set this environment variable to 0 to do without it.
 SWITCH = "TORCHSTOW_DIRECT_CALLS"
 
+_ATTRIBUTES = ("requires_grad", "codes", "scales", "zeros", "input_scales", "_geometry", "_direct_call")
 _FindKeys = PYFUNCTYPE(c_void_p)
 
 
@@ -26,7 +27,7 @@ class _Host(ctypes.Structure):
 
     _fields_ = (
         ("objects", py_object * 6),
-        ("names", py_object * 6),
+        ("names", py_object * 7),
         ("quiet", py_object * 3 * 2),
         ("thread_keys", _FindKeys),
         ("harmless_keys", c_uint64),
@@ -43,7 +44,7 @@ def _describe(library: ctypes.CDLL) -> _Host:
     dispatch.thread_keys(library)  # if that fails, it should be now
     host = _Host(
         (None, False, torch.Tensor, torch.nn.Parameter, torch.nn.functional.linear, torch.addmm),
-        tuple(map(sys.intern, ("requires_grad", "codes", "scales", "zeros", "_geometry", "_direct_call"))),
+        tuple(map(sys.intern, _ATTRIBUTES)),
         dispatch.QUIET_FLAGS,
         _FindKeys(lambda: ctypes.addressof(dispatch.thread_keys(library))),
         dispatch.HARMLESS_KEYS,

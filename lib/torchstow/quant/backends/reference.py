@@ -1,10 +1,12 @@
 """The quantized ops in plain PyTorch: the oracle for the kernels, and what runs on other devices."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchstow.quant import packing
+from torchstow.quant import packing, rotation
 
 
 def dequantize(
@@ -13,6 +15,15 @@ def dequantize(
     """The float32 matrix (rows, columns) that the packed tensors stand for."""
     codes, scales, zeros = packing.unpack(codes, scales, zeros, bits, group_size, rows, columns)
     return _scale(codes, scales, zeros, bits, group_size)
+
+
+def bands(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int, rows: int, columns: int
+) -> Iterator[tuple[slice, Tensor]]:
+    """That matrix, a run of rows at a time. Unpacking all of it at once takes several times its memory."""
+    for band in packing.row_slices(rows, columns, packing.SLICE * (1 if codes.is_cpu else 64)):
+        parts = packing.blocks_of(band, codes, scales, zeros)
+        yield band, dequantize(*parts, bits, group_size, band.stop - band.start, columns)
 
 
 def quantize_activations(x: Tensor) -> Tensor:
@@ -43,12 +54,15 @@ def linear(
     group_size: int,
     rows: int,
     columns: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
     """``F.linear`` of the rounded activations and the dequantized weight, in float32, cast to x's dtype."""
     weight = dequantize(codes, scales, zeros, bits, group_size, rows, columns)
     check_linear(x, bias, rows, columns)
+    packing.check_input_scales(input_scales, columns)
     with torch.autocast(x.device.type, enabled=False):
-        y = F.linear(quantize_activations(x), weight, None if bias is None else bias.float())
+        inputs = x if input_scales is None else rotation.rotate_inputs(x, input_scales)
+        y = F.linear(quantize_activations(inputs), weight, None if bias is None else bias.float())
     return y.to(x.dtype).contiguous()
 
 
@@ -61,10 +75,12 @@ def embedding(
     group_size: int,
     rows: int,
     columns: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
     """Float32 rows of the dequantized weight. Only the rows asked for are unpacked."""
     check_embedding(indices)
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
+    packing.check_input_scales(input_scales, columns)
     wanted = indices.flatten().long()
     outside = wanted[(wanted < 0) | (wanted >= rows)]
     if len(outside):
@@ -79,6 +95,8 @@ def embedding(
     scales = scales[block, :, row].mT
     zeros = None if zeros is None else zeros[block, :, row].mT
     found = dequantize(codes, scales, zeros, bits, group_size, len(wanted), columns)
+    if input_scales is not None:
+        found = rotation.restore_weight(found, input_scales)
     return found.reshape(*indices.shape, columns)
 
 

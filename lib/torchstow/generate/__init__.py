@@ -1,0 +1,5 @@
+"""Generating text from a language model."""
+
+from torchstow.generate.decoder import Decoder
+
+__all__ = ["Decoder"]
