@@ -48,54 +48,51 @@ class Pass {
     for (int64_t i = 0; i < model_.depth; ++i) {
       const Layer& layer = model_.layers[i];
       add_and_normalize(i > 0, layer.attention_norm);
-      project(normed_, Target{layer.query, queries_}, Target{layer.key, keys_}, Target{layer.value, values_});
+      fetch_small_things(i);
+      project(normed_, {into(queries_, layer.query), into(keys_, layer.key), into(values_, layer.value)});
       remember(i);
       if (i + 1 == model_.depth) {
         if (!out) return;
         keep_last_token();  // no later layer reads what the others would become
       }
       attend(i);
-      project(mixed_, Target{layer.output, change_});
+      project(mixed_, {into(change_, layer.output)});
       add_and_normalize(true, layer.mlp_norm);
-      project(normed_, Target{layer.gate, gates_}, Target{layer.up, ups_});
+      project(normed_, {into(gates_, layer.gate), into(ups_, layer.up)});
       each_token([&, inner = layer.gate.rows](int64_t t) {
         steps_.gate(gates_ + t * inner, ups_ + t * inner, inner);
       });
-      project(gates_, Target{layer.down, change_});
+      if (i + 1 < model_.depth) prefetch_bytes(model_.layers[i + 1].attention_norm, 4 * model_.width);
+      project(gates_, {into(change_, layer.down)});
     }
     add_and_normalize(true, model_.norm);
     if (model_.head.codes) {
-      product(normed_, {model_.head, out}).multiply(pool_);
+      project(normed_, {into(out, model_.head)});
     } else {
       std::copy_n(normed_, model_.width, out);
     }
   }
 
  private:
-  struct Target {
-    const Matrix& matrix;
-    float* out;
-  };
-
-  Product product(const float* x, Target to) const {
-    return {describe(packed(to.matrix)),
-            x,
-            Type::kFloat32,
-            count_,
-            to.matrix.bias,
-            Type::kFloat32,
-            to.out,
-            path_,
-            pool_};
+  static Product into(float* out, const Matrix& matrix) {
+    return {describe(packed(matrix)), matrix.bias, out};
   }
 
-  template <class... Targets>
-  void project(const float* x, Targets... targets) const {
-    if (count_ == 1) {
-      const Product products[] = {product(x, targets)...};
-      Product::multiply_together(products, sizeof...(targets), pool_);
-    } else {
-      (product(x, targets).multiply(pool_), ...);
+  void project(const float* x, std::initializer_list<Product> products) const {
+    multiply_all(x, count_, products, path_, pool_);
+  }
+
+  // The short steps between products would each wait for memory, with every other thread waiting for them.
+  void fetch_small_things(int64_t index) const {
+    const Layer& layer = model_.layers[index];
+    prefetch_bytes(layer.mlp_norm, 4 * model_.width);
+    if (index + 1 < model_.depth) {
+      prefetch_bytes(&layer + 1, sizeof layer);
+    }
+    for (int64_t h = 0; h < model_.key_heads; ++h) {
+      const HeadCache head = cache(index, h);
+      prefetch_bytes(head.keys + position_ / kCacheLanes * kCacheLanes * head.padded,
+                     2 * kCacheLanes * head.padded);
     }
   }
 

@@ -1,5 +1,6 @@
 // Linear: quantize every token, then share blocks of rows among the threads.
 #include "product.h"
+#include "scratch.h"
 #include "tasks.h"
 
 namespace stow {
@@ -45,58 +46,78 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
   });
 }
 
-// An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
-int64_t code_stride(const Weight& w) { return (ceil_div(w.columns, 64) | 1) * 64; }
-int64_t sum_stride(const Weight& w) { return w.chunks * kChunkColumns / w.span; }
+// Rounds the tokens of a job that has its first seven fields, and hands it to `multiply`.
+template <class F>
+void with_rounded_tokens(Job job, const Path& path, const Pool& pool, F multiply) {
+  // An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
+  job.code_stride = (ceil_div(job.weight.columns, 64) | 1) * 64;
+  job.sum_stride = job.weight.chunks * kChunkColumns / job.weight.span;
+  Scratch<Grid, 8> grids(job.tokens);
+  Scratch<uint8_t, 6144> codes((job.tokens + 1) * job.code_stride);
+  Scratch<float, 256> sums(job.tokens * job.sum_stride);
+  job.grids = grids.get();
+  job.codes = codes.get();
+  job.sums = sums.get();
+  quantize_tokens(path, job, pool);
+  multiply(job);
+}
+
+Job job_for(const float* x, int64_t tokens, const Product& product) {
+  return {product.weight, x, product.out, Type::kFloat32, product.bias, Type::kFloat32, tokens};
+}
+
+int64_t block_bytes(const Weight& w) { return w.chunks * w.bits * kLineBytes; }
+
+// Asks memory for what a run of blocks reads first, so that it arrives while the token is being rounded.
+void warm_up(const Weight& w, int64_t first, int64_t end) {
+  if (w.input_scales) prefetch_bytes(w.input_scales, 4 * w.columns);
+  for (int64_t block = first; block < end; block += ceil_div(end - first, kStreams)) {
+    prefetch_bytes(w.codes + block * block_bytes(w), 512);
+    prefetch_bytes(w.scales + (block * w.groups * kBlockRows << (1 + w.wide_scales)), 512 / 8);
+  }
+}
+
+// The threads share the bytes of all the weights evenly. Each rounds the token for itself, which is quicker
+// than waiting for one that does.
+void multiply_token(const float* x, std::initializer_list<Product> products, const Path& path,
+                    const Pool& pool) {
+  int64_t bytes = 0;
+  for (const Product& product : products) bytes += product.weight.blocks * block_bytes(product.weight);
+  const int64_t workers = workers_for(pool, double(bytes), 1 << 14);
+  run_tasks(pool, workers, workers, [&](int64_t task, int64_t) {
+    int64_t before = 0;
+    for (const Product& product : products) {
+      const Weight& w = product.weight;
+      const auto edge = [&](int64_t share) {
+        return std::clamp<int64_t>((bytes * share / workers - before) / block_bytes(w), 0, w.blocks);
+      };
+      const int64_t first = edge(task), end = edge(task + 1);
+      before += w.blocks * block_bytes(w);
+      if (first == end) continue;
+      warm_up(w, first, end);
+      with_rounded_tokens(job_for(x, 1, product), path, Pool{1, nullptr},
+                          [&](const Job& job) { path.multiply(job, first, end, 0, 1); });
+    }
+  });
+}
 
 }  // namespace
 
-Product::Product(const Weight& w, const void* x, Type type, int64_t tokens, const void* bias, Type bias_type,
-                 void* out, const Path& path, const Pool& pool)
-    : path_(path), grids_(tokens), codes_((tokens + 1) * code_stride(w)), sums_(tokens * sum_stride(w)) {
-  job_ = {w,
-          x,
-          out,
-          type,
-          bias,
-          bias_type,
-          tokens,
-          grids_.get(),
-          codes_.get(),
-          sums_.get(),
-          code_stride(w),
-          sum_stride(w)};
-  quantize_tokens(path, job_, pool);
-}
-
-void Product::multiply(const Pool& pool) const { multiply_blocks(path_, job_, pool); }
-
-void Product::multiply_together(const Product* products, int count, const Pool& pool) {
-  const auto block_bytes = [](const Weight& w) { return w.chunks * w.bits * kLineBytes; };
-  int64_t bytes = 0;
-  for (int i = 0; i < count; ++i)
-    bytes += products[i].job_.weight.blocks * block_bytes(products[i].job_.weight);
-  const int64_t workers = workers_for(pool, double(bytes), 1 << 14);
-  run_tasks(pool, workers, workers, [&](int64_t task, int64_t) {
-    int64_t begin = bytes * task / workers, end = bytes * (task + 1) / workers;
-    for (const Product* product = products; product < products + count; ++product) {
-      const Weight& w = product->job_.weight;
-      const auto block_at = [&](int64_t byte) {
-        return std::clamp<int64_t>(byte / block_bytes(w), 0, w.blocks);
-      };
-      if (block_at(begin) < block_at(end))
-        product->path_.multiply(product->job_, block_at(begin), block_at(end), 0, 1);
-      begin -= w.blocks * block_bytes(w);
-      end -= w.blocks * block_bytes(w);
-    }
-  });
+void multiply_all(const float* x, int64_t tokens, std::initializer_list<Product> products, const Path& path,
+                  const Pool& pool) {
+  if (tokens == 1) return multiply_token(x, products, path, pool);
+  for (const Product& product : products) {
+    with_rounded_tokens(job_for(x, tokens, product), path, pool,
+                        [&](const Job& job) { multiply_blocks(path, job, pool); });
+  }
 }
 
 void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Pool& pool) {
   const int64_t tokens = count_elements(x, x.dims - 1);
   if (tokens == 0 || weight.rows == 0) return;
-  Product(describe(weight), x.data, x.type, tokens, bias.data, bias.type, out, current_path(), pool)
-      .multiply(pool);
+  const Path& path = current_path();
+  with_rounded_tokens({describe(weight), x.data, out, x.type, bias.data, bias.type, tokens}, path, pool,
+                      [&](const Job& job) { multiply_blocks(path, job, pool); });
 }
 
 }  // namespace stow

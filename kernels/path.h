@@ -23,13 +23,24 @@ struct Job {
   const void* bias;  // or null
   Type bias_type;
   int64_t tokens;
-  Grid* grids;     // [tokens]
-  uint8_t* codes;  // [tokens + 1][code_stride]; the extra row is 1 in every real column, and 0 after
-  float* sums;     // [tokens][sum_stride]: the sum of code - zero over each span of columns
-  int64_t code_stride, sum_stride;
+  Grid* grids = nullptr;  // [tokens]
+  uint8_t* codes =
+      nullptr;            // [tokens + 1][code_stride]; the extra row is 1 in every real column, and 0 after
+  float* sums = nullptr;  // [tokens][sum_stride]: the sum of code - zero over each span of columns
+  int64_t code_stride = 0, sum_stride = 0;
 };
 
 constexpr int kMostTokens = 256;  // in one call of multiply
+
+// A single token is multiplied by this many runs of blocks at once. A core fetches about a quarter more from
+// four places than from one, because its prefetcher stops at every page. More streams measured slower.
+constexpr int kStreams = 4;
+
+static STOW_INLINE void prefetch_bytes(const void* from, int64_t count) {
+  const uintptr_t start = reinterpret_cast<uintptr_t>(from);
+  for (int64_t i = 0; i < count; i += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(start + i));
+}
 
 // What a transformer does between its products, in float32.
 struct Steps {

@@ -11,9 +11,7 @@
 namespace stow {
 namespace {
 
-// A core fetches about a quarter more from four places at once than from one, because its prefetcher
-// stops at every page. More streams, or prefetching further ahead, measured slower.
-constexpr int kStreams = 4;
+// Prefetching further ahead measured slower.
 constexpr int kCodesAhead = 256, kScalesAhead = 128;  // bytes
 
 // The token's zero, as each byte and as each partial sum of a vector.
@@ -151,7 +149,10 @@ void stream(const Job& job, int64_t first_block, int64_t end_block) {
   const int64_t gap = ceil_div(end_block - first_block, kStreams);
   for (int64_t block = first_block; block < first_block + gap; ++block) {
     const int64_t count = ceil_div(end_block - block, gap);
-    Block totals[kStreams] = {};
+    Block totals[kStreams];
+    Floats zero = {};
+    Isa::pin(zero);  // or GCC clears them with a string instruction, which measured 5% of a whole model
+    unroll<kStreams * kParts>([&](auto i) STOW_LAMBDA { totals[i / kParts].part[i % kParts] = zero; });
     kernel(job, block, gap, count, totals);
     for (int64_t i = 0; i < count; ++i) {
       const auto total = [&](int64_t, int p) STOW_LAMBDA { return totals[i].part[p]; };
