@@ -1,6 +1,11 @@
 """``convert``: each step only rewrites the index, and tensors are read as the writer asks for them."""
 
+import os
+from contextlib import ExitStack
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,17 +17,21 @@ from torchstow.checkpoint.reader import Reader, open_checkpoint
 from torchstow.checkpoint.stand_ins import StandIns
 from torchstow.checkpoint.subtree import Key
 from torchstow.errors import KeyMatchError, warn
+from torchstow.formats import model_folder
 from torchstow.formats.destinations import destination
+from torchstow.formats.model_folder import METHOD, QUANTIZATION, ModelFolder
 from torchstow.formats.opening import File
 from torchstow.formats.writing import Write
+from torchstow.index.dtypes import short_name
 from torchstow.index.nodes import Stored
 from torchstow.progress import Meter, metering
 from torchstow.quant import stored
-from torchstow.quant.config import Recipe
-from torchstow.quant.selection import Choice, plan_file, plan_model, warn_of_floats
-from torchstow.storage.locations import PathLike
+from torchstow.quant.config import Recipe, needs_calibration, recipe_as_json
+from torchstow.quant.selection import Choice, plan_file, plan_model, rotates, warn_of_floats
+from torchstow.storage.locations import PathLike, locate
 from torchstow.text import listing
 from torchstow.transforms.casting import Cast
+from torchstow.transforms.dequantizing import dequantize_tree
 from torchstow.transforms.quantizing import quantize_tree
 from torchstow.transforms.tree_casting import cast_tree
 from torchstow.views.trees import dotted, walk
@@ -34,6 +43,7 @@ def convert(
     *,
     dtype: torch.dtype | None = None,
     quantize: Recipe | None = None,
+    dequantize: bool = False,
     key: Key | None = None,
     max_shard_size: int | str | None = None,
     model: nn.Module | None = None,
@@ -44,6 +54,9 @@ def convert(
     Every byte that is read is compared with its checksum. ``target`` is replaced only when all is
     written. The source is never changed or removed, unless ``target`` names it.
 
+    From a model's folder, such as ``"hf://owner/name"``, to another folder, the config and the tokenizer go
+    along. The result is for ``from_pretrained``, after ``import torchstow.hf`` if it is quantized.
+
     Args:
         source: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file. Shards are
             merged unless ``max_shard_size`` is given.
@@ -52,7 +65,9 @@ def convert(
         dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept,
             and so are 8-bit weights with their scales.
         quantize: An :class:`IntxConfig`, or a dict from name pattern to config or None. Codes come from
-            the file's own values, before any cast.
+            the file's own values, before any cast. A config with ``rotate`` needs a language model's folder,
+            and runs the whole model.
+        dequantize: Write quantized weights as floats, with their rounded values.
         key: Keep only this part: a key, a dotted path such as ``"ema.model"``, or a prefix to strip.
         max_shard_size: Split the result over files of at most this size, such as ``"5GB"``.
         model: The module that the file is for, which may be on the meta device. It decides which weights
@@ -75,16 +90,26 @@ def convert(
     cast = Cast(dtype)
     if model is not None and quantize is None:
         raise ValueError("model= only guides quantization. Pass quantize= too, or leave it out.")
-    with open_checkpoint(source) as reader, metering(progress, "converting") as meter:
+    if dequantize and quantize is not None:
+        raise ValueError("Quantize or dequantize, not both. For other bits, start from the float checkpoint.")
+    with ExitStack() as stack:
+        reader = stack.enter_context(open_checkpoint(source))
         to = destination(target, sharded=max_shard_size is not None, source=reader.index, source_path=source)
         reader.begin(everything=True)
+        whole_model = key is None and to.named_folder and isinstance(source, str | os.PathLike)
+        folder = model_folder.find(locate(source)) if whole_model else None  # type: ignore[arg-type]
+        changes = _config_changes(folder, dtype, quantize, dequantize) if folder else {}
+        if folder and quantize is not None and model is None and (adapter := _transformers_adapter(folder)):
+            model, loaded = stack.enter_context(adapter.read(folder, reader, quantize))
+            if loaded is not None:  # quantized already, and under the model's own keys
+                reader, quantize = stack.enter_context(open_checkpoint(loaded, state_dicts=True)), None
         tree = reader.subtree(key)
         reader.warn_of_subclasses(key)
         reader.expect(tree)
         with reader.explaining():
             if quantize is not None:
                 tree = quantize_tree(tree, _chosen(reader, tree, quantize, model), cast)
-            tree = cast_tree(tree, cast)
+            tree = cast_tree(dequantize_tree(tree) if dequantize else tree, cast)
         write = Write(tree, to, max_shard_size, reader.index.metadata)
         warn_of_classes(write.lost)
 
@@ -92,14 +117,43 @@ def convert(
             reader.finish()
             cast.warn()  # before the target is replaced, in case warnings are errors
 
-        written = write.run(meter(write.nbytes), last_check)
+        with metering(progress, "converting") as meter:
+            written = write.run(meter(write.nbytes), last_check)
+        if folder:
+            folder.complete(to.folder, changes)
     return written if isinstance(written, Path) else str(written)
+
+
+def _config_changes(
+    folder: ModelFolder, dtype: torch.dtype | None, recipe: Recipe | None, dequantize: bool
+) -> dict[str, Any]:
+    changes: dict[str, Any] = {"dtype": short_name(dtype), "torch_dtype": None} if dtype else {}
+    method = (folder.config.get(QUANTIZATION) or {}).get("quant_method", METHOD)
+    if method != METHOD:  # another library's entry, which still describes that library's weights
+        return changes
+    if recipe is not None:
+        rotates(recipe)  # which refuses anything but a recipe
+        changes[QUANTIZATION] = {"quant_method": METHOD, "recipe": recipe_as_json(recipe)}
+    return changes | ({QUANTIZATION: None} if dequantize else {})
+
+
+def _transformers_adapter(folder: ModelFolder) -> ModuleType | None:
+    """Only transformers can say which layers a folder's weights belong to."""
+    if find_spec("transformers") is None:
+        warn(
+            f"transformers is not installed, so the weights of {folder.location} are chosen by their names. "
+            "If it renames this model's keys, it will refuse the result. Then install it, and convert again."
+        )
+        return None
+    return import_module("torchstow.hf.folders")
 
 
 def _chosen(
     reader: Reader, tree: Any, recipe: Recipe, model: nn.Module | None
 ) -> dict[str, tuple[Stored, Choice]]:
     """The weights to quantize, by name. It warns of those that stay in float."""
+    if rotates(recipe):
+        raise needs_calibration()
     nodes = {dotted(path): node for path, node in walk(tree, stored.is_weight) if stored.is_weight(node)}
     everything = StandIns(reader, nodes).tree
     dense = {name: tensor for name, tensor in everything.items() if type(nodes[name]) is Stored}

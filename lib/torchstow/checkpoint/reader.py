@@ -27,7 +27,7 @@ from torchstow.storage import heap
 from torchstow.storage.locations import written_over
 from torchstow.storage.read_ahead import read_ahead
 from torchstow.text import listing
-from torchstow.transforms import torchao
+from torchstow.transforms import manifest, torchao
 from torchstow.transforms.quantizing import quantize_stored
 from torchstow.views.tensors import mark_mapped
 from torchstow.views.trees import collect, dotted, map_tree
@@ -200,6 +200,7 @@ def open_checkpoint(file: File | Mapping[str, Any], *, state_dicts: bool = False
             index.tree = map_tree(index.tree, lambda node: node, encoding.adopt)
             index.foreign = [name for name in index.foreign if name not in encoding.PICKLED_AS]
         with reading(index.name):
+            manifest.adopt(index)
             torchao.adopt(index)
             _note_zero3(index)
         yield Reader(index)

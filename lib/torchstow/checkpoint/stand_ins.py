@@ -10,19 +10,11 @@ from torchstow.checkpoint import encoding
 from torchstow.checkpoint.reader import Reader
 from torchstow.formats.parsing import collector_paused
 from torchstow.index.live import materialize
-from torchstow.index.nodes import Stored, is_tensor
 from torchstow.index.regions import Box
 from torchstow.quant import stored
 from torchstow.quant.selection import Choice
 from torchstow.quant.tensor import IntxTensor
 from torchstow.views.trees import map_tree
-
-
-def _identity(node: Any) -> Any:
-    """Equal for tied tensors. A quantized one is a dict of its parts and its settings."""
-    if isinstance(node, dict):
-        return tuple((key, _identity(v) if is_tensor(v) else repr(v)) for key, v in node.items())
-    return node.identity if type(node) is Stored else id(node)
 
 
 class StandIns:
@@ -39,7 +31,7 @@ class StandIns:
     def _stand_in(self, node: Any) -> Any:
         if not stored.is_weight(node):
             return node
-        identity = _identity(node)
+        identity = stored.identity(node)
         if identity not in self._by_identity:
             if isinstance(node, dict):
                 stand_in = materialize(node, device="meta", leave=stored.decoded)

@@ -95,6 +95,7 @@ def parser() -> argparse.ArgumentParser:
         "change format, cast, quantize, pick, shard or merge, one tensor at a time",
         "last.ckpt model.safetensors --key state_dict --dtype bf16",
         "my-model/ small.safetensors --bits 4 --layer embed_tokens=8",
+        "hf://HuggingFaceTB/SmolLM2-135M-Instruct small/ --bits 4 --rotate",
         "model.pt my-model/ --max-shard-size 5GB",
     )
     convert.add_argument("source", help=_CHECKPOINT)
@@ -116,6 +117,12 @@ def parser() -> argparse.ArgumentParser:
         help="weights that share a scale (default 32), or 'channel'",
     )
     quantize.add_argument("--zero-point", action="store_true", help="give each group a zero point too")
+    quantize.add_argument(
+        "--rotate",
+        action="store_true",
+        help="far less error for a language model's folder; runs the model, which takes minutes",
+    )
+    quantize.add_argument("--dequantize", action="store_true", help="write quantized weights as floats")
     quantize.add_argument(
         "--layer",
         type=_layer_bits,

@@ -86,18 +86,20 @@ def _verify(args: Namespace) -> Exit:
 
 def _recipe(args: Namespace) -> Recipe | None:
     if args.bits is None and not args.layer:
-        if "group_size" in args or args.zero_point:
-            raise ValueError("--group-size and --zero-point need --bits.")
+        if "group_size" in args or args.zero_point or args.rotate:
+            raise ValueError("--group-size, --zero-point and --rotate need --bits.")
         return None
+    group_size = getattr(args, "group_size", 32)
     return {
-        pattern: None if bits is None else IntxConfig(bits, getattr(args, "group_size", 32), args.zero_point)
+        pattern: None if bits is None else IntxConfig(bits, group_size, args.zero_point, rotate=args.rotate)
         for pattern, bits in [("*", args.bits), *args.layer]
     }
 
 
 def _convert(args: Namespace) -> Exit:
     options = {"dtype": args.dtype, "key": args.key, "max_shard_size": args.max_shard_size}
-    written = checkpoint.convert(args.source, args.target, quantize=_recipe(args), progress=True, **options)
+    options |= {"quantize": _recipe(args), "dequantize": args.dequantize}
+    written = checkpoint.convert(args.source, args.target, progress=True, **options)
     report = checkpoint.inspect(written)
     if args.json:
         summary = {

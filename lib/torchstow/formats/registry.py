@@ -1,7 +1,7 @@
 """The one table of formats: how each is recognised, read, named and written."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
 from torchstow.errors import UnsupportedError, damaged
@@ -20,9 +20,8 @@ class Format(NamedTuple):
     magic: bytes | None  # a pattern for a file's first bytes; None if it is known by its name
     read: Callable[[Source], Index]
     suffixes: tuple[str, ...] = ()
-    prepare: Callable[[Any, dict[str, str] | None], Prepared] | None = (
-        None  # None: one process can't write it
-    )
+    # From a tree, metadata and the keys of quantized weights. None if one process can't write it.
+    prepare: Callable[[Any, dict[str, str] | None, Sequence[str]], Prepared] | None = None
 
 
 def _read_shard(location: Location) -> Index:

@@ -6,7 +6,7 @@ metadata strings, which other readers ignore:
 
 ``torchstow``
     JSON. ``version``; ``tree`` (see ``outline``), unless it is a flat dict; ``views``, for each tensor
-    that lies inside another entry; ``buffers``, the entries that exist only to be viewed; ``traits``.
+    that lies inside another entry; ``buffers``, the entries that are no tensor of the tree; ``traits``.
 ``torchstow.crc32``
     Eight hex digits for the header's meaning, then eight for each entry, in order of name.
 """
@@ -15,6 +15,7 @@ import dataclasses
 import json
 import struct
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -233,12 +234,24 @@ def _arrange(tensors: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, A
     return entries, {key: value for key, value in layout.items() if value}
 
 
-def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
+def placeholder() -> torch.Tensor:
+    """What stands under a quantized weight's own key, beside its parts.
+
+    transformers fills a missing weight with random values, but refuses one of the wrong shape.
+    """
+    return torch.full((1,), torch.nan, dtype=torch.float32, device="cpu")
+
+
+def prepare(tree: Any, metadata: dict[str, str] | None = None, quantized: Sequence[str] = ()) -> Prepared:
     description, tensors, lost = outline.split(tree)
     limits.check("The number of tensors", len(tensors), limits.MAX_TENSORS)
     for name, node in tensors.items():
         _check(name, node)
     entries, layout = _arrange(_unshared_signs(pack(tensors, contiguous=True)))
+    for key in quantized:
+        if f"{key}.codes" in tensors and key not in tensors and key not in entries:
+            entries[key] = Stored.lazy(torch.float32, (1,), placeholder)
+            layout.setdefault("buffers", []).append(key)
     if "views" in layout or not outline.is_flat(tree):
         layout["tree"] = description
     layout_text = to_json({"version": outline.VERSION, **layout})

@@ -14,6 +14,7 @@ from torchstow.formats.destinations import Destination
 from torchstow.formats.parsing import collector_paused
 from torchstow.formats.shards import ShardPlan
 from torchstow.formats.sink import Prepared, Sink
+from torchstow.index.nodes import QUANTIZED_MARKER
 from torchstow.progress import Progress, silent
 from torchstow.storage import atomic
 from torchstow.storage.locations import Location, Url, exists_now
@@ -40,11 +41,17 @@ class Write:
             written, indexed = registry.format_for(str(name), os.path.splitext(str(name))[1]), False
         else:
             raise ValueError("Shards are several files. Give a path, or leave max_shard_size out.")
-        prepare: Any = written.prepare
+        weights = tree.items() if isinstance(tree, dict) else ()
+        quantized = [key for key, node in weights if type(node) is dict and QUANTIZED_MARKER in node]
+
+        def prepare(part: Any) -> Prepared:
+            assert written.prepare is not None
+            return written.prepare(part, metadata, quantized)
+
         with collector_paused():
-            plan = ShardPlan(tree, most, lambda shard: prepare(shard, metadata)) if most or indexed else None
+            plan = ShardPlan(tree, most, prepare) if most or indexed else None
             self._job: ShardPlan | Prepared = (
-                plan if plan and (indexed or len(plan.files) > 1) else prepare(tree, metadata)
+                plan if plan and (indexed or len(plan.files) > 1) else prepare(tree)
             )
         self._to = to
         self.blocks, self.nbytes = self._job.blocks, self._job.nbytes  # the tensor data

@@ -46,6 +46,9 @@ class Traits:
 
 PLAIN = Traits()
 
+#: The key that marks a dict as one quantized weight. ``quant.stored`` has the rest of that form.
+QUANTIZED_MARKER = "torchstow.intx"
+
 
 class Stored:
     """A dense tensor: strides over a block. Tensors that share a storage share the block."""

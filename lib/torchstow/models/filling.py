@@ -24,8 +24,8 @@ from torchstow.models.fitting import Fitting
 from torchstow.models.meta_building import MetaBuild
 from torchstow.models.model_quantizing import prepare
 from torchstow.models.supply import Supply, Value
-from torchstow.quant.config import Recipe
-from torchstow.quant.selection import survey, warn_of_floats
+from torchstow.quant.config import Recipe, needs_calibration
+from torchstow.quant.selection import rotates, survey, warn_of_floats
 from torchstow.text import listing
 from torchstow.transforms.casting import Cast
 from torchstow.views import slots
@@ -74,6 +74,8 @@ class Filling:
                 "torchstow.convert(path, target, quantize=config), and load that into a model that is not "
                 "sharded. Processes on one host share its memory."
             )
+        if request.quantize is not None and rotates(request.quantize):
+            raise needs_calibration()
         self.model, self._request = model, request
         self._devices = Devices(model, request.device, built)
         self._groups = [] if request.alone else groups_of(self._devices.spread)
@@ -147,7 +149,9 @@ class Filling:
         for key, value in fitting.loaded.items():  # so that ties which hooks undid are seen as ties
             fitting.held[key].put(replacing.dressed_as(fitting.held[key].tensor, value.tensor))
             precision.remember(fitting.held[key], None)
-        candidates = survey(self.model, recipe)
+        # A weight that the file lacks, such as a new head, is yet to be trained.
+        fresh = {*fitting.missing, *fitting.resized}
+        candidates = [each for each in survey(self.model, recipe) if fresh.isdisjoint(each.owners)]
         rest = [each.name for each in candidates if each.choice]
         if rest or not fitting.supply.quantized:
             for held, weight in prepare(self.model, candidates).weights:
@@ -156,7 +160,9 @@ class Filling:
                 )
         if rest or fitting.supply.quantized:
             weights = [each for each in slots.saved(self.model) if isinstance(each.tensor, nn.Parameter)]
-            warn_of_floats({slot.name: each.tensor for each in weights for slot in each.slots}, rest, recipe)
+            warn_of_floats(
+                {slot.name: each.tensor for each in weights for slot in each.slots}, {*rest, *fresh}, recipe
+            )
 
     def commit(self) -> None:
         self.fitting.commit()
@@ -173,14 +179,23 @@ def _check_keys(fitting: Fitting, saved_keys: list[str], strict: bool) -> None:
         raise KeyMatchError(
             f"No key matches. The checkpoint has {listing(saved_keys, 3) or 'none'}, and the model has "
             f"{listing(fitting.expected, 3)}.{resized} Check that they belong together, or map the keys "
-            "with rename=."
+            f"with rename=.{_renaming_hint(fitting.model)}"
         )
     if strict and (fitting.missing or fitting.extra):
         raise KeyMatchError(
             f"The keys differ: {mismatch(fitting.missing, fitting.extra)}. If they only have other names, "
             "map them with rename=. If the model is meant to differ, pass strict=False, and train what is "
-            "left out."
+            f"left out.{_renaming_hint(fitting.model)}"
         )
+
+
+def _renaming_hint(model: nn.Module) -> str:
+    if not hasattr(model, "from_pretrained"):
+        return ""
+    return (
+        " transformers renames and fuses some models' keys as it loads them, so load such a folder with "
+        "from_pretrained. To quantize it on the way, pass quantization_config=torchstow.hf.TorchstowConfig()."
+    )
 
 
 def _warn_of_keys(fitting: Fitting) -> None:

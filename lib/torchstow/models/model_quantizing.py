@@ -1,5 +1,6 @@
 """``quantize_``: every new weight is made first, and only then is the model changed."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -83,6 +84,17 @@ def quantize_(
         precision.remember(held, None if dtype == weight.dtype else precision.Origin(dtype, (), None))
         held.put(nn.Parameter(weight, requires_grad=False))
     return report
+
+
+def report_on(model: nn.Module) -> QuantizationReport:
+    """The report for a model as it is. The errors of its quantized weights are no longer known."""
+    layers = []
+    for each in survey(model, {}):
+        layer = _describe(each, None, Prepared([], {}, set()))
+        if isinstance(each.weight, IntxTensor):
+            layer = dataclasses.replace(layer, config=each.weight.config, reason="", error=math.nan)
+        layers.append(layer)
+    return QuantizationReport(tuple(layers))
 
 
 def prepare(

@@ -1,5 +1,6 @@
 """What ``quantize_`` did to each weight."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -86,7 +87,7 @@ class QuantizationReport:
     def _table(self) -> Table:
         rows = []
         for layer in self:
-            error = f"{layer.error:.1%}" if layer.config else ""
+            error = f"{layer.error:.1%}" if layer.config and not math.isnan(layer.error) else ""
             result = str(layer.config or f"left: {layer.reason}") + ", calibrated" * layer.calibrated
             shape = " x ".join(map(str, layer.shape))
             rows.append((" = ".join(layer.names), shape, f"{layer.bytes_after:,}", error, result))

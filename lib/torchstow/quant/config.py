@@ -2,8 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
 import torch
+
+from torchstow.index.dtypes import short_name
 
 __all__ = ["IntxConfig"]
 
@@ -111,3 +114,23 @@ def needs_calibration() -> ValueError:
         "the model in float, and call torchstow.quantize_(model, config, calibration=batches). For a "
         "transformers language model, torchstow.hf.quantize_(model, config) samples text by itself."
     )
+
+
+def recipe_as_json(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
+    """A recipe in plain values, as a model's config file holds it."""
+    configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
+    return {
+        pattern: config and vars(config) | {"scale_dtype": short_name(config.scale_dtype)}
+        for pattern, config in configs.items()
+    }
+
+
+def recipe_from_json(plain: Mapping[str, Any]) -> Recipe:
+    """Undo :func:`recipe_as_json`. Values that are configs already stay as they are."""
+    dtypes = {short_name(dtype): dtype for dtype in SCALE_DTYPES}
+
+    def config(fields: dict[str, Any]) -> IntxConfig:
+        name = fields.get("scale_dtype", "bfloat16")
+        return IntxConfig(**fields | {"scale_dtype": dtypes.get(name, name)})
+
+    return {pattern: config(value) if isinstance(value, dict) else value for pattern, value in plain.items()}

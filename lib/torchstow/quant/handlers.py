@@ -180,8 +180,16 @@ def _permute(self: IntxTensor, order: list[int]) -> Tensor | None:
 
 
 def _equal(first: Tensor, second: Tensor) -> bool | None:
-    """Loaders compare tied weights, which needs no unpacking."""
-    return True if identity(first) == identity(second) and first.dtype == second.dtype else None
+    """Loaders compare tied weights, which needs no float copy of either."""
+    if not (isinstance(first, IntxTensor) and isinstance(second, IntxTensor)):
+        return None
+    layouts = {(w.shape, w.dtype, w.transposed, w.device) for w in (first, second)}
+    if len(layouts) > 1 or first.ndim > 2 or first.is_meta:
+        return None
+    return identity(first) == identity(second) or all(
+        torch.equal(ours.to(first.dtype), theirs.to(first.dtype))
+        for (_, ours), (_, theirs) in zip(first.bands(), second.bands(), strict=True)
+    )
 
 
 def _attention(*args: Any, **options: Any) -> Any:

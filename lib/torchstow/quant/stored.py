@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from torchstow.errors import DamagedFileError, UnsupportedError
-from torchstow.index.nodes import is_tensor
+from torchstow.index.nodes import QUANTIZED_MARKER, Stored, is_tensor
 from torchstow.quant.config import FLOAT_DTYPES, IntxConfig
 from torchstow.quant.tensor import PARTS, IntxTensor, describe_parts
 
 #: The key that marks the dict. Its value is the format's version.
-MARKER = "torchstow.intx"
+MARKER = QUANTIZED_MARKER
 #: Version 2 added rotated weights and stacks. Other weights are still written as version 1.
 VERSION = 2
 
@@ -43,6 +43,13 @@ def is_encoded(node: object) -> bool:
 def is_weight(node: object) -> bool:
     """Whether a node of an index's tree loads as one tensor, quantized or not."""
     return is_tensor(node) or is_encoded(node)
+
+
+def identity(node: Any) -> Any:
+    """For the weights of an index's tree, a value that is equal for tied ones."""
+    if isinstance(node, dict):
+        return tuple((key, identity(v) if is_tensor(v) else repr(v)) for key, v in node.items())
+    return node.identity if type(node) is Stored else id(node)
 
 
 def decoded(node: Any) -> Any:

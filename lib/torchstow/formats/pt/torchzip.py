@@ -1,5 +1,6 @@
 """PyTorch's format since 1.6, and TorchScript archives: a zip of one pickle and a record a storage."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -137,8 +138,8 @@ def read(source: Source) -> Index:
     return index
 
 
-def prepare(tree: Any, metadata: dict[str, str] | None = None) -> Prepared:
-    """The zip format has no place for ``metadata``."""
+def prepare(tree: Any, metadata: dict[str, str] | None = None, quantized: Sequence[str] = ()) -> Prepared:
+    """The zip format has no place for ``metadata``, and keeps a quantized weight under its own key."""
     pickled, blocks, lost = dump(tree)
     limits.check("The size of the header", len(pickled), limits.MAX_HEADER_BYTES)
     limits.check("The number of tensors", len(blocks), limits.MAX_TENSORS)
