@@ -18,6 +18,7 @@ from torchstow.errors import ExportError
 from torchstow.export.export_report import ExportCheck
 from torchstow.export.tracing import Traced
 from torchstow.export.twins import Inputs, plain_outputs, twin
+from torchstow.quant import rotation
 
 aten = torch.ops.aten
 
@@ -28,6 +29,10 @@ _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution}
 _LEAST_TOLERANCE = 1e-4
 # How many times the disturbed runs' error is allowed: overall, and in the one worst value, which varies more.
 _MARGIN, _PEAK_MARGIN = 2, 8
+
+
+class NoRuntime(Exception):
+    """The package that runs an artifact is not installed. The message is its name."""
 
 
 def run_eager(
@@ -105,7 +110,11 @@ def _disturbing(seed: int) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], A
         return (torch.rand(like.shape, generator=generator, dtype=torch.float32) - 0.5).to(like.device)
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        quantized = op is torch.ops.torchstow.linear.default
+        ops = torch.ops.torchstow
+        if op is ops.rotated_linear.default:  # it is the rotated inputs that are rounded
+            op, inputs = ops.linear.default, rotation.rotate_inputs(args[0], args[-1])
+            return run(op, (inputs, *args[1:-1]), kwargs).to(args[0].dtype)
+        quantized = op is ops.linear.default
         if quantized and (x := args[0]).numel():  # move each activation by up to half an int8 step
             spread = x.amax(-1, keepdim=True).clamp(min=0).float() - x.amin(-1, keepdim=True).clamp(max=0)
             args = ((x + noise(x) * spread / 255).to(x.dtype), *args[1:])

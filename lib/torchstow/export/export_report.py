@@ -1,5 +1,6 @@
 """What an export returns."""
 
+import math
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,9 +30,10 @@ class ExportReport:
 
     Attributes:
         path: The artifact.
-        target: ``"torch"``, ``"aoti"`` or ``"executorch"``.
+        target: ``"torch"``, ``"aoti"``, ``"executorch"``, ``"onnx"`` or ``"gguf"``.
         nbytes: The size of the file.
         checks: An :class:`ExportCheck` for the example inputs, and one for a second shape if any is dynamic.
+            There are none if the target's runtime is not installed, and a note says so.
         notes: Whatever about the artifact you might not expect.
     """
 
@@ -43,8 +45,8 @@ class ExportReport:
 
     @property
     def error(self) -> float:
-        """The largest error of any check."""
-        return max(check.error for check in self.checks)
+        """The largest error of any check, or NaN if nothing was checked."""
+        return max((check.error for check in self.checks), default=math.nan)
 
     def __repr__(self) -> str:
         lines = [f"{self.path.name}: {human(self.nbytes)} for target {self.target!r}"]

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from torchstow._private import exporting
+from torchstow.quant import rotation
 from torchstow.quant.config import COMPUTE_DTYPES
 from torchstow.quant.tensor import IntxTensor
 
@@ -33,7 +35,8 @@ class Weight:
 
 
 #: ``constant(weight, part, make)`` is the graph input for a tensor, which is made once per weight and part.
-Constant = Callable[[Weight, str, Callable[[], Tensor]], Node]
+#: It has no weight if all of them share it.
+Constant = Callable[[Weight | None, str, Callable[[], Tensor]], Node]
 
 
 class Builder:
@@ -90,9 +93,54 @@ def rewrite(node: Node, weight: Weight, transposed: bool, lowering: Lowering, co
     if node.users:
         weight.uses.add("float")
         add = Builder(min(node.users), node, constant)
-        everything = add(aten.arange.default, weight.size[0], device=node.meta["val"].device)
-        matrix = add.cast(lowering.embedding(add, weight, everything), node.meta["val"].dtype)
-        node.replace_all_uses_with(add(aten.t.default, matrix) if transposed else matrix)
+        node.replace_all_uses_with(_unpacked(add, weight, node, transposed, lowering))
+
+
+def unpack_stack(node: Node, weight: Weight, lowering: Lowering, constant: Constant) -> None:
+    """The same for a stack. Which of its matrices run depends on the data, so all of them are unpacked."""
+    if node.users:
+        add = Builder(min(node.users), node, constant)
+        matrices = (Weight(f"{weight.name}_{i}", each) for i, each in enumerate(weight.tensor.matrices()))
+        floats = [_unpacked(add, each, node, weight.tensor.transposed, lowering) for each in matrices]
+        weight.uses.add("float")
+        node.replace_all_uses_with(add(aten.stack.default, floats))
+
+
+def _unpacked(add: Builder, weight: Weight, like: Node, transposed: bool, lowering: Lowering) -> Node:
+    everything = add(aten.arange.default, weight.size[0], device=like.meta["val"].device)
+    matrix = add.cast(lowering.embedding(add, weight, everything), like.meta["val"].dtype)
+    return add(aten.t.default, matrix) if transposed else matrix
+
+
+def rotate_inputs(add: Builder, weight: Weight, x: Node) -> Node:
+    """For a target without our kernels: float32 inputs, scaled and rotated if the weight is."""
+    x = add.cast(x, torch.float32)
+    if (scales := weight.tensor.input_scales) is None:
+        return x
+    return _hadamard(
+        add, weight, add(aten.mul.Tensor, x, add.constant(weight, "input_scales", scales.detach))
+    )
+
+
+def restore_rows(add: Builder, weight: Weight, rows: Node) -> Node:
+    """For the same targets: looked-up rows, turned back if the weight is rotated."""
+    if (scales := weight.tensor.input_scales) is None:
+        return rows
+    rows = _hadamard(add, weight, rows)
+    return add(aten.mul.Tensor, rows, add.constant(weight, "input_scales", scales.detach))
+
+
+def _hadamard(add: Builder, weight: Weight, x: Node) -> Node:
+    """Each run of equal blocks is one product with a small matrix, which all weights share."""
+    mixed, start = [], 0
+    for length, size in rotation.runs(weight.size[1]):
+        whole = length == weight.size[1]
+        run = x if whole else add(aten.slice.Tensor, x, -1, start, start + length)
+        matrix = add.constant(None, f"hadamard_{size}", partial(rotation.hadamard, torch.eye(size)))
+        blocks = add(aten.matmul.default, add(aten.unflatten.int, run, -1, [length // size, size]), matrix)
+        mixed.append(add(aten.flatten.using_ints, blocks, -2))
+        start += length
+    return mixed[0] if len(mixed) == 1 else add(aten.cat.default, mixed, -1)
 
 
 def _node(argument: Any) -> Node:

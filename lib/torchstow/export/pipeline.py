@@ -2,19 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from torchstow.errors import CheckpointError, ExportError, UnsupportedError
 from torchstow.export import checking
-from torchstow.export.export_report import ExportReport
+from torchstow.export.export_report import ExportCheck, ExportReport
 from torchstow.export.lowering import Lowering
-from torchstow.export.targets import aoti, executorch, pt2
+from torchstow.export.targets import aoti, executorch, gguf, gguf_running, onnx, pt2
 from torchstow.export.tracing import Traced, trace
 from torchstow.export.twins import Inputs, check_tensors
 from torchstow.storage.atomic import replace_path
@@ -27,18 +27,20 @@ class Target(Lowering, Protocol):
 
     SUFFIX: str
 
-    def prepare(self) -> None:
-        """Refuse, before any slow work, if something that the target needs is not installed."""
+    def prepare(self, model: nn.Module) -> None:
+        """Refuse, before any slow work, if something is not installed or the model can never fit."""
 
     def write(self, traced: Traced, path: Path) -> list[str]:
         """Write the artifact, and return notes for the report."""
 
     def load(self, path: Path) -> checking.Runner:
-        """Open the artifact with the target's own runtime."""
+        """Open the artifact with the target's own runtime, or raise ``checking.NoRuntime``."""
 
 
 _LOOSE = 0.3
-_TARGETS: dict[str, Target] = {"torch": pt2, "aoti": aoti, "executorch": executorch}
+_TARGETS: dict[str, Target] = {"torch": pt2, "aoti": aoti, "executorch": executorch, "onnx": onnx}
+# GGUF holds weights and no program, so nothing is traced for it.
+_SUFFIXES = {name: backend.SUFFIX for name, backend in _TARGETS.items()} | {"gguf": gguf.SUFFIX}
 
 
 def export(
@@ -46,30 +48,36 @@ def export(
     args: tuple[Any, ...] | Tensor,
     path: str | os.PathLike[str],
     *,
-    target: Literal["torch", "aoti", "executorch"] = "torch",
+    target: Literal["torch", "aoti", "executorch", "onnx", "gguf"] = "torch",
     dynamic_shapes: Any = None,
     kwargs: Mapping[str, Any] | None = None,
+    tokenizer: Any = None,
 ) -> ExportReport:
     """Write a float or quantized model as a program that runs without the model's source.
 
     The artifact is loaded back and run beside eager, on the example and, if shapes are dynamic, on a second
-    shape. It replaces ``path`` only if the two agree to within rounding. The model is not changed: a copy
-    is exported, in eval mode and in the dtype that the model has.
+    shape. It replaces ``path`` only if the two agree to within rounding. If ONNX Runtime or
+    llama.cpp is not installed, the report says that nothing was checked. The model is not changed: a copy is
+    exported, in eval mode and in the dtype that the model has.
 
     Outputs come back in plain dicts, tuples and lists, so a ``transformers`` model gives
-    ``{"logits": ...}``. ExecuTorch takes and returns flat lists, with keyword arguments last.
+    ``{"logits": ...}``. ExecuTorch and ONNX take and return flat lists, with keyword arguments last.
 
     Args:
         model: Any module that ``torch.export`` can trace. Its quantized weights stay packed.
         args: Example positional arguments, or one tensor.
-        path: Where to write, usually ``.pt2``, or ``.pte`` for ExecuTorch.
+        path: Where to write, usually ``.pt2``, or ``.pte``, ``.onnx`` or ``.gguf`` for those targets.
         target: ``"torch"`` is an archive for ``torch.export.load``. ``"aoti"`` is compiled for this kind of
             CPU, needs a C++ compiler, and opens with ``torch._inductor.aoti_load_package``. For both, import
             ``torchstow`` before loading a quantized model. ``"executorch"`` is delegated to XNNPACK; it
             needs the ``executorch`` extra, and weights quantized with :meth:`IntxConfig.for_executorch`.
+            ``"onnx"`` is for ONNX Runtime, up to 2 GB, and needs the ``onnx`` extra. ``"gguf"`` is for
+            llama.cpp, and needs the ``gguf`` extra. It takes transformers' Llama, Mistral, Qwen2 and Qwen3,
+            in float or at 4, 5 or 8 bits in groups of 32, and its example is the token ids of one text.
         dynamic_shapes: The sizes that may vary: for each argument, a dict such as
             ``{0: torch.export.Dim("batch")}``. For ExecuTorch, every dimension needs a ``max``.
         kwargs: Example keyword arguments.
+        tokenizer: For ``"gguf"``, the model's tokenizer, which goes into the file with its chat template.
 
     Returns:
         An :class:`ExportReport` with the artifact's size and its error.
@@ -87,46 +95,84 @@ def export(
             f"An artifact is run where it is written, which {location} can't be. Export to a path."
         )
     path = location
-    backend = _backend(target, path)
+    _check_target(target, path)
+    if tokenizer is not None and target != "gguf":
+        raise ValueError(f"Only target='gguf' holds a tokenizer. For {target!r}, ship its files separately.")
     inputs = _inputs(model, args, kwargs)
     check_tensors(model)
-    backend.prepare()
     with replace_path(path) as new, _isolated():
-        notes = _try_example(model, inputs)
-        with _failing_as("torch.export could not trace the model"):
-            traced = trace(model, inputs, dynamic_shapes, backend)
-        other = checking.second_shape(model, traced, inputs)
-        if other is None and traced.program.range_constraints and dynamic_shapes is not None:
-            notes.append("No second shape that the model takes was found, so only the example was checked.")
-        if unpacked := [weight.name for weight in traced.weights if "float" in weight.uses]:
-            notes.append(
-                f"Each call unpacks {listing(unpacked)} to float, which is slow. Only lookups, and linear "
-                f"layers that are not weight_only, run on packed weights."
-            )
-        with _failing_as(f"The model could not be written for target {target!r}"):
-            notes += backend.write(traced, new)
-        with _failing_as(f"The artifact for target {target!r} does not run"):
-            checks = checking.compare(
-                model, backend.load(new), [inputs] if other is None else [inputs, other]
-            )
-        if (loosest := max(check.tolerance for check in checks)) > _LOOSE:
-            notes.append(
-                f"Rounding alone moves this model's output so far that the check allows an error of "
-                f"{loosest:.0%}, and proves little. Compare the artifact on your own data."
-            )
-        return ExportReport(path, target, new.stat().st_size, checks, tuple(notes))
+        if target == "gguf":
+            written = _write_gguf(model, inputs, tokenizer, new)
+        else:
+            written = _write_program(model, inputs, dynamic_shapes, target, new)
+        checks, remarks = _check(written, target)
+        return ExportReport(path, target, new.stat().st_size, checks, (*written.notes, *remarks))
 
 
-def _backend(target: str, path: Path) -> Target:
-    if target not in _TARGETS:
-        raise ValueError(f"target must be one of {listing(_TARGETS)}, not {target!r}")
-    owners = [name for name, backend in _TARGETS.items() if path.suffix == backend.SUFFIX]
+class _Written(NamedTuple):
+    """An artifact, and how to check it."""
+
+    load: Callable[[], checking.Runner]
+    model: nn.Module  # what it should agree with
+    calls: list[Inputs]
+    notes: list[str]
+
+
+def _write_program(
+    model: nn.Module, inputs: Inputs, dynamic_shapes: Any, target: str, path: Path
+) -> _Written:
+    backend = _TARGETS[target]
+    backend.prepare(model)
+    notes = _try_example(model, inputs)
+    with _failing_as("torch.export could not trace the model"):
+        traced = trace(model, inputs, dynamic_shapes, backend)
+    other = checking.second_shape(model, traced, inputs)
+    if other is None and traced.program.range_constraints and dynamic_shapes is not None:
+        notes.append("No second shape that the model takes was found, so only the example was checked.")
+    if unpacked := [weight.name for weight in traced.weights if "float" in weight.uses]:
+        notes.append(
+            f"Each call unpacks {listing(unpacked)} to float, which is slow. Only lookups, and linear "
+            f"layers that are not weight_only, run on packed weights."
+        )
+    with _failing_as(f"The model could not be written for target {target!r}"):
+        notes += backend.write(traced, path)
+    return _Written(lambda: backend.load(path), model, [inputs] if other is None else [inputs, other], notes)
+
+
+def _write_gguf(model: nn.Module, inputs: Inputs, tokenizer: Any, path: Path) -> _Written:
+    gguf.prepare(model, tokenizer)
+    logits, example = gguf_running.Logits(model), gguf_running.example(inputs)
+    _try_example(logits, example)
+    with _failing_as("The model could not be written for target 'gguf'"):
+        notes = gguf.write(model, tokenizer, path)
+    return _Written(lambda: gguf_running.load(path, tokenizer, logits.dtype), logits, [example], notes)
+
+
+def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], list[str]]:
+    """Run the artifact beside eager. Return the checks, and notes for the report."""
+    with _failing_as(f"The artifact for target {target!r} does not run"):
+        try:
+            run = written.load()
+        except checking.NoRuntime as missing:
+            return (), [f"It was not run, or compared with eager. To have it checked, pip install {missing}."]
+        checks = checking.compare(written.model, run, written.calls)
+    loosest = max(check.tolerance for check in checks)
+    caution = (
+        f"Rounding alone moves this model's output so far that the check allows an error of {loosest:.0%}, "
+        "and proves little. Compare the artifact on your own data."
+    )
+    return checks, [caution] * (loosest > _LOOSE)
+
+
+def _check_target(target: str, path: Path) -> None:
+    if target not in _SUFFIXES:
+        raise ValueError(f"target must be one of {listing(_SUFFIXES)}, not {target!r}")
+    owners = [name for name, suffix in _SUFFIXES.items() if path.suffix == suffix]
     if owners and target not in owners:
         raise ValueError(
             f"{path.name!r} is named for target={owners[0]!r}, but the target is {target!r}. "
-            f"Pass that target, or end the name in {_TARGETS[target].SUFFIX}."
+            f"Pass that target, or end the name in {_SUFFIXES[target]}."
         )
-    return _TARGETS[target]
 
 
 def _inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:

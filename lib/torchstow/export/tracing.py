@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
-from torchstow.export.lowering import Lowering, Weight, rewrite
+from torchstow.export.lowering import Constant, Lowering, Weight, rewrite, unpack_stack
 from torchstow.export.twins import Inputs, held_tensors, plain_outputs, twin
 from torchstow.quant.tensor import IntxTensor
 
@@ -55,7 +55,10 @@ def trace(model: nn.Module, inputs: Inputs, dynamic_shapes: Any, lowering: Lower
         if not isinstance(value, Tensor) or value.layout is not torch.strided:
             continue
         if weight := by_storage.get(value.untyped_storage()):
-            rewrite(node, weight, weight.tensor.transposed, lowering, constant)
+            if weight.tensor.ndim > 2:
+                unpack_stack(node, weight, lowering, constant)
+            else:
+                rewrite(node, weight, weight.tensor.transposed, lowering, constant)
             program.graph.erase_node(node)
             program.graph_signature.input_specs.remove(spec)
             del table[spec.target or ""]
@@ -81,11 +84,11 @@ def _own_storage(tensor: Tensor) -> Tensor:
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
 
 
-def _constants(program: ExportedProgram) -> Callable[[Weight, str, Callable[[], Tensor]], Node]:
+def _constants(program: ExportedProgram) -> Constant:
     made: dict[str, Node] = {}
 
-    def constant(weight: Weight, part: str, make: Callable[[], Tensor]) -> Node:
-        target = f"{weight.name}_{part}"
+    def constant(weight: Weight | None, part: str, make: Callable[[], Tensor]) -> Node:
+        target = f"{weight.name}_{part}" if weight else f"torchstow_{part}"
         if target in made:
             return made[target]
         tensor = make()

@@ -60,7 +60,7 @@ class ModelFolder:
         return files
 
     def complete(self, target: Location, changes: Mapping[str, Any]) -> None:
-        """Give ``target`` the side files that it lacks, and make changes to its config. None removes a key."""
+        """Give ``target`` the side files that it lacks, and change its config. None removes a key."""
         different = []
         in_place = resolved(target) == resolved(self.location)
         for name, file in {} if in_place else self.side_files().items():

@@ -31,8 +31,8 @@ def read(
 ) -> Iterator[tuple[nn.Module | None, dict[str, Tensor] | None]]:
     """Yield the folder's model on the meta device, or else None, and its quantized state dict, or else None.
 
-    Usually the file has the model's own keys, and the caller quantizes it as it writes. The state dict is made
-    only if transformers must load the model: to rename and fuse its keys, or to run it for calibration.
+    Usually the file has the model's own keys, and the caller quantizes it as it writes. The state dict is
+    made only if transformers must load the model: to rename and fuse its keys, or to run it for calibration.
     """
     with tempfile.TemporaryDirectory() as temporary:
         model = _on_meta(folder)

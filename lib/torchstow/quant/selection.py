@@ -102,8 +102,8 @@ def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], rec
         warn(
             f"{listing(sorted(left, key=lambda name: -left[name]))} stayed in float: {human(nbytes)}, which "
             f"is {nbytes / total:.0%} of the checkpoint's tensors. Only the weight matrices of linear, "
-            "attention and embedding layers are quantized, and with model= only those whose keys match. "
-            "Leave other parts out with key=, or give them None in the recipe to say that this is meant."
+            "attention and embedding layers are quantized, and only where the file's keys are the model's. "
+            "To say that this is meant, give the others None in the recipe, or leave them out with key=."
         )
 
 

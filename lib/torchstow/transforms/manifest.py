@@ -1,7 +1,7 @@
 """Quantized weights for a writer that takes only a flat dict of tensors and some text, as transformers' does.
 
-A weight's tensors go under ``key.codes``, ``key.scales`` and so on, with a placeholder under ``key``. The rest
-of its stored form goes in the metadata string ``torchstow.manifest``, as JSON::
+A weight's tensors go under ``key.codes``, ``key.scales`` and so on, with a placeholder under ``key``. The
+rest of its stored form goes in the metadata string ``torchstow.manifest``, as JSON::
 
     {"version": 1, "weights": {key: {...}}, "ties": {other key: key}}
 """

@@ -5,6 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
+from torch import nn
+
 from torchstow._private import exporting
 from torchstow.errors import ExportError
 from torchstow.export.checking import Runner
@@ -14,7 +16,7 @@ from torchstow.export.tracing import Traced
 __all__ = ["SUFFIX", "embedding", "linear", "load", "prepare", "write"]
 
 
-def prepare() -> None:
+def prepare(model: nn.Module) -> None:
     compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
     if not shutil.which(compiler):
         raise ExportError(

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 
 from torchstow._private import exporting
 from torchstow.errors import ExportError
 from torchstow.export.checking import Runner
-from torchstow.export.lowering import Builder, Weight
+from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
 from torchstow.export.tracing import Traced
 from torchstow.export.twins import Inputs
 from torchstow.quant import rounding
@@ -31,7 +31,7 @@ _PRODUCTS = {"linear", "addmm", "mm", "bmm", "_softmax"}
 _TINY = torch.finfo(torch.float32).smallest_normal
 
 
-def prepare() -> None:
+def prepare(model: nn.Module) -> None:
     try:
         for module in ("exir", "backends.xnnpack.partition.xnnpack_partitioner", "runtime"):
             importlib.import_module(f"executorch.{module}")
@@ -102,7 +102,7 @@ def linear(add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
         add.constant(weight, name, lambda name=name: parts()[name])  # type: ignore[misc]
         for name in ("codes", "scales", "zeros")
     ]
-    x = add.cast(x, torch.float32)
+    x = rotate_inputs(add, weight, x)
     if extra := _width(weight) - weight.size[1]:  # a token's range always includes 0, so this is exact
         x = add(aten.constant_pad_nd.default, x, [0, extra], 0.0)
     grid = (*add.items(add(ops.choose_qparams_per_token_asymmetric.default, x, torch.int8)), -128, 127)
@@ -158,7 +158,8 @@ def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
     )
     scales = add(aten.unsqueeze.default, rows("scales", lambda: unpacked()[1]), -1)
     values = add(aten.flatten.using_ints, add(aten.mul.Tensor, codes, scales), -2)
-    return values if width == weight.size[1] else add(aten.slice.Tensor, values, -1, 0, weight.size[1])
+    values = values if width == weight.size[1] else add(aten.slice.Tensor, values, -1, 0, weight.size[1])
+    return restore_rows(add, weight, values)
 
 
 def write(traced: Traced, path: Path) -> list[str]:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torch.fx import Node
 
 from torchstow._private import exporting
@@ -14,16 +15,22 @@ from torchstow.export.tracing import Traced
 SUFFIX = ".pt2"
 
 
-def prepare() -> None:
+def prepare(model: nn.Module) -> None:
     """This target needs nothing but torch."""
 
 
 def linear(add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
-    return add(torch.ops.torchstow.linear.default, x, *_packed(add, weight), bias, *_geometry(weight))
+    return _call(add, weight, "linear", x, *_packed(add, weight), bias, *_geometry(weight))
 
 
 def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
-    return add(torch.ops.torchstow.embedding.default, indices, *_packed(add, weight), *_geometry(weight))
+    return _call(add, weight, "embedding", indices, *_packed(add, weight), *_geometry(weight))
+
+
+def _call(add: Builder, weight: Weight, op: str, *args: Any) -> Node:
+    if (scales := weight.tensor.input_scales) is not None:
+        op, args = f"rotated_{op}", (*args, add.constant(weight, "input_scales", scales.detach))
+    return add(getattr(torch.ops.torchstow, op).default, *args)
 
 
 def _packed(add: Builder, weight: Weight) -> list[Node | None]:

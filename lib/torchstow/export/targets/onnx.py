@@ -1,0 +1,202 @@
+"""The ``"onnx"`` target: a file for ONNX Runtime, whose ``MatMulNBits`` multiplies by packed weights.
+
+That operator takes 4 or 8 bits, in blocks of a power of two. Other widths go into the next larger one, and a
+larger group repeats its scale, so every weight keeps its exact value. Lookups read the same bytes with
+standard operators, and a tied weight is stored once.
+"""
+
+import functools
+import math
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Node
+
+from torchstow._private import exporting
+from torchstow.errors import ExportError
+from torchstow.export.checking import NoRuntime, Runner
+from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
+from torchstow.export.tracing import Traced
+from torchstow.export.twins import Inputs, held_tensors
+from torchstow.text import human, listing
+from torchstow.views.tensors import identity
+
+SUFFIX = ".onnx"
+
+aten = torch.ops.aten
+_LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
+
+# An operator that never runs. It marks the place of a MatMulNBits until the graph is translated.
+_library = torch.library.Library("torchstow_onnx", "FRAGMENT")
+_library.define(
+    "product(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, int rows, int columns, int bits, "
+    "int block) -> Tensor"
+)
+torch.library.register_fake(
+    "torchstow_onnx::product",
+    lambda x, codes, scales, zeros, rows, *sizes: x.new_empty((*x.shape[:-1], rows)),
+    lib=_library,
+)
+
+
+def prepare(model: nn.Module) -> None:
+    if find_spec("onnxscript") is None:
+        raise ExportError("target='onnx' needs onnxscript. Run pip install 'torchstow[onnx]'.")
+    tensors = {identity(tensor): (name, tensor) for name, tensor in held_tensors(model)}.values()
+    if narrow := [name for name, tensor in tensors if tensor.dtype is torch.bfloat16]:
+        raise ExportError(
+            f"{listing(narrow, 2)} are bfloat16, for which ONNX Runtime has few CPU kernels. Call "
+            "torchstow.to_dtype(model, torch.float32) first. Quantized weights stay as small as they are."
+        )
+    if (nbytes := sum(tensor.nbytes for _, tensor in tensors if not tensor.is_sparse)) > _LARGEST_FILE:
+        raise ExportError(
+            f"One ONNX file holds 2 GiB, and the model has {human(nbytes)}. Quantize it further, or use "
+            "target='gguf' or target='aoti'."
+        )
+
+
+def _bits(weight: Weight) -> int:
+    return 4 if weight.tensor.config.bits <= 4 else 8
+
+
+def _block(weight: Weight) -> int:
+    config = weight.tensor.config
+    if (block := math.gcd(config.group_size or 0, _LARGEST_BLOCK)) < _SMALLEST_BLOCK:
+        raise ExportError(
+            f"ONNX Runtime cannot run {weight.name!r} ({config}): its groups are multiples of "
+            f"{_SMALLEST_BLOCK}. Quantize the float checkpoint with IntxConfig(bits={config.bits})."
+        )
+    return block
+
+
+def _repacked(weight: Weight) -> dict[str, Tensor]:
+    """Codes as [outputs, blocks, bytes], and a scale and a zero point for each block."""
+    config, bits, block = weight.tensor.config, _bits(weight), _block(weight)
+    codes, scales, zeros = weight.tensor.unpack()
+    if config.bits == 1 and zeros is None:  # the codes -1 and 0 stand for minus and plus half a scale
+        codes, scales = codes * 2 + 1, scales / 2
+    blocks = -(-weight.size[1] // block)
+    group_of = torch.arange(blocks) * block // (config.group_size or blocks * block)
+
+    def unsigned(values: Tensor) -> Tensor:
+        values = values.view(torch.uint8) + (1 << (bits - 1))
+        if bits == 8:
+            return values
+        values = F.pad(values, (0, values.shape[-1] % 2))
+        return values[..., 0::2] | values[..., 1::2] << 4
+
+    codes = F.pad(codes, (0, blocks * block - weight.size[1])).unflatten(1, (blocks, block))
+    parts = {"codes": unsigned(codes), "scales": scales[:, group_of]}
+    if zeros is not None:
+        parts["zeros"] = unsigned(zeros[:, group_of])
+    return parts
+
+
+def _stored(add: Builder, weight: Weight) -> tuple[Node, Node, Node | None]:
+    parts = functools.cache(lambda: _repacked(weight))
+
+    def constant(name: str) -> Node:
+        return add.constant(weight, name, lambda: parts()[name])
+
+    # The file keeps the narrow scales, and the runtime widens them once, as it loads.
+    scales = add.cast(constant("scales"), torch.float32)
+    return constant("codes"), scales, constant("zeros") if weight.tensor.config.zero_point else None
+
+
+def linear(add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
+    operands = rotate_inputs(add, weight, x), *_stored(add, weight)
+    y = add(torch.ops.torchstow_onnx.product.default, *operands, *weight.size, _bits(weight), _block(weight))
+    if bias is not None:
+        y = add(aten.add.Tensor, y, add.cast(bias, torch.float32))
+    return add.cast(y, x.meta["val"].dtype)
+
+
+def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
+    def rows(table: Node) -> Node:
+        return add(aten.index.Tensor, table, [indices])
+
+    def unpacked(table: Node) -> Node:
+        values = add.cast(rows(table), torch.float32)
+        if _bits(weight) == 8:
+            return values
+        high = add(aten.floor.default, add(aten.mul.Tensor, values, 1 / 16))
+        low = add(aten.sub.Tensor, values, add(aten.mul.Tensor, high, 16.0))
+        return add(aten.flatten.using_ints, add(aten.stack.default, [low, high], -1), -2)
+
+    codes, scales, zeros = _stored(add, weight)
+    zero: Node | float = 2.0 ** (_bits(weight) - 1)
+    if zeros is not None:
+        each = add(aten.slice.Tensor, unpacked(zeros), -1, 0, scales.meta["val"].shape[1])
+        zero = add(aten.unsqueeze.default, each, -1)
+    steps = add(aten.sub.Tensor, unpacked(codes), zero)
+    values = add(aten.mul.Tensor, steps, add(aten.unsqueeze.default, rows(scales), -1))
+    values = add(aten.slice.Tensor, add(aten.flatten.using_ints, values, -2), -1, 0, weight.size[1])
+    return restore_rows(add, weight, values)
+
+
+def _translations() -> dict[Any, Any]:
+    import onnxscript
+
+    microsoft = onnxscript.values.Opset("com.microsoft", 1)
+
+    # Accuracy level 4 rounds the inputs to int8, as our own kernels do.
+    @onnxscript.script()
+    def matmul_nbits(
+        x: Any, codes: Any, scales: Any, zeros: Any, K: int, N: int, bits: int, size: int
+    ) -> Any:
+        return microsoft.MatMulNBits(
+            x, codes, scales, zeros, K=K, N=N, bits=bits, block_size=size, accuracy_level=4
+        )
+
+    def product(
+        x: Any, codes: Any, scales: Any, zeros: Any, rows: int, columns: int, bits: int, block: int
+    ) -> Any:
+        return matmul_nbits(x, codes, scales, zeros, K=columns, N=rows, bits=bits, size=block)
+
+    return {torch.ops.torchstow_onnx.product.default: product}
+
+
+def _output_names(traced: Traced) -> list[str] | None:
+    """The keys, if the model returns a dict of tensors."""
+    spec = traced.program.call_spec.out_spec
+    outputs = exporting.unflatten(list(range(spec.num_leaves)), spec)
+    named = isinstance(outputs, dict) and all(type(k) is str and type(v) is int for k, v in outputs.items())
+    return list(outputs) if named and outputs.keys().isdisjoint(n.name for n in traced.inputs()) else None
+
+
+def write(traced: Traced, path: Path) -> list[str]:
+    import onnx_ir
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    options = {"custom_translation_table": _translations(), "output_names": _output_names(traced)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of PyTorch
+        program: Any = torch.onnx.export(traced.program, verbose=False, **options)  # type: ignore[arg-type]
+    ClearMetadataAndDocStringPass()(program.model)  # they quote the model's source
+    onnx_ir.save(program.model, path, format="protobuf")
+    widened = [w for w in traced.weights if w.uses and w.tensor.config.bits != _bits(w)]
+    note = (
+        f"ONNX Runtime multiplies by 4 or 8 bits, so {listing((w.name for w in widened), 2)} are stored in "
+        "the next larger of those. Their values are the same."
+    )
+    return [note] * bool(widened)
+
+
+def load(path: Path) -> Runner:
+    if find_spec("onnxruntime") is None:
+        raise NoRuntime("onnxruntime")
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+    def run(inputs: Inputs) -> list[Any]:
+        values = [leaf.numpy() for leaf in inputs.leaves() if isinstance(leaf, Tensor)]
+        return session.run(None, {each.name: v for each, v in zip(session.get_inputs(), values, strict=True)})
+
+    return run
