@@ -40,7 +40,14 @@ $(VENV)/.built: $(VENV)/.installed $(shell find kernels -type f)
 	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt -e '.[lab]'
 	touch $@
 
-docs: setup ## run every tutorial and claim, and write the site to build/html
+# llama.cpp runs the GGUF files that the tests and a lesson write. It is compiled for this machine, since a
+# generic build would be no fair peer in the benchmarks.
+$(VENV)/.llama: | $(VENV)/.installed
+	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_CURL=OFF' \
+	  "$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --no-binary llama-cpp-python --group llama
+	touch $@
+
+docs: setup $(VENV)/.llama ## run every tutorial and claim, and write the site to build/html
 	$(SPHINX) -E -d build/doctrees-$(TORCH) $(SITE)
 
 lint: setup ## ruff, mypy and the import layers
@@ -52,12 +59,12 @@ lint: setup ## ruff, mypy and the import layers
 quick: lint ## lint, and the tests that need no compiler, network or site
 	$(PYTEST) -n 2 -m 'not slow and not hub and not torch_bound and not site'
 
-test: lint ## everything; TORCH=x.y.z runs it on another torch, in its own environment
+test: lint $(VENV)/.llama ## everything; TORCH=x.y.z runs it on another torch, in its own environment
 	$(if $(BOUND),,@echo "Not run on torch $(TORCH): what needs torchao or ExecuTorch.")
 	OMP_WAIT_POLICY=PASSIVE $(MAKE) -j2 $(if $(filter output-sync,$(.FEATURES)),-Otarget) test-library test-site
 
 # The two halves take about as long, and run side by side. Idle threads must sleep, or they starve the other.
-test-library: setup
+test-library: setup $(VENV)/.llama
 	$(PYTEST) --durations=10 -m '$(SELECT)'
 
 test-site: docs
@@ -70,14 +77,8 @@ lab: setup ## open the generated notebooks in JupyterLab
 	  test -e "build/notebooks/$${notebook##*/}" || cp "$$notebook" build/notebooks; done
 	"$(BIN)/jupyter" lab --notebook-dir=build/notebooks build/notebooks/00_start.ipynb
 
-# llama.cpp is compiled for this machine: a generic build would be no fair peer.
-$(VENV)/.peers: $(VENV)/.installed
-	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_CURL=OFF' \
-	  "$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --no-binary llama-cpp-python --group bench
-	touch $@
-
-BENCH ?= kernels files models training remote quality export distributed
-bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
+BENCH ?= kernels files models training remote quality calibration decoding export distributed
+bench: setup $(VENV)/.llama ## run the benchmarks beside their peers; BENCH=kernels runs one
 	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
 	"$(BIN)/python" -m benchmarks.results  # the README's table
 

@@ -21,10 +21,16 @@ import torchstow as stow
 from benchmarks import results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = {"torch": "model.pt2", "aoti": "compiled.pt2", "executorch": "model.pte"}
+FILES = {
+    "torch": "model.pt2",
+    "aoti": "compiled.pt2",
+    "executorch": "model.pte",
+    "onnx": "model.onnx",
+    "gguf": "model.gguf",
+}
 EXAMPLE_LENGTH, FRESH_LENGTH, MAX_LENGTH = 32, 100, 256
 
-# Each defines `run` from `path` as a deployment would: without transformers, and for ExecuTorch without us.
+# Each defines `run` from `path` as a deployment would: without transformers, and mostly without us.
 LOADERS = {
     "torch": """
 import torchstow
@@ -42,6 +48,20 @@ program = Runtime.get().load_program(path)
 method = program.load_method("forward")
 run = lambda tokens: method.execute([tokens, False])[0]
 """,
+    "onnx": """
+import onnxruntime
+session = onnxruntime.InferenceSession(path)
+run = lambda tokens: torch.from_numpy(session.run(None, {"input_ids": tokens.numpy()})[0])
+""",
+    "gguf": """
+import llama_cpp
+threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
+llama = llama_cpp.Llama(path, logits_all=True, verbose=False, **threads)
+def run(tokens):
+    llama.reset()
+    llama.eval(tokens[0].tolist())
+    return torch.from_numpy(llama.scores[None, : tokens.shape[1]].copy())
+""",
 }
 FRESH = """
 import sys, torch
@@ -51,8 +71,8 @@ torch.save(run(torch.load(exchange)), exchange)
 """
 
 
-def load(name: str) -> tuple[nn.Module, Tensor]:
-    """The 4-bit model in float32, and some text for it."""
+def load(name: str) -> tuple[nn.Module, Any, Tensor]:
+    """The 4-bit model in float32, its tokenizer, and some text for it."""
     from huggingface_hub import hf_hub_download
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -65,11 +85,12 @@ def load(name: str) -> tuple[nn.Module, Tensor]:
         dtype=torch.float32,
         quantize=stow.IntxConfig.for_executorch(),
     )
-    (text,) = quality.token_batches(AutoTokenizer.from_pretrained(name), quality.evaluation_text(), 1)
-    return model.eval(), text
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    (text,) = quality.token_batches(tokenizer, quality.evaluation_text(), 1)
+    return model.eval(), tokenizer, text
 
 
-def export(model: nn.Module, example: Tensor, target: str, path: Path) -> None:
+def export(model: nn.Module, tokenizer: Any, example: Tensor, target: str, path: Path) -> None:
     before = sum(os.times()[:4])
     report = stow.export(
         model,
@@ -78,6 +99,7 @@ def export(model: nn.Module, example: Tensor, target: str, path: Path) -> None:
         target=target,  # type: ignore[arg-type]
         kwargs={"use_cache": False},
         dynamic_shapes={"input_ids": {1: torch.export.Dim("length", max=MAX_LENGTH)}, "use_cache": None},
+        tokenizer=tokenizer if target == "gguf" else None,
     )
     row = {
         "Target": target,
@@ -107,11 +129,13 @@ def time_interleaved(runs: dict[str, Callable[[Tensor], Any]], tokens: Tensor, r
     seconds: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds + 1):
         for name, run in runs.items():
+            time.sleep(0.1)  # each runtime has its own threads, which spin for a while after a call
             start = time.perf_counter()
             run(tokens)
             seconds[name].append(time.perf_counter() - start)
-    medians = (f"{name} {statistics.median(times[1:]) * 1e3:.0f} ms" for name, times in seconds.items())
-    print(f"{tokens.numel()} tokens, {torch.get_num_threads()} threads: {', '.join(medians)}")
+    for name, (_warm_up, *times) in seconds.items():
+        cell = {f"{tokens.numel()} tokens (ms)": f"{statistics.median(times) * 1e3:.0f}"}
+        results.record("export-speed", {"Target": name} | cell)
 
 
 @torch.no_grad()
@@ -124,7 +148,7 @@ def main() -> None:
     )
     parser.add_argument("--folder", type=Path, help="keep the artifacts here, for later steps")
     options = parser.parse_args()
-    model, text = load(options.model)
+    model, tokenizer, text = load(options.model)
     tokens = text[:, -FRESH_LENGTH:].contiguous()
     runs: dict[str, Callable[[Tensor], Any]] = {"eager": lambda tokens: model(tokens, use_cache=False).logits}
     with tempfile.TemporaryDirectory() as temporary:
@@ -133,7 +157,7 @@ def main() -> None:
         for target in options.targets:
             path = folder / FILES[target]
             if "export" in options.steps:
-                export(model, text[:, :EXAMPLE_LENGTH], target, path)
+                export(model, tokenizer, text[:, :EXAMPLE_LENGTH], target, path)
             if "fresh" in options.steps:
                 compare_fresh(target, path, tokens, runs["eager"](tokens))
             if "time" in options.steps:

@@ -73,32 +73,23 @@ HEADLINES = [
         in_readme=True,
     ),
     _down(
-        "File of SmolLM2-135M at 4 bits",
-        "quality-135M",
-        "File (MB)",
-        "Torchstow, no data",
-        "torchao, symmetric",
-        "MB",
-        in_readme=True,
-    ),
-    _down(
-        "Its KL divergence, calibrated",
+        "KL divergence of SmolLM2-135M in 76 MB",
         "quality-135M",
         "KL",
-        "Torchstow, calibrated",
-        "torchao, zero points",
+        "4 bits, rotated",
+        "llama.cpp pure Q4_0, importance matrix",
         "",
         in_readme=True,
     ),
-    _down(
-        "Decoding it",
-        "decode-compiled",
-        "Tokens a second",
-        "Decoder",
-        "llama.cpp Q4_0, 4-bit head, flash attention",
-        "tokens/s",
-        higher_wins=True,
-        in_readme=True,
+    *(
+        Headline(
+            measure, "decoding", (row, "Decoder"), "llama.cpp", (row, "llama.cpp"), "tokens/s", True, True
+        )
+        for measure, row in (
+            ("Decoding it", "135M, after 5 tokens"),
+            ("Decoding it after 1,500 tokens", "135M, after 1,500 tokens"),
+            ("Reading a prompt", "135M, a prompt of 512"),
+        )
     ),
     _down(
         "Stall of a background save",
@@ -109,9 +100,7 @@ HEADLINES = [
         "ms",
         in_readme=True,
     ),
-    _down(
-        "KL of SmolLM2-360M, no data", "quality-360M", "KL", "Torchstow, no data", "torchao, zero points", ""
-    ),
+    _down("KL at 8 bits, no data", "quality-135M", "KL", "8 bits, no data", "llama.cpp Q8_0", ""),
     _across("Opening a zip", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"),
     _across("Saving safetensors", "save", "16 of 32 MiB", "stow.save (safetensors)", "save_file", "s"),
     _across(

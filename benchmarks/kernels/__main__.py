@@ -1,8 +1,8 @@
 """The quantized kernels beside their peers.
 
-python -m benchmarks.kernels [tokens] [shapes] [widths] [eager] [compiled] [memory]
+python -m benchmarks.kernels [tokens] [shapes] [widths] [eager] [memory]
 
-All parts run by default. They need onnxruntime, onnx, gguf, and llama-cpp-python built from source.
+All parts run by default. They need onnxruntime and onnx.
 """
 
 import argparse
@@ -81,7 +81,7 @@ def widths(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (tokens, shapes, widths, models.eager, models.compiled, models.memory)}
+    parts = {f.__name__: f for f in (tokens, shapes, widths, models.eager, models.memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,10 +1,9 @@
-"""Decoding SmolLM2-135M: eager transformers, the compiled recipe and llama.cpp, and the memory it takes."""
+"""Decoding SmolLM2-135M in eager transformers, and the memory it takes."""
 
 import functools
-import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,9 @@ from huggingface_hub import hf_hub_download
 import torchstow as stow
 from benchmarks import results
 from torchstow import lab
-from torchstow.lab.decode import Decoder
 
 NAME = "HuggingFaceTB/SmolLM2-135M"
 PROMPT = "The capital of France is"
-MAX_LENGTH = 512
 
 
 def load(path: Path | str, dtype: torch.dtype | None = None) -> Any:
@@ -40,19 +37,6 @@ def quantized_file(folder: Path) -> Path:
     return path
 
 
-def gguf_files(folder: Path) -> dict[str, Path]:
-    from benchmarks.kernels import llama
-
-    files = {"Q4_0": folder / "smollm2-q4_0.gguf", "Q4_0, 4-bit head": folder / "smollm2-q4_0-pure.gguf"}
-    if not all(file.exists() for file in files.values()):
-        source = folder / "smollm2-f32.gguf"
-        llama.write_gguf(transformers.AutoModelForCausalLM.from_pretrained(NAME), source)
-        for name, file in files.items():
-            llama.quantize(source, file, pure="head" in name)
-        source.unlink()
-    return files
-
-
 def _prompt() -> list[int]:
     return transformers.AutoTokenizer.from_pretrained(NAME)(PROMPT).input_ids
 
@@ -68,13 +52,6 @@ def _generate_rate(model: Any, prompt: list[int], count: int) -> float:
     options = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "logits_processor": [note_time]}
     model.generate(torch.tensor([prompt]), max_new_tokens=count + 1, **options)
     return (len(times) - 1) / (times[-1] - times[0])
-
-
-def _stream_rate(stream: Callable[[list[int]], Iterator[int]], prompt: list[int], count: int) -> float:
-    tokens = stream(prompt)
-    next(tokens)
-    start = time.perf_counter()
-    return len(list(itertools.islice(tokens, count))) / (time.perf_counter() - start)
 
 
 def _race(table: str, contenders: dict[str, Callable[[], float]], ours: str, rounds: int) -> None:
@@ -103,28 +80,6 @@ def eager(folder: Path, rounds: int) -> None:
         name: functools.partial(_generate_rate, model, prompt, 16) for name, model in models.items()
     }
     _race("decode-eager", dict(contenders), "4 bits, fp32 activations", rounds)
-
-
-def compiled(folder: Path, rounds: int) -> None:
-    from benchmarks.kernels import llama
-
-    print(f"compiled, 128 tokens; {llama.features()}")
-    path, prompt, start = quantized_file(folder), _prompt(), time.perf_counter()
-    ours = "Decoder"
-    streams = {ours: Decoder(load(path), MAX_LENGTH).stream}
-    print(f"  compiling took {time.perf_counter() - start:.0f} s")
-    for (name, file), flash in itertools.product(gguf_files(folder).items(), (False, True)):
-        peer = llama.Llama(file, torch.get_num_threads(), MAX_LENGTH, flash_attention=flash)
-        streams[f"llama.cpp {name}{', flash attention' * flash}"] = peer.stream
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    for name, stream in streams.items():
-        print(f"  {name}: {tokenizer.decode(list(itertools.islice(stream(prompt), 8)))!r}")
-    _race(
-        "decode-compiled",
-        {name: functools.partial(_stream_rate, s, prompt, 128) for name, s in streams.items()},
-        ours,
-        rounds,
-    )
 
 
 def memory(folder: Path, rounds: int) -> None:

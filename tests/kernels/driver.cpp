@@ -10,8 +10,10 @@
 #include <stdexcept>
 #include <thread>
 
+#include "decoder.h"
 #include "floats.h"
 #include "kernels.h"
+#include "rotation.h"
 
 using namespace stow;
 
@@ -47,12 +49,12 @@ struct Buffer {
   }
 };
 
-struct Layer {
+struct Sample {
   int64_t bits, group_size, rows, columns, blocks, chunks, groups;
   bool has_zeros = generator() % 2;
   Buffer codes, scales, zeros;
 
-  Layer(int64_t bits, int64_t group_size, int64_t rows, int64_t columns)
+  Sample(int64_t bits, int64_t group_size, int64_t rows, int64_t columns)
       : bits(bits),
         group_size(group_size),
         rows(rows),
@@ -90,7 +92,7 @@ const Pool kPool = {3, [](int64_t count, Pool::Body body, void* context) {
                       for (std::thread& thread : threads) thread.join();
                     }};
 
-void require(bool holds, const char* what, const Layer& layer) {
+void require(bool holds, const char* what, const Sample& layer) {
   if (holds) return;
   std::printf("FAILED: %s on %s, %d bits, group %d, %d by %d\n", what, path_name(), int(layer.bits),
               int(layer.group_size), int(layer.rows), int(layer.columns));
@@ -112,7 +114,7 @@ std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns) {
   return values;
 }
 
-void test_linear(Layer& layer, const std::vector<double>& weights, int64_t tokens) {
+void test_linear(Sample& layer, const std::vector<double>& weights, int64_t tokens) {
   const int64_t rows = layer.rows, columns = layer.columns;
   const Type type = draw({Type::kFloat32, Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kFloat64});
   const double epsilon = type == Type::kBfloat16 ? 0x1p-8 : type == Type::kFloat16 ? 0x1p-11 : 0x1p-22;
@@ -157,7 +159,7 @@ bool throws(F f) {
   return false;
 }
 
-void test_embedding(Layer& layer, const std::vector<double>& weights) {
+void test_embedding(Sample& layer, const std::vector<double>& weights) {
   Buffer indices(Type::kInt64, {layer.rows});
   for (int64_t i = 0; i < layer.rows; ++i) store(indices.data() + 8 * i, layer.rows - 1 - i);
   std::vector<float> out(layer.rows * layer.columns);
@@ -173,8 +175,71 @@ void test_embedding(Layer& layer, const std::vector<double>& weights) {
   require(throws<std::out_of_range>(look_up), "refusing an index", layer);
 }
 
+// A rotated weight gives what the same codes give for inputs that were scaled and rotated beforehand.
+void test_rotation(Sample& layer, int64_t tokens) {
+  const int64_t columns = layer.columns;
+  Buffer scales(Type::kFloat32, {columns}), x(Type::kFloat32, {tokens, columns}), turned = x;
+  for (int64_t t = 0; t < tokens; ++t) {
+    std::vector<float> token(columns);
+    for (int64_t k = 0; k < columns; ++k) token[k] = x.get(t * columns + k) * scales.get(k);
+    hadamard(token.data(), columns);
+    for (int64_t k = 0; k < columns; ++k) turned.set(t * columns + k, token[k]);
+  }
+  Packed rotated = layer.packed();
+  rotated.input_scales = scales.array();
+  for (const char* path : path_names()) {
+    use_path(path);
+    Buffer found(Type::kFloat32, {tokens, layer.rows}), expected = found;
+    check_linear(x.array(), rotated, {});
+    linear(x.array(), rotated, {}, found.data(), kPool);
+    linear(turned.array(), layer.packed(), {}, expected.data(), kPool);
+    require(found.bytes == expected.bytes, "rotation", layer);
+  }
+}
+
+// Every path runs a whole transformer as the scalar one does, over more than one page of the cache.
+void test_decoder(int64_t size) {
+  const int64_t heads = 4, width = 48, inner = 80, vocabulary = 40, prompt = 131, capacity = 2 * kPage;
+  std::vector<Sample> weights;
+  weights.reserve(8);
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    Sample& w = weights.emplace_back(4, 32, rows, columns);
+    const bool wide = w.scales.type == Type::kFloat32;
+    return Matrix{w.codes.data(), w.scales.data(), nullptr, nullptr, nullptr, 4, 32, rows, columns, wide};
+  };
+  const std::vector<float> ones(width, 1), cos(capacity * size / 2, 0.6f), sin(capacity * size / 2, 0.8f);
+  const Layer block = {matrix(heads * size, width), matrix(size, width), matrix(size, width),
+                             matrix(width, heads * size), matrix(inner, width), matrix(inner, width),
+                             matrix(width, inner), ones.data(), ones.data(), nullptr, nullptr, capacity, 1};
+  const Layer blocks[] = {block, block};
+  const Matrix table = matrix(vocabulary, width);
+  std::vector<int64_t> tokens(prompt + 1);
+  for (int64_t& token : tokens) token = generator() % vocabulary;
+
+  const auto logits = [&](const char* path) {
+    use_path(path);
+    std::vector<uint16_t> keys(2 * capacity * ((size + 15) / 16 * 16)), values = keys;
+    const Transformer model = {blocks, table, table, ones.data(), cos.data(), sin.data(), keys.data(),
+                               values.data(), 2, width, heads, 1, size, capacity, 1e-5f, 0.1f};
+    std::vector<float> hidden(prompt * width), out(2 * vocabulary);
+    decode(model, tokens.data(), hidden.data(), prompt, 0, out.data(), kPool);
+    decode(model, &tokens[prompt], hidden.data(), 1, prompt, &out[vocabulary], kPool);
+    return out;
+  };
+  const std::vector<float> expected = logits("scalar");
+  for (const char* path : path_names()) {
+    const std::vector<float> found = logits(path);
+    double error = 0, total = 0;
+    for (size_t i = 0; i < found.size(); ++i) {
+      error += std::pow(found[i] - expected[i], 2);
+      total += std::pow(expected[i], 2);
+    }
+    require(error < 1e-3 * total, "decoding", weights[0]);  // one activation may round the other way
+  }
+}
+
 // A damaged file can claim any sizes. Each claim is refused, or is one that the bytes really fit.
-int test_wrong_sizes(Layer& layer) {
+int test_wrong_sizes(Sample& layer) {
   int refused = 0;
   for (int64_t Packed::* size : {&Packed::bits, &Packed::group_size, &Packed::rows, &Packed::columns}) {
     Packed packed = layer.packed();
@@ -204,7 +269,7 @@ int main(int argc, char** argv) {
   for (int bits = 1; bits <= 8; ++bits) {
     for (int i = 0; i < cases; ++i) {
       const int64_t group_sizes[] = {32, 0, 8, 16, 24, 96, 48, 4096};
-      Layer layer(bits, group_sizes[i % 8], draw({0, 1, 16, 17, 33, 90}),
+      Sample layer(bits, group_sizes[i % 8], draw({0, 1, 16, 17, 33, 90}),
                   draw({0, 1, 8, 32, 45, 200, 200, 1100}));
       std::vector<double> weights;
       for (int64_t n = 0; n < layer.rows; ++n) {
@@ -213,9 +278,11 @@ int main(int argc, char** argv) {
       test_linear(layer, weights, 1);
       test_linear(layer, weights, draw({0, 2, 3, 11, 11, weights.size() < 4000 ? 259 : 5}));
       test_embedding(layer, weights);
+      test_rotation(layer, draw({1, 3}));
       refused += test_wrong_sizes(layer);
     }
   }
+  for (int64_t size : {24, 32}) test_decoder(size);
   std::printf("refused %d wrong sizes\npassed:", refused);
   for (const char* path : path_names()) std::printf(" %s", path);
   std::printf("\n");

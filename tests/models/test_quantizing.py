@@ -69,7 +69,8 @@ def test_pytorchs_attention_layers(mode):
     model, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
     before = model(x)
     report = stow.quantize_(model, IntxConfig(8))
-    assert [layer.name for layer in report.skipped] == ["self_attn.in_proj_weight"]
+    assert not report.skipped
+    assert isinstance(model.self_attn.in_proj_weight, IntxTensor)
     with mode():
         assert 0 < distance(model(x), before) < 0.02
 
@@ -203,7 +204,8 @@ def test_calibration_keeps_its_statistics_within_the_budget(monkeypatch):
 
     def measured(*args):
         gathered = gather(*args)
-        held.append(sum(each.gram.nbytes + each.drift.nbytes for each in gathered.values()))
+        statistics = [each for of_weight in gathered.values() for each in of_weight.values()]
+        held.append(sum(each.gram.nbytes + each.drift.nbytes for each in statistics))
         return gathered
 
     monkeypatch.setattr(calibration, "_gather", measured)

@@ -21,6 +21,22 @@ def test_version_1_files_keep_their_meaning(name):
         assert torch.equal(weight.dequantize(), values)
 
 
+@pytest.mark.parametrize("name", ["intx-2.pt", "intx-2.safetensors"])
+def test_version_2_files_keep_their_meaning(name):
+    tree = stow.load(GOLDEN / name, verify=True)
+    kinds = {(weight.ndim, weight.config.rotate) for weight in tree["quantized"]}
+    assert kinds == {(2, True), (3, False), (3, True)}
+    for weight, values in zip(tree["quantized"], tree["values"], strict=True):
+        assert torch.equal(weight.dequantize(), values)
+
+
+def test_only_weights_that_need_version_2_use_it():
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
+    stow.quantize_(model, {"0": IntxConfig(), "1": IntxConfig(rotate=True)}, calibration=[torch.randn(9, 64)])
+    stack = IntxTensor.from_float(torch.randn(2, 16, 32), IntxConfig())
+    assert [stored.encode(w)[stored.MARKER] for w in (model[0].weight, model[1].weight, stack)] == [1, 2, 2]
+
+
 def test_stock_load_opens_the_version_1_pickle():
     tree = torch.load(GOLDEN / "intx-1-torch-save.pt", weights_only=True)
     assert torch.equal(tree["quantized"][3].dequantize(), tree["values"][3])
@@ -50,8 +66,8 @@ def encoded():
 
 
 def test_a_newer_version_is_refused_by_name(saved):
-    with pytest.raises(stow.UnsupportedError, match=r"version 2.*Upgrade Torchstow"):
-        stow.load(saved({"w": encoded() | {stored.MARKER: 2}}))
+    with pytest.raises(stow.UnsupportedError, match=r"version 3.*Upgrade Torchstow"):
+        stow.load(saved({"w": encoded() | {stored.MARKER: 3}}))
 
 
 @pytest.mark.parametrize(
@@ -69,6 +85,8 @@ def test_a_newer_version_is_refused_by_name(saved):
         {"group_size": 8},
         {"transposed": 1},
         {stored.MARKER: "1"},
+        {"input_scales": torch.ones(40)},
+        {stored.MARKER: 2, "input_scales": torch.ones(39)},
     ],
 )
 def test_a_malformed_weight_is_refused(saved, change):

@@ -131,13 +131,13 @@ def restore_rows(add: Builder, weight: Weight, rows: Node) -> Node:
 
 
 def _hadamard(add: Builder, weight: Weight, x: Node) -> Node:
-    """Each run of equal blocks is one product with a small matrix, which all weights share."""
+    """Each run of equal blocks is one product with a small symmetric matrix, which all weights share."""
     mixed, start = [], 0
     for length, size in rotation.runs(weight.size[1]):
         whole = length == weight.size[1]
         run = x if whole else add(aten.slice.Tensor, x, -1, start, start + length)
         matrix = add.constant(None, f"hadamard_{size}", partial(rotation.hadamard, torch.eye(size)))
-        blocks = add(aten.matmul.default, add(aten.unflatten.int, run, -1, [length // size, size]), matrix)
+        blocks = add(aten.linear.default, add(aten.unflatten.int, run, -1, [length // size, size]), matrix)
         mixed.append(add(aten.flatten.using_ints, blocks, -2))
         start += length
     return mixed[0] if len(mixed) == 1 else add(aten.cat.default, mixed, -1)

@@ -222,6 +222,7 @@ FUNCTIONS |= {
     torch.bmm: lambda *args, **options: None if options else stacks.batched_product(*args),
     torch.equal: _equal,
     Tensor.untyped_storage: _storage,
+    Tensor.storage: _storage,  # which safetensors tries next
     Tensor.__setitem__: _set_item,
     # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
     Tensor.detach: lambda self: self._remade(torch.detach),

@@ -74,7 +74,7 @@ def chart() -> Drawing:
 
 
 def _brief(peer: str) -> str:
-    return peer.rpartition(": ")[2].partition(" Q4_0")[0]
+    return peer.rpartition(": ")[2].partition(" pure Q4_0")[0]
 
 
 class Headlines(SphinxDirective):

@@ -1,0 +1,117 @@
+import gguf
+import pytest
+import torch
+import transformers
+
+import torchstow as stow
+from small_models import TOKENS, causal, tokenizer
+from torchstow import IntxConfig, hf
+from torchstow.export.targets import gguf as target
+from torchstow.export.targets import gguf_running
+from torchstow.lab import quality
+
+pytestmark = pytest.mark.slow
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 16,
+}
+
+
+def export(model, folder, **options):
+    return stow.export(
+        model, TOKENS, folder / "m.gguf", target="gguf", **{"tokenizer": tokenizer()} | options
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("Llama", {"tie_word_embeddings": True}),
+        ("Llama", {"rope_parameters": LLAMA_3}),
+        ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+        ("Mistral", {}),
+        ("Qwen2", {}),
+        ("Qwen3", {"head_dim": 32}),
+    ],
+)
+def test_llama_cpp_computes_each_family_as_transformers_does(family, settings, tmp_path):
+    assert export(causal(family, **settings), tmp_path).error < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_floats_stay_narrow(dtype, tmp_path):
+    model = causal().to(dtype)
+    report = export(model, tmp_path)
+    assert report.checks
+    assert report.nbytes < 2.2 * model.num_parameters()
+
+
+@pytest.mark.parametrize(("bits", "kind"), [(4, "Q4_0"), (5, "Q5_0"), (8, "Q8_0")])
+def test_quantized_weights_keep_their_exact_values(bits, kind, tmp_path):
+    model = causal()
+    stow.quantize_(model, IntxConfig(bits))
+    report = export(model, tmp_path)
+    assert report.error < 0.1
+    (tensor,) = (t for t in gguf.GGUFReader(report.path).tensors if t.name == "blk.1.ffn_down.weight")
+    assert tensor.tensor_type.name == kind
+    values = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+    assert torch.equal(values, model.model.layers[1].mlp.down_proj.weight.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (IntxConfig(3), r"IntxConfig\(bits=4\)"),
+        (IntxConfig(5, 64), r"IntxConfig\(bits=5\)"),
+        (IntxConfig(8, zero_point=True), r"IntxConfig\(bits=8\)"),
+        (IntxConfig(rotate=True), r"IntxConfig\(bits=4\)"),
+        (IntxConfig(scale_dtype=torch.float32), "float16 can't hold"),
+    ],
+    ids=str,
+)
+def test_other_configs_are_refused_with_one_that_works(config, message, tmp_path):
+    model = causal()
+    stow.quantize_(model, config, calibration=[TOKENS])
+    with pytest.raises(stow.ExportError, match=message):
+        export(model, tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_other_architectures_and_a_missing_tokenizer_are_refused(tmp_path):
+    with pytest.raises(stow.ExportError, match=r"GraniteForCausalLM is not one of.*target='onnx'"):
+        export(causal("Granite"), tmp_path)
+    with pytest.raises(stow.ExportError, match="Pass tokenizer="):
+        export(causal(), tmp_path, tokenizer=None)
+
+
+def test_a_wrong_file_is_not_put_in_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(target, "_row_order", lambda *_: slice(None))
+    with pytest.raises(stow.ExportError, match="does not compute what the model does"):
+        export(causal(), tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_without_llama_cpp_the_report_says_that_nothing_was_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(gguf_running, "find_spec", lambda name: None)
+    assert "pip install llama-cpp-python" in export(causal(), tmp_path).notes[0]
+
+
+@pytest.mark.hub
+def test_llama_cpp_tokenizes_and_chats(tmp_path):
+    import llama_cpp
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, quantization_config=hf.TorchstowConfig())
+    own = transformers.AutoTokenizer.from_pretrained(SMOL)
+    llama = llama_cpp.Llama(str(export(model, tmp_path, tokenizer=own).path), verbose=False, n_threads=1)
+    text = quality.evaluation_text()[:20_000]
+    assert llama.tokenize(text.encode()) == own(text)["input_ids"]
+    chat = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = llama.create_chat_completion(chat, temperature=0, max_tokens=12)
+    assert answer["usage"]["prompt_tokens"] == len(
+        own.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    )
+    assert "Paris" in answer["choices"][0]["message"]["content"]
