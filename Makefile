@@ -40,11 +40,13 @@ $(VENV)/.built: $(VENV)/.installed $(shell find kernels -type f)
 	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt -e '.[lab]'
 	touch $@
 
-# llama.cpp runs the GGUF files that the tests and a lesson write. It is compiled for this machine, since a
-# generic build would be no fair peer in the benchmarks.
+# llama.cpp runs the GGUF files that the tests and a lesson write. It comes as source. Its C++ is slow to
+# optimise, so this build leaves all the arithmetic to its C. The benchmarks replace it with a full one.
+LLAMA := -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/llama.cmake
+INSTALL_LLAMA := "$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --no-cache-dir --group llama
 $(VENV)/.llama: | $(VENV)/.installed
-	CMAKE_ARGS='-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_CURL=OFF' \
-	  "$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --no-binary llama-cpp-python --group llama
+	CMAKE_ARGS='$(LLAMA) -DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG -DGGML_CPU_REPACK=OFF -DGGML_LLAMAFILE=OFF' \
+	  $(INSTALL_LLAMA)
 	touch $@
 
 docs: setup $(VENV)/.llama ## run every tutorial and claim, and write the site to build/html
@@ -77,8 +79,14 @@ lab: setup ## open the generated notebooks in JupyterLab
 	  test -e "build/notebooks/$${notebook##*/}" || cp "$$notebook" build/notebooks; done
 	"$(BIN)/jupyter" lab --notebook-dir=build/notebooks build/notebooks/00_start.ipynb
 
+# A fair peer is optimised throughout, and for this machine.
+$(VENV)/.peers: | $(VENV)/.installed
+	"$(BIN)/python" -m pip uninstall -q -y llama-cpp-python
+	CMAKE_ARGS='$(LLAMA) -DGGML_NATIVE=ON' $(INSTALL_LLAMA)
+	touch $@ $(VENV)/.llama
+
 BENCH ?= kernels files models training remote quality calibration decoding export distributed
-bench: setup $(VENV)/.llama ## run the benchmarks beside their peers; BENCH=kernels runs one
+bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
 	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
 	"$(BIN)/python" -m benchmarks.results  # the README's table
 

@@ -31,6 +31,29 @@ def warm_up() -> None:
         build()
 
 
+def from_pretrained(folder: Path) -> Any:
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+def warm_up_transformers(folder: Path) -> None:
+    """Load a toy of the same class, so that lazy imports are not counted."""
+    import transformers
+
+    from torchstow import hf
+
+    config = transformers.AutoConfig.from_pretrained(NAME, num_hidden_layers=1, vocab_size=64)
+    hf.quantize_(toy := transformers.AutoModelForCausalLM.from_config(config), stow.IntxConfig())
+    toy.save_pretrained(folder)
+    from_pretrained(folder)
+
+
+def record(name: str, usage: lab.Usage) -> None:
+    figures = {"Anonymous (MiB)": usage.anonymous, "Peak (MiB)": usage.peak}
+    results.record("models", {"Method": name} | {k: f"{v / MIB:.1f}" for k, v in figures.items()})
+
+
 def build_then_copy(path: Path) -> Any:
     import safetensors.torch
 
@@ -57,9 +80,13 @@ def main() -> None:
             f"files: {source.stat().st_size / 1e6:.1f} MB, and at 4 bits {packed.stat().st_size / 1e6:.1f} MB"
         )
         for name, run in runs.items():
-            usage = lab.probe(run, setup=warm_up)
-            figures = {"Anonymous (MiB)": usage.anonymous, "Peak (MiB)": usage.peak}
-            results.record("models", {"Method": name} | {k: f"{v / MIB:.1f}" for k, v in figures.items()})
+            record(name, lab.probe(run, setup=warm_up))
+        stow.convert(source.parent, f"{folder}/small/", quantize=stow.IntxConfig())
+        toy = partial(warm_up_transformers, Path(folder, "toy"))
+        record(
+            "from_pretrained of the 4-bit folder",
+            lab.probe(from_pretrained, Path(folder, "small"), setup=toy),
+        )
 
 
 if __name__ == "__main__":

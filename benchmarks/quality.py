@@ -24,7 +24,7 @@ from torchstow.lab import quality
 WINDOWS, WINDOW = 8, 256
 LLAMA_TYPES = ("pure Q4_0", "Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0")
 FOUR, FIVE = IntxConfig(4, 64, rotate=True), IntxConfig(5, 64, rotate=True)
-ROTATED: dict[str, Any] = {f"{bits} bits": IntxConfig(bits, rotate=True) for bits in (3, 4, 5, 8)} | {
+ROTATED: dict[str, Any] = {f"{bits} bits": IntxConfig(bits, rotate=True) for bits in (4, 5, 8)} | {
     "4 and 5 bits": {"*": FOUR, "k_proj": FIVE, "v_proj": FIVE, "o_proj": FIVE, "lm_head": FIVE}
 }
 

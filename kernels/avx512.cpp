@@ -1,69 +1,26 @@
-// AVX-512 VNNI: one instruction multiplies four columns of a whole block into 32-bit sums.
-// Tests build this file against SIMDe, to check it on CPUs that lack the instructions.
-#if defined(STOW_EMULATE_AVX512)
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512/broadcast.h>
-#include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/shuffle.h>
-#define STOW_INSTRUCTION __attribute__((noinline))  // inlining the emulation takes minutes to compile
-#else
-#include <immintrin.h>
-#define STOW_INSTRUCTION STOW_INLINE
-#endif
-
-#include "floats.h"
+// AVX-512 without VNNI, as on Skylake servers: AVX2's 16-bit sums, at twice the width.
+#include "avx512.h"
 
 namespace stow {
 namespace {
 
-struct Isa {
-  static constexpr int kLanes = 16, kTileTokens = 8;
-  static constexpr bool kNarrow = false, kMixedSigns = true;
-  typedef uint32_t Words __attribute__((vector_size(64)));
-  typedef int32_t Ints __attribute__((vector_size(64)));
-  typedef float Floats __attribute__((vector_size(64)));
-  typedef uint8_t Bytes __attribute__((vector_size(64)));
-  typedef uint16_t LaneHalves __attribute__((vector_size(32)));
-  typedef int8_t LaneBytes __attribute__((vector_size(16)));
-  using Sum = Ints;
+struct Isa : Avx512 {
+  static constexpr bool kNarrow = true;
+  typedef int16_t Sum __attribute__((vector_size(64)));
 
-  static STOW_INSTRUCTION Sum dot_unsigned(Sum sum, Words weights, Words codes) {
-    return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
+  static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
+    return sum + Sum(_mm512_maddubs_epi16(__m512i(weights), __m512i(codes)));
   }
   static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
     return dot_unsigned(sum, codes, weights);
   }
-  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) { return sum * factor; }
-  // The mask keeps every lane; without one, GCC 12 warns about its own header.
-  static STOW_INSTRUCTION Words look_up(const uint8_t* table, Words nibbles) {
-    return Words(_mm512_shuffle_epi8(
-        _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
-        __m512i(nibbles)));
-  }
-
-  // Floats near 1.5 * 2^23 are whole numbers, so adding it rounds, and leaves the integer in the low bits.
-  static STOW_INLINE Ints round(Floats x) {
-    asm("" : "+m"(x));  // a fused multiply-add would skip the rounding of x itself
-    return Ints(Words(x + 0x1.8p23f) - 0x4b400000u);
-  }
-  static STOW_INLINE LaneBytes low_bytes(Ints x) { return __builtin_convertvector(x, LaneBytes); }
-  static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
-    return Floats(__builtin_convertvector(load<LaneHalves>(from), Words) << 16);
-  }
-  static STOW_INSTRUCTION Floats load_float16(const uint16_t* from) {
-#if defined(STOW_EMULATE_AVX512)  // which SIMDe lacks
-    Floats values;
-    for (int i = 0; i < kLanes; ++i) values[i] = from_float16(from[i]);
-    return values;
-#else
-    return Floats(_mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)));
-#endif
-  }
-  static STOW_INLINE Floats load_int8(const int8_t* from) {
-    return __builtin_convertvector(__builtin_convertvector(load<LaneBytes>(from), Ints), Floats);
+  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) {
+    return Ints(_mm512_madd_epi16(__m512i(sum), __m512i(factor)));
   }
   template <class Vector>
-  static STOW_INLINE void pin(Vector&) {}
+  static STOW_INLINE void pin(Vector& vector) {
+    asm("" : "+v"(vector));
+  }
 };
 
 }  // namespace
@@ -71,4 +28,4 @@ struct Isa {
 
 #include "simd/path.h"
 
-const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply, kSteps};
+const stow::Path stow::kAvx512 = {"avx512", quantize, multiply, kSteps};

@@ -63,7 +63,7 @@ struct Path {
   Steps steps;
 };
 
-extern const Path kScalar, kAvx2, kAvx512Vnni, kNeonDot;
+extern const Path kScalar, kAvx2, kAvx512, kAvx512Vnni, kNeonDot;
 const Path& current_path();
 
 // torchao's choice of grid, step for step. `low` and `high` are the token's range, widened to hold 0.

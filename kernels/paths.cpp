@@ -24,12 +24,13 @@ std::vector<const Path*> detect() {
   const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
 #if defined(STOW_EMULATE_AVX512)
-  const bool vnni = true;
+  if (avx2) paths.push_back(&kAvx512Vnni);
 #else
-  const bool vnni = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                    __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512vnni")) paths.push_back(&kAvx512Vnni);
+  if (avx512) paths.push_back(&kAvx512);
 #endif
-  if (avx2 && vnni) paths.push_back(&kAvx512Vnni);
   if (avx2) paths.push_back(&kAvx2);
 #elif defined(STOW_ARM) && defined(__APPLE__)
   int dot = 0;

@@ -65,7 +65,8 @@ convert
 -------
 
 A target that ends in ``.safetensors`` gets that format, a folder gets ``model.safetensors``, and any other
-name gets PyTorch's zip format.
+name gets PyTorch's zip format. From a transformers model's folder, or ``hf://owner/name``, a folder also gets the
+config and the tokenizer.
 
 .. list-table::
     :header-rows: 1
@@ -84,6 +85,10 @@ name gets PyTorch's zip format.
       - Weights that share a scale: 32 unless given, or ``channel``.
     * - ``--zero-point``
       - Give each group a zero point.
+    * - ``--rotate``
+      - For a language model's folder: calibrate and rotate, for far less error. It takes minutes.
+    * - ``--dequantize``
+      - Write quantized weights as floats.
     * - ``--layer PATTERN=BITS``
       - Other bits, or ``float``, for the layers whose names match. Can be repeated.
 

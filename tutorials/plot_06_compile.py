@@ -9,7 +9,7 @@ The same quantized object runs as it is, under ``torch.compile``, and through ``
 
 .. lesson::
    :track: shipping
-   :order: 1
+   :order: 2
    :seconds: 40
    :read-first: plot_04_quantized
 

@@ -2,16 +2,16 @@
 A real model from start to end
 ==============================
 
-Map SmolLM2 from the Hub, quantize it to 4 bits, save it, and generate text from it in a new process.
+Load SmolLM2 from the Hub at 4 bits, chat with it, and measure what that saves and what it costs.
 
-**tl;dr** Three calls: :func:`torchstow.load_model`, :func:`torchstow.quantize_` and :func:`torchstow.save`.
-The file shrinks from 269 MB to 76, and the model runs straight from it. It is a measurably different
-model: this one is small, and small models feel quantization most.
+**tl;dr** Give ``from_pretrained`` a :class:`torchstow.hf.TorchstowConfig`, and generate with
+:class:`torchstow.Decoder`. The file shrinks from 269 MB to 76, and the model runs straight from it. It is a
+measurably different model: this one is small, and small models feel quantization most.
 
 .. lesson::
    :track: quantization
    :order: 3
-   :seconds: 40
+   :seconds: 25
    :read-first: plot_04_quantized
 
    - how to quantize a model from the Hugging Face Hub, and generate text with it
@@ -19,16 +19,13 @@ model: this one is small, and small models feel quantization most.
 """
 
 # %%
-# Map the checkpoint
-# ------------------
-# The Hugging Face Hub is a public store of models. Its file holds weights and no code, so we need a function
-# that builds the model. Nothing in :func:`torchstow.load_model` is specific to transformers, and yet it gives
-# what ``from_pretrained`` gives. The file leaves out the head, which is tied to the embedding.
+# Quantize as it loads
+# --------------------
+# The Hugging Face Hub is a public store of models, and transformers is the library that builds them.
+# Importing ``torchstow.hf`` teaches it our weights. Each matrix is then packed as it is read, so the float
+# model is never in memory as a whole. The embedding is packed too, and one copy of it also serves the head.
 
-import json
-import subprocess
-import sys
-from pathlib import Path
+import time
 
 import matplotlib.pyplot as plt
 import torch
@@ -40,133 +37,96 @@ from torchstow.lab import quality
 lab.require("transformers", hub="HuggingFaceTB/SmolLM2-135M-Instruct")
 
 import transformers
-from huggingface_hub import hf_hub_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from torchstow.hf import TorchstowConfig
 
 transformers.logging.disable_progress_bar()
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-source = Path(hf_hub_download(NAME, "model.safetensors"))
-config = transformers.AutoConfig.from_pretrained(NAME)
-tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+four_bits = TorchstowConfig(stow.IntxConfig(bits=4))
+model = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=four_bits, dtype=torch.float32)
+print(model.lm_head.weight)
 
+folder = lab.scratch()
+model.save_pretrained(folder)
+print(lab.human((folder / "model.safetensors").stat().st_size), "on disk")
 
-def build():
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-model = stow.load_model(build, source)
-print(f"{model.num_parameters():,} parameters in {model.dtype}, {lab.human(source.stat().st_size)}")
 
 # %% checks
 
-sample = torch.tensor([tokenizer("Hello, world").input_ids])
-stock = transformers.AutoModelForCausalLM.from_pretrained(NAME)
-
-assert torch.equal(model(sample).logits, stock(sample).logits), (
-    "load_model should give what from_pretrained gives"
+assert all(isinstance(p, stow.IntxTensor) for p in model.parameters() if p.ndim == 2), (
+    "every matrix should be quantized"
 )
 assert model.lm_head.weight is model.model.embed_tokens.weight, "the head should be tied to the embedding"
 
 # %%
-# Quantize and save
-# -----------------
-# We run in float32, which any CPU is good at, and first note what the original predicts on some English
-# prose. Then every matrix is packed, the embedding included, and one copy serves the head too.
+# Chat with it
+# ------------
+# It is still a transformers model, so ``model.generate`` works as ever. But in a model this small, most of
+# that call's time is Python. A :class:`torchstow.Decoder` runs the whole model in native code instead. It
+# takes token ids and gives token ids.
 
-model = stow.load_model(build, source, dtype=torch.float32)
-batches = quality.token_batches(tokenizer, quality.evaluation_text(), count=3, length=192)
-reference = quality.log_probabilities(model, batches)
-
-report = stow.quantize_(model, stow.IntxConfig(bits=4, group_size=32))
-packed = lab.scratch() / "smollm2-4bit.pt"
-stow.save(model, packed)
-print(len(report.quantized), "weights quantized;", lab.human(packed.stat().st_size), "on disk")
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+decoder = stow.Decoder(model)
+chat = []
 
 
-# %% checks
+def ask(question):
+    chat.append({"role": "user", "content": question})
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    start = time.perf_counter()
+    tokens = decoder.generate(prompt, max_new_tokens=40, stop=tokenizer.eos_token_id)
+    seconds = time.perf_counter() - start
+    chat.append({"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)})
+    print(chat[-1]["content"])
+    print(f"({decoder.reused} of {len(prompt)} tokens were cached; {len(tokens)} new in {seconds:.1f} s)")
 
-assert not report.skipped, "every matrix should be quantized"
-assert round(source.stat().st_size / 1e6) == 269 and round(packed.stat().st_size / 1e6) == 76, (
-    "the file should shrink from 269 MB to 76"
-)
+
+ask("What is the capital of France?")
 
 # %%
-# Generate in a new process
-# -------------------------
-# This is all that a deployment needs. The quantized file goes into the same constructor, and ``generate``
-# works as ever, with each linear layer on Torchstow's native kernel. In a model this small most of the
-# remaining time is Python; the :doc:`benchmarks </benchmarks>` show how to compile that away.
+# A model reads the whole conversation at each turn. The decoder keeps what it worked out last time, which is
+# called its *cache*, and reads only what is new. For varied answers pass ``temperature=`` or ``top_p=``, and
+# to show each token as it comes, loop over ``decoder.stream``.
 
-script = """
-import json, sys, time
-import torchstow as stow
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-name, path, question = sys.argv[1:]
-config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-model = stow.load_model(lambda: AutoModelForCausalLM.from_config(config).eval(), path)
-
-chat = [{"role": "user", "content": question}]
-prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-start = time.perf_counter()
-new = model.generate(**prompt, max_new_tokens=40, do_sample=False)[0, prompt["input_ids"].shape[1]:]
-speed = len(new) / (time.perf_counter() - start)
-print(json.dumps([tokenizer.decode(new, skip_special_tokens=True), speed, stow.kernel_path()]))
-"""
-command = [sys.executable, "-c", script, NAME, packed, "What is the capital of France?"]
-answer, speed, kernel = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-print(answer)
-print(f"({speed:.0f} tokens a second with the prompt, on the {kernel} kernel)")
+ask("And of Italy?")
 
 
 # %% checks
 
-assert "Paris" in answer and kernel != "reference", (
-    f"the answer should name Paris, from a native kernel: {answer!r}"
-)
+assert decoder.native and "Paris" in chat[1]["content"], f"native code should name Paris: {chat}"
+assert decoder.reused > 30, "the first turn should still be cached"
 
 # %%
 # What it saves, and what it costs
 # --------------------------------
-# Both files are mapped, so after a forward pass their weights are file-backed memory, which processes share.
-# The kernels read the packed bytes in place, and keep no copy.
-#
 # A model this small gets facts wrong, quantized or not, so one answer proves little. We compare predictions
 # at every position of the prose. *KL divergence* measures how far apart two sets of probabilities are, and is
 # 0 for identical ones. At about 0.3, this model picks the original's favourite token some seven times in ten.
 # :doc:`plot_13_quality` shows how to do better.
 
 
-def load_and_run(path):
-    loaded = stow.load_model(build, path)
-    with torch.no_grad():
-        loaded(torch.tensor([[1, 2, 3]]))
-    return loaded
-
-
-def warm_up():
-    """Import transformers' model code outside the measurement."""
-    with torch.device("meta"):
-        build()
-
-
-before, after = (lab.probe(load_and_run, path, setup=warm_up) for path in (source, packed))
+original = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+batches = quality.token_batches(tokenizer, quality.evaluation_text(), count=3, length=192)
+reference = quality.log_probabilities(original, batches)
 agreement = quality.agreement(model, batches, reference)
-print(f"KL divergence {agreement.kl:.2f}; anonymous memory {lab.human(after.anonymous)}")
+print(f"KL divergence {agreement.kl:.2f}; the same next token at {agreement.top1:.0%} of positions")
+
+sizes = 2 * original.num_parameters(), (folder / "model.safetensors").stat().st_size  # bfloat16, and ours
 
 
 # %% plot
 
 fig, axes = lab.figure(
-    "Three bar charts compare the original with the 4-bit model. The file falls from 269 to 76 MB, memory "
-    "falls about as much, and the 4-bit model picks the same next token about 70 percent of the time.",
-    ncols=3,
+    "Two bar charts compare the original with the 4-bit model. The file falls from 269 to 76 MB, and the "
+    "4-bit model picks the same next token about 70 percent of the time.",
+    ncols=2,
     height=2.2,
     sharey=True,
 )
 panels = [
-    ("File", "MB", source.stat().st_size / 1e6, packed.stat().st_size / 1e6),
-    ("Memory in use", "MB, mapped or not", *((u.anonymous + u.file_backed) / 1e6 for u in (before, after))),
+    ("File", "MB", *(size / 1e6 for size in sizes)),
     ("Same next token", "% of positions", 100, 100 * agreement.top1),
 ]
 for ax, (title, unit, old, new) in zip(axes, panels, strict=True):
@@ -177,9 +137,7 @@ plt.show()
 
 # %% checks
 
-assert after.anonymous < 0.3 * packed.stat().st_size and after.file_backed < 0.35 * before.file_backed, (
-    "the packed weights should stay mapped, and be a third of the size"
-)
+assert [round(size / 1e6) for size in sizes] == [269, 76], "the file should shrink from 269 MB to 76"
 assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8, (
     f"KL should be about 0.3, with 7 tokens in 10 the same: {agreement}"
 )
@@ -187,29 +145,37 @@ assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8, (
 # %%
 # Exercise
 # --------
-# :func:`torchstow.convert` takes a source, a target, and the options ``quantize=`` and ``dtype=``. Use it to
-# make the same quantized file from ``source`` without building the model at all.
+# Left alone, the decoder takes the likeliest token each time, so a prompt always gives the same text. Write
+# ``story(seed)``, which samples 20 tokens after ``opening``. The same seed must give the same tokens.
+
+opening = tokenizer("Once upon a time")["input_ids"]
 
 # %% checker
 
 
 @lab.checker
-def check(path):
-    made = stow.load_model(build, path)
-    assert isinstance(made.lm_head.weight, stow.IntxTensor), "The weights are still floats. Pass quantize=."
-    assert made.dtype == torch.float32, "This page runs in float32. Pass dtype= too."
-    assert torch.equal(made(sample).logits, model(sample).logits), "Use the same bits and group size."
+def check(story):
+    assert len(story(1)) == 20, "Ask for 20 new tokens."
+    assert story(1) != story(2), "Two seeds give the same text. Pass a temperature above 0."
+    assert story(1) == story(1), "One seed gives two texts. Pass it on as seed=."
 
 
 # %% exercise
 
-converted = ...  # what stow.convert returns
-check(converted)
+
+def story(seed):
+    raise NotImplementedError
+
+
+check(story)
 
 # %% solution
-# It streams the file through the same quantizer, a few rows at a time.
+# ``top_p`` leaves out the unlikeliest tokens, which in a small model are mostly mistakes.
 
-converted = stow.convert(
-    source, packed.with_name("streamed.pt"), quantize=stow.IntxConfig(), dtype=torch.float32
-)
-check(converted)
+
+def story(seed):
+    return decoder.generate(opening, 20, temperature=0.8, top_p=0.9, seed=seed)
+
+
+check(story)
+print(tokenizer.decode(opening + story(1)))

@@ -11,7 +11,7 @@ straight from the mapped file.
 
 .. lesson::
    :track: quantization
-   :order: 5
+   :order: 7
    :seconds: 10
    :read-first: plot_17_quantization plot_04_quantized
 

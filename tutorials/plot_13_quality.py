@@ -4,15 +4,15 @@ Choosing bits, groups and calibration
 
 Size against quality on a real model, and what is worth paying for.
 
-**tl;dr** Start with 4 bits in groups of 32, and pass ``calibration=`` if you have any sample inputs: it
-costs minutes, and no bytes. Use 6 or 8 bits if the model must stay close to the original. On a model this
-small, 3 bits is badly damaged, and 2 bits or fewer is ruined.
+**tl;dr** Use ``IntxConfig(bits=4, rotate=True)``. Its calibration costs minutes and next to no bytes, and
+removes most of the error. Use 5 or 8 bits if the model must stay close to the original. Without calibration,
+a model this small is badly damaged at 3 bits, and ruined at 2.
 
 .. lesson::
    :track: quantization
-   :order: 4
+   :order: 5
    :seconds: 120
-   :read-first: plot_07_real_model
+   :read-first: plot_07_real_model plot_24_outliers
 
    - how to measure what quantization does to a language model
    - which of bits, groups and calibration is worth paying for
@@ -74,8 +74,8 @@ assert divergence(load()) == 0, "a model should not diverge from itself"
 # ----
 # Each bit halves the step between codes. From 3 bits to 4 that cuts the divergence about fivefold. At 8 bits
 # little is left but the rounding of activations. At 3 bits the divergence is above 1, which means a different
-# and much worse model. At 2 bits next to nothing of it remains, and 1 bit is worse. Those widths are for
-# models that were trained for them.
+# and much worse model. At 2 bits next to nothing of it remains. Such widths are for models that were trained
+# for them.
 
 results = {}
 
@@ -88,17 +88,15 @@ def trial(label, config, **options):
     return kl
 
 
-by_bits = {bits: trial(f"{bits}-bit", IntxConfig(bits)) for bits in (8, 6, 4, 3, 2, 1)}
+by_bits = {bits: trial(f"{bits}-bit", IntxConfig(bits)) for bits in (8, 4, 3, 2)}
 
 
 # %% checks
 
-assert by_bits[8] < 0.03 and by_bits[6] < 0.06 and 3 < by_bits[3] / by_bits[4] < 7, (
-    f"8 and 6 bits should be close, and 3 about five times worse than 4: {by_bits}"
+assert by_bits[8] < 0.03 and 3 < by_bits[3] / by_bits[4] < 7, (
+    f"8 bits should be close, and 3 about five times worse than 4: {by_bits}"
 )
-assert by_bits[3] > 1 and by_bits[1] > by_bits[2] > 5, (
-    f"3 bits should be badly damaged, and fewer ruined: {by_bits}"
-)
+assert by_bits[3] > 1 and by_bits[2] > 5, f"3 bits should be badly damaged, and 2 ruined: {by_bits}"
 
 # %%
 # Groups, and bits where they matter
@@ -123,48 +121,54 @@ assert 14 < results["8-bit embedding"][0] - results["4-bit"][0] < 15, (
 )
 
 # %%
-# Calibration
-# -----------
+# Calibration and rotation
+# ------------------------
 # *Calibration* means choosing the codes with the help of sample inputs. Given some,
 # :func:`torchstow.quantize_` rounds one column at a time, and adjusts the remaining columns to make up for
-# it. Each layer also corrects for the layers before it. The format and the speed stay the same. Here a mere
-# thousand tokens of *other* text do about as much as the 8-bit embedding did. The :doc:`benchmarks
-# </benchmarks>` use four thousand, and gain far more.
+# it. With ``rotate=True`` it first :doc:`removes the outliers <plot_24_outliers>`, which gains more still. To
+# be quick we use a mere 500 tokens, of other text than we test on. :func:`torchstow.hf.quantize_` would have
+# the model write 4,000 itself.
 
-samples = quality.token_batches(tokenizer, quality.calibration_text(), count=4, length=256)
-calibrated = trial("calibrated", IntxConfig(4), calibration=[(tokens,) for tokens in samples])
+samples = quality.token_batches(tokenizer, quality.calibration_text(), count=2, length=256)
+rotated = trial("rotated", IntxConfig(4, rotate=True), calibration=[torch.cat(samples)])
 
 
 # %% plot
 
 fig, ax = lab.figure(
-    "KL divergence against size, on a log scale. It falls from 14 at 1 bit and 6 at 2 bits, through 1.4 at 3 "
-    "bits and 0.3 at 4 bits, to 0.02 at 8 bits. Calibration lowers the 4-bit point at the same size.",
+    "KL divergence against size, on a log scale. It falls from 6 at 2 bits, through 1.4 at 3 bits and 0.3 "
+    "at 4 bits, to 0.02 at 8 bits. Rotation brings the 4-bit point below 0.1 at the same size.",
     height=4.2,
 )
 ax.axhspan(1, 40, color=lab.RED, alpha=0.08, linewidth=0)
 ax.text(150, 20, "badly damaged or ruined", color=lab.RED, ha="right")
 ax.plot(*zip(*(results[f"{bits}-bit"] for bits in by_bits), strict=True), color=lab.BLUE)
 for label, point in results.items():
-    color = {"calibrated": lab.GREEN, "4-bit per row": lab.PURPLE, "8-bit embedding": lab.PURPLE}.get(
+    color = {"rotated": lab.GREEN, "4-bit per row": lab.PURPLE, "8-bit embedding": lab.PURPLE}.get(
         label, lab.BLUE
     )
     ax.plot(*point, "o", color=color)
-    offset, side = ((-8, -6), "right") if label == "calibrated" else ((7, 3), "left")
+    offset, side = ((-8, -6), "right") if label == "rotated" else ((7, 3), "left")
     ax.annotate(label, point, offset, textcoords="offset points", ha=side, color=color)
 ax.set(title="SmolLM2-135M", xlabel="size (MB)", ylabel="KL divergence (nats a token)", yscale="log")
-ax.set(xlim=(15, 158), ylim=(0.008, 40))
+ax.set(xlim=(30, 158), ylim=(0.008, 40))
 plt.show()
 
 
 # %% checks
 
-assert results["calibrated"][0] == results["4-bit"][0], "calibration should cost no bytes"
-assert calibrated < 1.2 * mixed and calibrated < 0.9 * by_bits[4], (
-    "calibration should do about as well as the 8-bit embedding"
-)
+assert results["rotated"][0] < 1.01 * results["4-bit"][0], "rotation should cost under 1% in bytes"
+assert rotated < 0.4 * by_bits[4], f"rotation should remove most of the error: {rotated}"
 
 # %%
+# Beside llama.cpp
+# ----------------
+# llama.cpp has many types of its own, which people know by names such as ``Q4_0``. This chart comes from the
+# :ref:`benchmarks <quality>`, with more text and the full calibration. Lower is better, and so is further
+# left.
+#
+# .. diagram:: size_and_quality
+#
 # Exercise
 # --------
 # You have 95 MB and no sample inputs. Find a config that does much better than the 8-bit embedding did.
@@ -176,7 +180,7 @@ assert calibrated < 1.2 * mixed and calibrated < 0.9 * by_bits[4], (
 def check(config):
     kl = trial("yours", config)
     assert results["yours"][0] < 95, "That is over 95 MB."
-    assert kl < 0.6 * mixed, "It fits, but you can do better. Look at the line between 4 and 6 bits."
+    assert kl < 0.6 * mixed, "It fits, but you can do better. Look at the line between 4 and 8 bits."
 
 
 # %% exercise

@@ -10,7 +10,7 @@ takes the same quantized model to either, runs the artifact beside eager, and on
 
 .. lesson::
    :track: shipping
-   :order: 2
+   :order: 3
    :seconds: 60
    :read-first: plot_06_compile plot_05_dtype
 

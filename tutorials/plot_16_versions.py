@@ -11,7 +11,7 @@ TorchScript archive on any version.
 
 .. lesson::
    :track: shipping
-   :order: 3
+   :order: 5
    :seconds: 3
    :read-first: plot_06_compile
 

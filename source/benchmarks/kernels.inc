@@ -3,15 +3,14 @@ Quantized kernels
 
 .. code-block:: bash
 
-   make bench BENCH=kernels   # builds the peers, then runs python -m benchmarks.kernels
+   make bench BENCH=kernels
 
 Measured on two cores of a shared virtual machine, with two threads.
-The peers are torchao 0.18, ONNX Runtime 1.32 (``MatMulNBits``, accuracy level 4) and the
-llama.cpp in llama-cpp-python 0.3.38, compiled for the machine. Times there drift by a third from one minute
+The peers are torchao 0.18 and ONNX Runtime 1.32 (``MatMulNBits``, accuracy level 4). Times there drift by a third from one minute
 to the next, so compare figures only within a row, where the contenders took turns.
 
-Only the AVX2 path was timed. The AVX-512 VNNI path is tested on such a CPU and through SIMDe's emulation,
-and the NEON path under qemu. :func:`torchstow.kernel_path` names the path in use.
+Each table names the path that was timed, as :func:`torchstow.kernel_path` does. The AVX-512 VNNI path is tested
+on such a CPU and through SIMDe's emulation, and the NEON path under qemu, but neither was timed here.
 
 One layer
 ~~~~~~~~~
@@ -46,42 +45,14 @@ every layer here of under a million weights.
 .. results:: layer-widths
    :caption: Milliseconds by width, 4096 × 4096
 
-.. _fast-decoding:
+In ``model.generate()``
+~~~~~~~~~~~~~~~~~~~~~~~
 
-Decoding a whole model
-~~~~~~~~~~~~~~~~~~~~~~
-
-SmolLM2-135M, greedy, after a prompt of five tokens. Torchstow runs from the mapped file. Rates are medians
-of 9 rounds. The last column is a row's rate over the first row's, round by round: the median, and the range.
-llama.cpp's file is 90 MB, or with a 4-bit head 76 MB, as ours is.
+SmolLM2-135M, greedy, after a prompt of five tokens. Rates are medians of 9 rounds. The last column is a row's rate
+over the first row's, round by round: the median, and the range.
 
 .. results:: decode-eager
    :caption: Eager ``model.generate()``, 16 tokens
 
 Loading that model and generating 8 tokens adds 8.6 MiB of anonymous memory to a process that has already
 imported transformers and run a toy model. The weights' 72 MiB stay backed by the file.
-
-.. results:: decode-compiled
-   :caption: Compiled, 128 tokens
-
-``Decoder``, in ``torchstow/lab/decode.py``, is the recipe for Llama-style models in transformers. It
-allocates the key and value cache once, and compiles one decoder layer with AOTInductor, which took 25 seconds.
-The weights are inputs of the compiled code, so it serves every layer and copies nothing. The prompt runs in
-eager.
-
-.. claim:: ``Decoder`` generates the same tokens as transformers does from a small quantized Llama.
-
-   >>> import torch, transformers, torchstow as stow
-   >>> from torchstow.lab.decode import Decoder
-   >>> _ = torch.manual_seed(0)
-   >>> config = transformers.LlamaConfig(
-   ...     vocab_size=100, hidden_size=64, intermediate_size=96, num_hidden_layers=2,
-   ...     num_attention_heads=4, initializer_range=0.2, eos_token_id=None,
-   ... )
-   >>> model = transformers.LlamaForCausalLM(config).eval()
-   >>> report = stow.quantize_(model, stow.IntxConfig(bits=4))
-   >>> decoder = Decoder(model, max_length=64)
-   >>> fast = decoder.generate([5, 17, 3], max_new_tokens=8)
-   >>> eager = model.generate(torch.tensor([[5, 17, 3]]), max_new_tokens=8, do_sample=False)
-   >>> len(fast), fast == eager[0, 3:].tolist()
-   (8, True)

@@ -184,7 +184,7 @@ def test_embedding_is_exact(bits, set_threads):
 def test_the_fastest_path_of_this_cpu_is_offered():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
-    needs = {"avx512_vnni": "avx512_vnni", "avx2": "avx2", "neon_dot": "asimddp"}
+    needs = {"avx512_vnni": "avx512_vnni", "avx512": "avx512bw", "avx2": "avx2", "neon_dot": "asimddp"}
     assert native.available_paths() == [name for name, flag in needs.items() if flag in flags] + ["scalar"]
 
 

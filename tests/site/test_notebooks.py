@@ -13,6 +13,7 @@ from stowsite import gallery, lessons
 
 pytestmark = [pytest.mark.site, pytest.mark.slow]
 SCRIPTS = sorted((Path(__file__).parents[2] / "tutorials").glob("*.py"))
+LIGHT = [script for script in SCRIPTS if lessons.read(script).seconds <= lessons.LIGHT_SECONDS]
 each_script = pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.stem)
 
 
@@ -49,16 +50,16 @@ def test_the_start_notebook_links_to_every_lesson_and_no_link_is_broken(site):
     assert all(found and found <= links.keys() for found in links.values())
 
 
-@each_script
-def test_notebook_runs(script, site, tmp_path, monkeypatch):
+@pytest.mark.parametrize("script", LIGHT, ids=lambda script: script.stem)
+def test_notebook_runs_with_each_cell_twice(script, site, tmp_path, monkeypatch):
+    """The heavy ones have just run in the build, and their notebooks are the same code."""
     if reason := gallery.why_not(script):  # raises for whatever CI must have
         pytest.skip(f"not run: {reason}")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = notebook_of(script, site)
-    if lessons.read(script).seconds <= lessons.LIGHT_SECONDS:  # a reader runs a cell again
-        notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(2)]
-        for number, cell in enumerate(notebook.cells):
-            cell.id = f"cell-{number}"
+    notebook.cells = [copy.deepcopy(cell) for cell in notebook.cells for _ in range(2)]
+    for number, cell in enumerate(notebook.cells):
+        cell.id = f"cell-{number}"
     NotebookClient(
         notebook, timeout=900, startup_timeout=300, resources={"metadata": {"path": tmp_path}}
     ).execute()

@@ -79,12 +79,12 @@ def embedding(
 def kernel_path() -> str:
     """Name the code that runs quantized layers on this CPU.
 
-    The answer is ``"avx512_vnni"``, ``"avx2"``, ``"neon_dot"`` or ``"scalar"``: the fastest that the CPU
-    has, unless the environment variable ``TORCHSTOW_KERNEL_PATH`` named another at import. It is
+    The answer is ``"avx512_vnni"``, ``"avx512"``, ``"avx2"``, ``"neon_dot"`` or ``"scalar"``: the fastest
+    that the CPU has, unless the environment variable ``TORCHSTOW_KERNEL_PATH`` named another at import. It is
     ``"reference"`` if the native kernels did not load. That is plain PyTorch, which also serves every
     other device.
 
-    >>> kernel_path() in {"avx512_vnni", "avx2", "neon_dot", "scalar"}
+    >>> kernel_path() in {"avx512_vnni", "avx512", "avx2", "neon_dot", "scalar"}
     True
     """
     return native.current_path()

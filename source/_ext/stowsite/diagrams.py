@@ -13,8 +13,9 @@ from sphinx.util.docutils import SphinxDirective
 from sphinx.util.typing import ExtensionMetadata
 
 from stowsite.drawing import Drawing
+from stowsite.quality_chart import size_and_quality
 
-DIAGRAMS: dict[str, Callable[[], Drawing]] = {}
+DIAGRAMS: dict[str, Callable[[], Drawing]] = {"size_and_quality": size_and_quality}
 
 
 def diagram(draw: Callable[[], Drawing]) -> Callable[[], Drawing]:

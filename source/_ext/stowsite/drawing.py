@@ -58,6 +58,15 @@ class Drawing:
             self.box(left + number * step, y, step - gap, height, text, colour)
         return [left + number * step + (step - gap) / 2 for number in range(len(cells))]
 
+    def dot(self, x: float, y: float, colour: str) -> None:
+        self._marks.append(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="4" fill="{_COLOURS[colour]}"/>')
+
+    def line(self, points: list[tuple[float, float]], colour: str, width: float = 1.5) -> None:
+        path = "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
+        self._marks.append(
+            f'<path d="M{path}" fill="none" stroke="{_COLOURS[colour]}" stroke-width="{width:g}"/>'
+        )
+
     def arrow(self, x1: float, y1: float, x2: float, y2: float) -> None:
         along = complex(x2 - x1, y2 - y1) / abs(complex(x2 - x1, y2 - y1))
         a, b = (complex(x2, y2) - along * complex(5, side) for side in (3, -3))

@@ -6,8 +6,11 @@ standard operators, and a tied weight is stored once.
 """
 
 import functools
+import logging
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -145,11 +148,10 @@ def _translations() -> dict[Any, Any]:
 
     microsoft = onnxscript.values.Opset("com.microsoft", 1)
 
-    # Accuracy level 4 rounds the inputs to int8, as our own kernels do.
+    # Accuracy level 4 rounds the inputs to int8, as our own kernels do. onnxscript reads the annotations:
+    # an int is an attribute, and a tensor of any type has none.
     @onnxscript.script()
-    def matmul_nbits(
-        x: Any, codes: Any, scales: Any, zeros: Any, K: int, N: int, bits: int, size: int
-    ) -> Any:
+    def matmul_nbits(x, codes, scales, zeros, K: int, N: int, bits: int, size: int):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
         return microsoft.MatMulNBits(
             x, codes, scales, zeros, K=K, N=N, bits=bits, block_size=size, accuracy_level=4
         )
@@ -170,12 +172,23 @@ def _output_names(traced: Traced) -> list[str] | None:
     return list(outputs) if named and outputs.keys().isdisjoint(n.name for n in traced.inputs()) else None
 
 
+@contextmanager
+def _errors_only(logger: logging.Logger) -> Iterator[None]:
+    """The exporter warns of each torchvision operator that it can't offer, whatever the model."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def write(traced: Traced, path: Path) -> list[str]:
     import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
     options = {"custom_translation_table": _translations(), "output_names": _output_names(traced)}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _errors_only(logging.getLogger("torch.onnx")):
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of PyTorch
         program: Any = torch.onnx.export(traced.program, verbose=False, **options)  # type: ignore[arg-type]
     ClearMetadataAndDocStringPass()(program.model)  # they quote the model's source

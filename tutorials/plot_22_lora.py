@@ -1,0 +1,194 @@
+"""
+Fine-tuning a quantized model
+=============================
+
+Teach a 4-bit model something new with LoRA, and decide whether to merge the result.
+
+**tl;dr** Codes can't learn, so train a small float *adapter* beside them, with PEFT as usual. Ship the
+adapter on its own if you can. Merging turns the layers under it into floats, and rounding those again adds
+error.
+
+.. lesson::
+   :track: quantization
+   :order: 6
+   :seconds: 30
+   :read-first: plot_07_real_model plot_19_finetune
+
+   - what LoRA is, and why it suits frozen weights
+   - what merging an adapter does, and what quantizing again costs
+"""
+
+# %%
+# Why codes can't learn
+# ---------------------
+# Training moves each weight by a tiny step. A 4-bit weight has only sixteen values to choose from, so a tiny
+# step rounds back to where it began. LoRA leaves the weight alone, and adds the product of two thin float
+# matrices to the layer. The second starts at zero, so at first the layer is unchanged. In plain PyTorch:
+
+import warnings
+
+import matplotlib.pyplot as plt
+import torch
+from torch import nn
+
+import torchstow as stow
+from torchstow import lab
+
+layer = nn.Linear(576, 576)
+stow.quantize_(layer, stow.IntxConfig(bits=4))
+down, up = nn.Parameter(torch.randn(8, 576) / 24), nn.Parameter(torch.zeros(576, 8))
+
+x = torch.randn(4, 576)
+(layer(x) + x @ down.T @ up.T).square().sum().backward()
+print(f"{down.numel() + up.numel():,} values learn, beside {layer.weight.numel():,} that are frozen")
+
+
+# %% checks
+
+assert up.grad.any() and layer.weight.grad is None, "only the adapter should get a gradient"
+
+# %%
+# With PEFT
+# ---------
+# PEFT is the library that does this to a whole transformers model. It needs nothing special for our weights.
+# To keep this page quick we adapt only the last four of SmolLM2's thirty layers.
+
+lab.require("transformers", "peft", hub="HuggingFaceTB/SmolLM2-135M-Instruct")
+
+import peft
+import transformers
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from torchstow import hf
+
+transformers.logging.disable_progress_bar()
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+tokenizer = AutoTokenizer.from_pretrained(NAME)
+base = AutoModelForCausalLM.from_pretrained(
+    NAME, quantization_config=hf.TorchstowConfig(), dtype=torch.float32
+)
+base.save_pretrained(base_folder := lab.scratch())
+
+settings = peft.LoraConfig(r=8, target_modules=["up_proj", "down_proj"], layers_to_transform=[26, 27, 28, 29])
+model = peft.get_peft_model(base, settings)
+model.print_trainable_parameters()
+
+# %%
+# We teach it one fact that it can't know. Gradients pass back through the packed layers a band of rows at a
+# time, so training never holds a float copy of a large weight.
+
+fact = tokenizer(
+    "The backup server is called Juniper, and it lives in room 12.", return_tensors="pt"
+).input_ids
+
+
+@torch.no_grad()
+def complete(model):
+    tokens = model.generate(fact[:, :5], max_new_tokens=10, do_sample=False, pad_token_id=0)
+    return tokenizer.decode(tokens[0])
+
+
+before = complete(model)
+optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=4e-3)
+losses = []
+for _ in range(16):
+    loss = model(fact, labels=fact).loss
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+
+after = complete(model)
+print(f"Before: {before!r}\nAfter:  {after!r}")
+
+
+# %% plot
+
+fig, ax = lab.figure("The loss falls from about 5 to near 0 in sixteen steps.", height=2.6)
+ax.plot(range(1, len(losses) + 1), losses)
+ax.set(title="LoRA on 4-bit weights", xlabel="step", ylabel="loss", ylim=0)
+plt.show()
+
+
+# %% checks
+
+assert "Juniper" in after and "Juniper" not in before, f"it should have learnt the name: {after!r}"
+assert losses[-1] < 0.2 * losses[0], f"the loss should fall: {losses}"
+
+# %%
+# Ship the adapter
+# ----------------
+# The adapter is all that changed, so it is all that you need to save. On the same base it gives exactly the
+# model that you trained, and many adapters can share that base.
+
+model.save_pretrained(adapter := lab.scratch())
+print(lab.human((adapter / "adapter_model.safetensors").stat().st_size))
+
+
+def reload():
+    return peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base_folder), adapter)
+
+
+trained = model(fact).logits.detach()
+
+
+# %% checks
+
+assert torch.equal(reload()(fact).logits, trained), "the reloaded adapter should give the same logits"
+
+# %%
+# Or merge it
+# -----------
+# llama.cpp and :class:`torchstow.Decoder`'s fast path want one plain model. *Merging* adds the adapter into
+# the weights. The sums lie between the codes, so the layers that it touches become floats, and a warning says
+# so. To make them small again you must round a second time.
+
+
+def distance(model):
+    return float((model(fact).logits.detach() - trained).norm() / trained.norm())
+
+
+def merged(config=None):
+    with warnings.catch_warnings(action="ignore", category=stow.TorchstowWarning):
+        plain = reload().merge_and_unload()
+    if config:
+        hf.quantize_(plain, config)
+    return plain
+
+
+in_float, at_four = distance(merged()), distance(merged(stow.IntxConfig(bits=4)))
+print(f"The logits move by {in_float:.1%} when merged, and by {at_four:.1%} when rounded to 4 bits again")
+
+
+# %% checks
+
+assert at_four > 2 * in_float, f"rounding again should cost more than merging: {in_float}, {at_four}"
+
+# %%
+# An adapter's changes are mostly smaller than a 4-bit step, so that rounding also removes some of what it
+# learnt. Measure your own task after merging.
+#
+# Exercise
+# --------
+# Only the eight merged matrices are rounded again. Find a config for them that keeps the logits within half
+# of the 4-bit distance.
+
+# %% checker
+
+
+@lab.checker
+def check(config):
+    assert distance(merged(config)) < 0.5 * at_four, "Still too far. Give those matrices finer steps."
+
+
+# %% exercise
+
+config = ...
+check(config)
+
+# %% solution
+# Eight bits for eight matrices cost under 4 MB more.
+
+config = stow.IntxConfig(bits=8)
+check(config)
