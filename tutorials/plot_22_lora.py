@@ -5,8 +5,8 @@ Fine-tuning a quantized model
 Teach a 4-bit model something new with LoRA, and decide whether to merge the result.
 
 **tl;dr** Codes can't learn, so train a small float *adapter* beside them, with PEFT as usual. Ship the
-adapter on its own if you can. Merging turns the layers under it into floats, and rounding those again adds
-error.
+adapter on its own if you can. Merging turns the layers under it into floats, and rounding those again can
+undo it.
 
 .. lesson::
    :track: quantization
@@ -157,29 +157,35 @@ def merged(config=None):
     return plain
 
 
-in_float, at_four = distance(merged()), distance(merged(stow.IntxConfig(bits=4)))
-print(f"The logits move by {in_float:.1%} when merged, and by {at_four:.1%} when rounded to 4 bits again")
+in_float, at_four = distance(merged()), distance(small := merged(stow.IntxConfig(bits=4)))
+with model.disable_adapter():
+    untrained = distance(model)
+print(f"The logits move by {in_float:.0%} when merged, and by {at_four:.0%} when rounded to 4 bits again.")
+print(f"With no adapter at all they would move by {untrained:.0%}. It now says {complete(small)!r}")
 
 
 # %% checks
 
-assert at_four > 2 * in_float, f"rounding again should cost more than merging: {in_float}, {at_four}"
+assert in_float < 0.1 and at_four > 0.5 * untrained, (
+    f"merging should keep what was learnt, and rounding again undo most of it: {in_float}, {at_four}"
+)
 
 # %%
-# An adapter's changes are mostly smaller than a 4-bit step, so that rounding also removes some of what it
-# learnt. Measure your own task after merging.
+# Rounding again undid most of the training. The weights began exactly on the 4-bit grid, and the adapter
+# moved each by far less than a step, so nearly all fell back to where they were. Give merged layers more
+# bits, and measure your own task afterwards.
 #
 # Exercise
 # --------
-# Only the eight merged matrices are rounded again. Find a config for them that keeps the logits within half
-# of the 4-bit distance.
+# Only the eight merged matrices are rounded again. Find a config for them that moves the logits by under
+# a fifth of the 4-bit distance.
 
 # %% checker
 
 
 @lab.checker
 def check(config):
-    assert distance(merged(config)) < 0.5 * at_four, "Still too far. Give those matrices finer steps."
+    assert distance(merged(config)) < 0.2 * at_four, "Still too far. Give those matrices finer steps."
 
 
 # %% exercise

@@ -45,7 +45,7 @@ def test_an_adapter_trains_saves_and_merges(folder, tmp_path):
     loaded = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")
     assert torch.equal(loaded(TOKENS).logits, expected)
 
-    with pytest.warns(stow.TorchstowWarning, match="second rounding error"):
+    with pytest.warns(stow.TorchstowWarning, match="can undo most"):
         merged = loaded.merge_and_unload()
     assert error(merged(TOKENS).logits, expected) < 0.03
     merged.save_pretrained(tmp_path / "merged")

@@ -53,7 +53,7 @@ def _on_meta(folder: ModelFolder) -> Any:
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return None
     with torch.device("meta"):
-        return kind(kind.config_class.from_dict(dict(folder.config)))
+        return kind(kind.config_class.from_dict(dict(folder.config)))  # type: ignore[attr-defined]
 
 
 def _converts_keys(model: Any, reader: Reader) -> bool:

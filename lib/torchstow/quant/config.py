@@ -120,7 +120,7 @@ def recipe_as_json(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
     """A recipe in plain values, as a model's config file holds it."""
     configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
     return {
-        pattern: config and vars(config) | {"scale_dtype": short_name(config.scale_dtype)}
+        pattern: None if config is None else vars(config) | {"scale_dtype": short_name(config.scale_dtype)}
         for pattern, config in configs.items()
     }
 
@@ -131,6 +131,7 @@ def recipe_from_json(plain: Mapping[str, Any]) -> Recipe:
 
     def config(fields: dict[str, Any]) -> IntxConfig:
         name = fields.get("scale_dtype", "bfloat16")
-        return IntxConfig(**fields | {"scale_dtype": dtypes.get(name, name)})
+        fields = fields | {"scale_dtype": dtypes.get(name, name)}
+        return IntxConfig(**fields)
 
     return {pattern: config(value) if isinstance(value, dict) else value for pattern, value in plain.items()}

@@ -27,8 +27,8 @@ def _is_merging(weight: Tensor) -> bool:
         return False
     warn(
         "Merging an adapter turns the quantized weights under it into floats, so that none of its small "
-        "changes is rounded away. Quantizing them again adds a second rounding error, as large as the first. "
-        "To keep the model small and exact, leave the adapter unmerged."
+        "changes is rounded away. Quantizing them again as before can undo most of those changes, so use "
+        "8 bits for that. To keep the model small and exact, leave the adapter unmerged."
     )
     return True
 

@@ -199,7 +199,8 @@ def _attention(*args: Any, **options: Any) -> Any:
         return None
     for i, letter in enumerate("qkv"):
         options[f"{letter}_proj_weight"] = weight.outputs(slice(i * width, (i + 1) * width))
-    return F.multi_head_attention_forward(*args, **options | {"use_separate_proj_weight": True})
+    options["use_separate_proj_weight"] = True
+    return F.multi_head_attention_forward(*args, **options)
 
 
 def _storage(self: Tensor) -> None:

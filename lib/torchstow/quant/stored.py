@@ -92,7 +92,7 @@ def _config(node: dict[str, Any], scale_dtype: torch.dtype) -> IntxConfig:
 
 
 def _wrap(node: dict[str, Any]) -> IntxTensor:
-    parts = {name: node[name] if name in PARTS[:2] else node.get(name) for name in PARTS}
+    parts: dict[str, Any] = {name: node[name] if name in PARTS[:2] else node.get(name) for name in PARTS}
     given = [part for name, part in parts.items() if name in PARTS[:2] or part is not None]
     if not all(isinstance(part, torch.Tensor) for part in given):
         raise TypeError("its codes, scales and zero points are not all tensors")

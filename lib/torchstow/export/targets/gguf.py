@@ -147,7 +147,7 @@ def write(model: Any, tokenizer: Any, path: Path) -> list[str]:
     for known, (_, weight) in weights.items():
         kind = gguf.GGMLQuantizationType[_type_of(weight)]
         shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
-        writer.add_tensor_info(known, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+        writer.add_tensor_info(str(known), shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
     rounded: list[str] = []
     try:
         writer.write_header_to_file()
