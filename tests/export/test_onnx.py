@@ -94,7 +94,7 @@ def test_minilm_matches_eager_at_several_sizes(bits, tmp_path):
         batch(*["Save it.", "Then load the model again."] * 3),
         batch("So on. " * 60),
     ):
-        found = run(report.path, *inputs.values())
-        assert error(found, model(**inputs)[0]) < 0.1
-        # Nearly all of that is eager's own rounding of inputs: the runtime has a scale for each block.
-        assert error(found, unpacked(**inputs)[0]) < 0.03
+        found, eager, exact = run(report.path, *inputs.values()), model(**inputs)[0], unpacked(**inputs)[0]
+        assert error(found, eager) < 0.1
+        # Both round their inputs, and the runtime does so more finely, with a scale for each block.
+        assert error(found, exact) < error(eager, exact)

@@ -10,6 +10,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "attention.h"
 #include "decoder.h"
 #include "floats.h"
 #include "kernels.h"

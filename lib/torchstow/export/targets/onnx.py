@@ -143,27 +143,6 @@ def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
     return restore_rows(add, weight, values)
 
 
-def _translations() -> dict[Any, Any]:
-    import onnxscript
-
-    microsoft = onnxscript.values.Opset("com.microsoft", 1)
-
-    # Accuracy level 4 rounds the inputs to int8, as our own kernels do. onnxscript reads the annotations:
-    # an int is an attribute, and a tensor of any type has none.
-    @onnxscript.script()
-    def matmul_nbits(x, codes, scales, zeros, K: int, N: int, bits: int, size: int):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
-        return microsoft.MatMulNBits(
-            x, codes, scales, zeros, K=K, N=N, bits=bits, block_size=size, accuracy_level=4
-        )
-
-    def product(
-        x: Any, codes: Any, scales: Any, zeros: Any, rows: int, columns: int, bits: int, block: int
-    ) -> Any:
-        return matmul_nbits(x, codes, scales, zeros, K=columns, N=rows, bits=bits, size=block)
-
-    return {torch.ops.torchstow_onnx.product.default: product}
-
-
 def _output_names(traced: Traced) -> list[str] | None:
     """The keys, if the model returns a dict of tensors."""
     spec = traced.program.call_spec.out_spec
@@ -187,7 +166,10 @@ def write(traced: Traced, path: Path) -> list[str]:
     import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    options = {"custom_translation_table": _translations(), "output_names": _output_names(traced)}
+    from torchstow.export.targets import onnx_product
+
+    table = {torch.ops.torchstow_onnx.product.default: onnx_product.product}
+    options = {"custom_translation_table": table, "output_names": _output_names(traced)}
     with warnings.catch_warnings(), _errors_only(logging.getLogger("torch.onnx")):
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of PyTorch
         program: Any = torch.onnx.export(traced.program, verbose=False, **options)  # type: ignore[arg-type]
