@@ -73,6 +73,7 @@ def test_a_failure_is_raised_by_the_future_and_logged(tmp_path, monkeypatch, cap
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Sink, "write_block", full)
+    monkeypatch.setattr("logging.root.handlers", [])  # some libraries add one as they are imported
     with pytest.raises(OSError, match="No space"):
         stow.save_async({"w": torch.zeros(2)}, path).result()
     assert "x.pt failed" in capsys.readouterr().err
