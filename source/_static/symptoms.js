@@ -1,14 +1,16 @@
 // Match a pasted error against SYMPTOMS, the headings of the troubleshooting page.
 (() => {
-  const words = (text) => text.toLowerCase().match(/[a-z_]{2,}/g) ?? [];
+  const words = (text) => text.toLowerCase().match(/[a-z_]{2,}|(?<=operand )\d+/g) ?? [];
   // Neighbouring pairs, because common words alone match almost any long traceback.
   const pairs = (text) => words(text).map((word, i, all) => `${all[i - 1]} ${word}`).slice(1);
 
   const COMMON = new Set(["the", "is", "are", "after", "than", "far", "my"]);
+  const SAME = new Map([["huge", "large"], ["big", "large"], ["spike", "jump"], ["spikes", "jump"]]);
 
   function score({ message, words: inWords }, query) {
     if (inWords) { // a fault that has no message is described in the reader's own words
-      const stems = (text) => words(text).filter((word) => !COMMON.has(word)).map((word) => word.slice(0, 4));
+      const stems = (text) => words(text).filter((word) => !COMMON.has(word))
+        .map((word) => (SAME.get(word) ?? word).slice(0, 4));
       const [known, typed] = [stems(message), new Set(stems(query))];
       const shared = known.filter((stem) => typed.has(stem)).length;
       return { shared, score: shared >= 2 && typed.size < 10 ? 0.7 : 0 };

@@ -82,8 +82,9 @@ def test_a_slice_can_be_dragged(control, page):
     root = control("views")
     cells = root.locator("[data-slice=a] .stow-cell")
     cells.nth(15).hover()
+    box = cells.nth(12).bounding_box()  # the cells are redrawn during the drag
     page.mouse.down()
-    cells.nth(12).hover()
+    page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
     page.mouse.up()
     expect(root).to_contain_text("a = x[12:16]")
     assert root.evaluate(RESULTS)["stow"] == "9"
@@ -255,7 +256,8 @@ def test_the_inspector_reads_only_the_header_and_sends_nothing(control, page, tm
         Blob.prototype.arrayBuffer = function () { bytesRead += this.size; return read.call(this); };
     }""")
     assert [dropped(root, path)["memory"] for path in (flat, zipped)] == [str(10**10), str(10**10 + 8)]
-    assert (page.evaluate("bytesRead") < 100_000, requests) == (True, [])
+    assert page.evaluate("bytesRead") < 100_000
+    assert all(request.url.endswith("/logo.svg") for request in requests)  # the tab's icon may come late
 
 
 def test_the_inspector_keeps_names_as_text_and_explains_other_files(control, tmp_path):

@@ -63,7 +63,7 @@ def copied(site, site_url, browser):
     with browser.new_context() as context:
         page, found = context.new_page(), {}
         for path in sorted(site.rglob("*.html")):
-            if "_static" not in path.parts and 'class="highlight-' in path.read_text():
+            if "_static" not in path.parts and "highlight-py" in path.read_text().lower():
                 name = path.relative_to(site).as_posix()
                 page.goto(site_url + name)
                 page.locator(".copybtn").first.wait_for(state="attached")

@@ -57,6 +57,7 @@ function follow(root, inputs, draw) {
     }
   };
   const form = element("div", { class: "stow-inputs" }, ...inputs.map((input) => input.node));
+  form.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
   form.addEventListener("input", update);
   root.append(form, view);
   update();
