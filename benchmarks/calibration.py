@@ -42,17 +42,16 @@ def encoder() -> None:
         results.record("quality-encoder", row)
 
 
-def depth(rounds: int = 2) -> None:
+def depth() -> None:
     sizes = {"vocab_size": 256, "hidden_size": 256, "intermediate_size": 704, "num_attention_heads": 4}
     samples = [torch.randint(256, (1, 128)) for _ in range(8)]
-    seconds: dict[int, list[float]] = {layers: [] for layers in (4, 10, 20, 40)}
-    for layers in list(seconds) * rounds:
+
+    for layers in (4, 10, 20, 40):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **sizes))
         start = time.perf_counter()
         stow.quantize_(model, smollm.RECOMMENDED, calibration=samples)
-        seconds[layers].append((time.perf_counter() - start) / layers)
-    for layers, times in seconds.items():
-        results.record("calibration-depth", {"Layers": str(layers), "Seconds a layer": f"{min(times):.2f}"})
+        seconds = (time.perf_counter() - start) / layers
+        results.record("calibration-depth", {"Layers": str(layers), "Seconds a layer": f"{seconds:.2f}"})
 
 
 if __name__ == "__main__":

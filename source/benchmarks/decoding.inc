@@ -14,7 +14,8 @@ four. All take turns on two threads, and decode 64 tokens greedily.
    :caption: Tokens a second
 
 "Lead" is the median of the rounds, with their range. The share of bandwidth counts the weights' bytes alone, against
-the fastest read of 256 MiB in the same rounds.
+the fastest of three PyTorch reductions over 256 MiB in the same rounds. That is a floor on the true bandwidth, so a
+share can pass 100%.
 
 .. results:: decoder-ready
    :caption: In a new process, from a loaded model to its second token

@@ -29,7 +29,7 @@ leaves the embedding in float and stores a code in a byte.
    :caption: ``hf.quantize_`` with rotated 4-bit weights, on two cores, sampling included
 
 .. results:: calibration-depth
-   :caption: The same config on a Llama of width 256 with 1,024 tokens, by depth; the better of two runs
+   :caption: The same config on a Llama of width 256 with 1,024 tokens, by depth
 
 For an encoder, all-MiniLM-L6-v2 embeds 100 paragraphs of the language reference as vectors of length 1. It is
 calibrated on 48 paragraphs of standard library docstrings.
