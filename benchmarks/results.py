@@ -86,8 +86,8 @@ HEADLINES = [
             measure, "decoding", (row, "Decoder"), "llama.cpp", (row, "llama.cpp"), "tokens/s", True, True
         )
         for measure, row in (
-            ("Decoding it", "135M, after 5 tokens"),
-            ("Decoding it after 1,500 tokens", "135M, after 1,500 tokens"),
+            ("Decoding SmolLM2-135M", "135M, after 5 tokens"),
+            ("Decoding after 1,500 tokens", "135M, after 1,500 tokens"),
             ("Reading a prompt", "135M, a prompt of 512"),
         )
     ),

@@ -157,8 +157,8 @@ assert report.nbytes < 14e6, "the weights should still be packed"
 
 @lab.checker
 def check(nearest):
-    assert nearest("My job crashed halfway", pages) == pages[0], "Take the page with the largest product."
-    assert nearest("How much flour?", pages) == pages[2], "Embed the query that you are given."
+    assert nearest("Restart my training", pages) == pages[0], "Take the page with the largest product."
+    assert nearest("A recipe for bread", pages) == pages[2], "Embed the query that you are given."
 
 
 # %% exercise

@@ -205,6 +205,8 @@ void test_decoder(int64_t size) {
   weights.reserve(8);
   const auto matrix = [&](int64_t rows, int64_t columns) {
     Sample& w = weights.emplace_back(4, 32, rows, columns);
+    // Large weights would magnify each rounding.
+    for (int64_t i = 0; i < w.scales.count; ++i) w.scales.set(i, w.scales.get(i) / 4);
     const bool wide = w.scales.type == Type::kFloat32;
     return Matrix{w.codes.data(), w.scales.data(), nullptr, nullptr, nullptr, 4, 32, rows, columns, wide};
   };

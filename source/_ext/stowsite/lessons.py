@@ -118,6 +118,11 @@ def requirements(script: Path) -> tuple[list[str], str | None]:
     return [], None
 
 
+def to_install(script: Path) -> list[str]:
+    """The script's packages, by the names that pip knows them by."""
+    return [{"llama_cpp": "llama-cpp-python"}.get(name, name) for name in requirements(script)[0]]
+
+
 def needs_linux(script: Path) -> bool:
     return bool(re.search(r"\blab\.(probe|measure)\(", script.read_text()))
 

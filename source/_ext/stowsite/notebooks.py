@@ -49,7 +49,7 @@ def _cells(env: BuildEnvironment, lesson: Lesson) -> list[nbformat.NotebookNode]
             cells[-1].source += f"\n\n{text}"
         else:
             cells.append(new_markdown_cell(text))
-    cells.insert(1, _collapsed(install_cell(env.config.repository, lessons.requirements(lesson.script)[0])))
+    cells.insert(1, _collapsed(install_cell(env.config.repository, lessons.to_install(lesson.script))))
     return cells
 
 
