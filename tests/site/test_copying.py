@@ -23,7 +23,9 @@ PRESS_ALL = """() => {
             copied = null;
             button.click();
             const shown = document.querySelector(button.dataset.clipboardTarget).textContent;
-            return { code: copied, errors: shown.match(/^Traceback \\(most recent/gm)?.length ?? 0 };
+            // A traceback that lists files is another process's, which the block only prints.
+            const errors = shown.match(/^Traceback \\(most recent.*\\n(?! +File )/gm)?.length ?? 0;
+            return { code: copied, errors };
         });
 }"""
 

@@ -57,7 +57,8 @@ function follow(root, inputs, draw) {
     }
   };
   const form = element("div", { class: "stow-inputs" }, ...inputs.map((input) => input.node));
-  form.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the arrow keys for itself
+  // JupyterLab would take the arrow keys for itself.
+  for (const field of form.querySelectorAll("input, select")) field.dataset.lmSuppressShortcuts = "true";
   form.addEventListener("input", update);
   root.append(form, view);
   update();
