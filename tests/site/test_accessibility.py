@@ -17,7 +17,7 @@ PREPARE = """() => {
     for (const word of document.querySelectorAll(".highlight pre > span[class]")) {
         const kind = [word, word.closest("[class*=highlight-]"), word.closest("details, .claim")]
             .map(node => node?.className).join();
-        if (seen.has(kind)) word.remove();
+        if (seen.has(kind)) word.replaceWith(word.textContent);
         seen.add(kind);
     }
 }"""

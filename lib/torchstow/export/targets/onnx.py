@@ -164,7 +164,7 @@ def _errors_only(logger: logging.Logger) -> Iterator[None]:
 
 def write(traced: Traced, path: Path) -> list[str]:
     import onnx_ir
-    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHashedInitializersPass
 
     from torchstow.export.targets import onnx_product
 
@@ -174,6 +174,7 @@ def write(traced: Traced, path: Path) -> list[str]:
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of PyTorch
         program: Any = torch.onnx.export(traced.program, verbose=False, **options)  # type: ignore[arg-type]
     ClearMetadataAndDocStringPass()(program.model)  # they quote the model's source
+    DeduplicateHashedInitializersPass()(program.model)  # each layer has got a copy of the Hadamard matrix
     onnx_ir.save(program.model, path, format="protobuf")
     widened = [w for w in traced.weights if w.uses and w.tensor.config.bits != _bits(w)]
     note = (
