@@ -10,21 +10,8 @@ def addresses(site):
     return sorted(p.relative_to(site).as_posix() for p in site.rglob("*.html") if "_static" not in p.parts)
 
 
-# Code has thousands of coloured words, and axe is slow over each. One of each colour on each ground will do.
-PREPARE = """() => {
-    document.querySelectorAll("article details").forEach(fold => fold.open = true);
-    const seen = new Set();
-    for (const word of document.querySelectorAll(".highlight pre > span[class]")) {
-        const kind = [word, word.closest("[class*=highlight-]"), word.closest("details, .claim")]
-            .map(node => node?.className).join();
-        if (seen.has(kind)) word.replaceWith(word.textContent);
-        seen.add(kind);
-    }
-}"""
-
-
 def serious(page):
-    page.evaluate(PREPARE)
+    page.evaluate("document.querySelectorAll('article details').forEach(fold => fold.open = true)")
     found = Axe().run(page, options={"resultTypes": ["violations"]}).response["violations"]
     return [
         f"{page.url}: {violation['id']}: {node['html'][:200]}: {node['failureSummary']}"
