@@ -44,7 +44,7 @@ def packed_share(model):
     return sum(p.numel() for p in model.parameters() if isinstance(p, IntxTensor)) / model.num_parameters()
 
 
-def in_fresh_process(code, *arguments):
+def run_python(code, *arguments):
     return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)
 
 
@@ -111,7 +111,7 @@ def test_without_the_import_a_folder_fails_loudly(folder):
             except RuntimeError:
                 print("refused")
         """
-    assert in_fresh_process(code, folder, folder.with_name("saved")).stdout == "refused\n" * 2
+    assert run_python(code, folder, folder.with_name("saved")).stdout == "refused\n" * 2
 
 
 def test_a_language_model_calibrates_itself_on_load_or_in_memory(folder):
@@ -217,5 +217,5 @@ def test_models_from_the_hub_come_back_the_same_in_a_fresh_process(tmp_path):
         model.save_pretrained(tmp_path / kind)
         torch.save((kind, inputs, model(**inputs)[0]), tmp_path / kind / "expected.pt")
     assert (tmp_path / "LlamaForCausalLM" / "model.safetensors").stat().st_size <= 78e6
-    done = in_fresh_process(RELOAD, *(tmp_path / kind for kind, _ in cases.values()))
+    done = run_python(RELOAD, *(tmp_path / kind for kind, _ in cases.values()))
     assert done.returncode == 0, done.stderr
