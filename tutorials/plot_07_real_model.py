@@ -5,7 +5,7 @@ A real model from start to end
 Load SmolLM2 from the Hub at 4 bits, chat with it, and measure what that saves and what it costs.
 
 **tl;dr** Give ``from_pretrained`` a :class:`torchstow.hf.TorchstowConfig`, and generate with
-:class:`torchstow.Decoder`. The file shrinks from 269 MB to 76, and the model runs straight from it. It is a
+:class:`torchstow.Decoder`. The file shrinks from 269 MB to 76. It is a
 measurably different model: this one is small, and small models feel quantization most.
 
 .. lesson::
@@ -86,6 +86,8 @@ def ask(question):
 ask("What is the capital of France?")
 
 # %%
+# Don't trust the rest of that answer, or the next: a model this small makes things up, and repeats itself.
+#
 # A model reads the whole conversation at each turn. The decoder keeps what it worked out last time, which is
 # called its *cache*, and reads only what is new. For varied answers pass ``temperature=`` or ``top_p=``, and
 # to show each token as it comes, loop over ``decoder.stream``.
