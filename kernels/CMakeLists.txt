@@ -15,7 +15,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options(-Wall -Wextra -ffp-contract=fast)
 
-set(sources check.cpp decoder.cpp embedding.cpp linear.cpp paths.cpp scalar.cpp)
+set(sources check.cpp decoder.cpp embedding.cpp grid_search.cpp linear.cpp paths.cpp scalar.cpp)
+set_source_files_properties(grid_search.cpp PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-trapping-math;-fopenmp-simd")
 
 # Only a path's own file gets its instruction set, so the library loads on any CPU of the architecture.
 set(processor ${CMAKE_SYSTEM_PROCESSOR})

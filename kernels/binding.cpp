@@ -112,6 +112,16 @@ void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
   stack[0] = reinterpret_cast<StableIValue>(out.release());
 }
 
+void boxed_search_grids(StableIValue* stack, uint64_t, uint64_t) {
+  const Tensor owned = take(stack[0]);
+  const Argument groups = owned.get();
+  const Rounding how{int64_t(stack[1]), bool(stack[2] & 1), bool(stack[3] & 1)};
+  check_search(groups, how);
+  Tensor out = empty(groups, 2, 2, groups.dtype);
+  search_grids(groups, how, static_cast<float*>(data_of(out)), torch_pool());
+  stack[0] = reinterpret_cast<StableIValue>(out.release());
+}
+
 bool register_ops() {
   const std::string linear = "(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, ",
                     embedding = "(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, ",
@@ -128,7 +138,9 @@ bool register_ops() {
          define("linear", linear + sizes, boxed_linear<false>) &&
          define("rotated_linear", linear + sizes + rotated, boxed_linear<true>) &&
          define("embedding", embedding + sizes, boxed_embedding<false>) &&
-         define("rotated_embedding", embedding + sizes + rotated, boxed_embedding<true>);
+         define("rotated_embedding", embedding + sizes + rotated, boxed_embedding<true>) &&
+         define("search_grids", "(Tensor groups, int bits, bool zero_point, bool positive_scales",
+                boxed_search_grids);
 }
 
 }  // namespace

@@ -109,4 +109,13 @@ void check_embedding(const Array& indices, const Packed& weight) {
   expect_data("indices", indices);
 }
 
+void check_search(const Array& groups, const Rounding& how) {
+  if (how.bits < 1 || how.bits > 8) refuse("bits must be from 1 to 8, not " + to_string(how.bits));
+  if (groups.type != Type::kFloat32 || groups.dims != 3 || groups.shape[2] < 1) {
+    refuse("groups must be float32 of shape (rows, groups, width), not " + show(groups.type) + " of shape " +
+           show(groups.shape, groups.dims));
+  }
+  expect_data("groups", groups);
+}
+
 }  // namespace stow

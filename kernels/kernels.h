@@ -26,6 +26,12 @@ struct Packed {
   Array input_scales = {};  // given for a rotated weight
 };
 
+// The part of a config that decides which grids a group may have.
+struct Rounding {
+  int64_t bits;
+  bool zero_point, positive_scales;
+};
+
 // The caller's thread pool: `run` calls `body` on ranges that together cover [0, count), and waits.
 struct Pool {
   using Body = void (*)(int64_t begin, int64_t end, void* context);
@@ -37,12 +43,16 @@ struct Pool {
 // Call them before allocating a result.
 void check_linear(const Array& x, const Packed& weight, const Array& bias);
 void check_embedding(const Array& indices, const Packed& weight);
+void check_search(const Array& groups, const Rounding& how);
 
 // `out` has x's type and leading shape, and `rows` values a token. The arguments must have been checked.
 void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Pool& pool);
 
 // `out` has `columns` values an index. Throws std::out_of_range for an index that is not a row.
 void embedding(const Array& indices, const Packed& weight, float* out, const Pool& pool);
+
+// `groups` is [rows, groups, width]. `out` gets each group's scale, and then its zero point.
+void search_grids(const Array& groups, const Rounding& how, float* out, const Pool& pool);
 
 // The paths that this CPU can run, fastest first. The first is used until another is chosen.
 std::vector<const char*> path_names();

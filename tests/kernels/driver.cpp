@@ -241,6 +241,23 @@ void test_decoder(int64_t size) {
   }
 }
 
+// Values that lie on a grid, and reach its lowest code, must give that grid back.
+void test_search(const Sample& layer, int64_t width) {
+  const int64_t count = layer.rows, lowest = -(1 << (layer.bits - 1));
+  const float zero = layer.bits == 1 ? -0.5f : 0;
+  Buffer groups(Type::kFloat32, {1, count, width});
+  for (int64_t i = 0; i < groups.count; ++i) {
+    const int64_t code = lowest + (i % width ? generator() % (1 << layer.bits) : 0);
+    groups.set(i, 0.25f * (float(code) - zero));
+  }
+  std::vector<float> found(2 * count);
+  check_search(groups.array(), {layer.bits, false, false});
+  search_grids(groups.array(), {layer.bits, false, false}, found.data(), kPool);
+  for (int64_t i = 0; i < count; ++i) {
+    require(std::abs(found[2 * i] - 0.25f) < 1e-5 && found[2 * i + 1] == zero, "the grid search", layer);
+  }
+}
+
 // A damaged file can claim any sizes. Each claim is refused, or is one that the bytes really fit.
 int test_wrong_sizes(Sample& layer) {
   int refused = 0;
@@ -282,6 +299,7 @@ int main(int argc, char** argv) {
       test_linear(layer, weights, draw({0, 2, 3, 11, 11, weights.size() < 4000 ? 259 : 5}));
       test_embedding(layer, weights);
       test_rotation(layer, draw({1, 3}));
+      test_search(layer, draw({1, 13, 32, 500}));
       refused += test_wrong_sizes(layer);
     }
   }

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from torchstow import IntxConfig, IntxTensor
+from torchstow.quant import rounding
 
 VARIANTS = [{}, {"zero_point": True}, {"positive_scales": True}, {"group_size": None}]
 
@@ -79,3 +80,31 @@ def test_codes_depend_on_values_and_not_on_their_dtype(dtype, bits):
 def test_a_bad_config_names_its_field(arguments):
     with pytest.raises(ValueError, match=f"{next(iter(arguments))} must be"):
         IntxConfig(**arguments)
+
+
+@pytest.mark.parametrize("options", VARIANTS)
+@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("columns", [5, 100, 1024])
+def test_the_native_search_is_as_good_as_the_reference(options, bits, columns):
+    config = IntxConfig(bits=bits, **options)
+    matrix = torch.randn(70, columns, generator=torch.Generator().manual_seed(bits)) ** 3
+    matrix[0], matrix[1], matrix[2], matrix[3] = 0, 3, matrix[2].abs(), matrix[3] * 1e-30
+    groups = rounding.grouped(matrix, config)
+    found = torch.ops.torchstow.search_grids(groups, bits, config.zero_point, config.positive_scales)
+    native, reference = rounding.Grid(*found.split(1, -1)), rounding.search(groups, config)
+
+    def loss(grid):
+        rounded = (rounding.nearest_codes(groups, grid, bits) - grid.zeros) * grid.scales
+        return ((rounded - groups).double() * groups).square().sum(-1)
+
+    # Sums in another order can break a tie between two candidates the other way.
+    assert torch.isclose(native.scales, reference.scales, rtol=1e-5, atol=0).float().mean() > 0.9
+    assert ((loss(native) - loss(reference)).abs() <= 1e-5 * groups.double().pow(4).sum(-1)).all()
+
+
+@pytest.mark.parametrize(
+    ("groups", "bits"), [(torch.ones(2, 8), 4), (torch.ones(1, 2, 8).half(), 4), (torch.ones(1, 2, 8), 9)]
+)
+def test_the_native_search_refuses_what_it_cannot_read(groups, bits):
+    with pytest.raises((ValueError, RuntimeError), match="must be"):
+        torch.ops.torchstow.search_grids(groups, bits, False, False)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchstow.quant.backends import native
 from torchstow.quant.config import IntxConfig
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -56,6 +57,19 @@ def choose_grid(groups: Tensor, config: IntxConfig, importance: Tensor | None = 
     Without ``importance``, large weights count most. Plain least squares clips them to serve the many
     small ones, which gives a smaller error in the weights and a larger one in the model's outputs.
     """
+    if importance is None and groups.is_cpu and native.available_paths():
+        found = torch.ops.torchstow.search_grids(
+            groups, config.bits, config.zero_point, config.positive_scales
+        )
+        scales, zeros = found.split(1, -1)
+    else:
+        scales, zeros = search(groups, config, importance)
+    limit = torch.finfo(config.scale_dtype).max
+    return Grid(scales.clamp(-limit, limit).to(config.scale_dtype).float(), zeros)
+
+
+def search(groups: Tensor, config: IntxConfig, importance: Tensor | None = None) -> Grid:
+    """Try each candidate, in plain PyTorch. kernels/grid_search.cpp does the same, without ``importance``."""
     peak = groups.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
     unit = groups / peak  # so that no square overflows or vanishes
     if importance is None:
@@ -73,8 +87,7 @@ def choose_grid(groups: Tensor, config: IntxConfig, importance: Tensor | None = 
         better = gain > most * (1 + 1e-6)
         best = Grid(torch.where(better, scales, best.scales), torch.where(better, grid.zeros, best.zeros))
         most = torch.where(better, gain, most)
-    limit = torch.finfo(config.scale_dtype).max
-    return Grid((best.scales * peak).clamp_(-limit, limit).to(config.scale_dtype).float(), best.zeros)
+    return Grid(best.scales * peak, best.zeros)
 
 
 def _candidates(unit: Tensor, config: IntxConfig) -> Iterator[Grid]:
