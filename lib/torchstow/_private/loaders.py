@@ -1,10 +1,16 @@
 """What torchdata's ``StatefulDataLoader`` has no public word for."""
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+
+def may_exist() -> bool:
+    """False if nobody has imported torchdata, which spares a search for its loaders."""
+    return "torchdata.stateful_dataloader" in sys.modules
 
 
 def is_resumable(node: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchstow._private.loaders import is_resumable
+from torchstow._private.loaders import is_resumable, may_exist
 from torchstow.checkpoint import generators
 from torchstow.formats.parsing import collector_paused
 from torchstow.index.live import Describer
@@ -56,7 +56,7 @@ def _without_assign_flag(node: Any) -> Any:
 def start_loaders(tree: Any) -> None:
     """A loader that is asked for its state begins its epoch, and draws random seeds. Let it do that before
     any generator's state is taken, wherever in the tree each of them is."""
-    for _, leaf in walk(tree):
+    for _, leaf in walk(tree) if may_exist() else ():
         if is_resumable(leaf):
             leaf.state_dict()
 

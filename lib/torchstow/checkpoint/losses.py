@@ -8,6 +8,7 @@ from torchstow.checkpoint.encoding import PICKLED_AS
 from torchstow.errors import CheckpointError, UnsupportedError, warn
 from torchstow.formats.destinations import Destination
 from torchstow.formats.opening import open_index
+from torchstow.index.nodes import Composite, is_tensor
 from torchstow.quant import stored
 from torchstow.text import listing
 from torchstow.views.trees import dotted, walk
@@ -33,9 +34,9 @@ def _weights(tree: Any) -> dict[str, bool]:
 
 def refuse_missing_values(tree: Any, target: Destination | IO[bytes]) -> None:
     """A tree of meta tensors can be meant. A model that is partly so, or one over a good file, is not."""
-    empty = [name for name, on_meta in _weights(tree).items() if on_meta]
-    if not empty:
+    if not any(type(node) is Composite and node.kind == "meta" for _, node in walk(tree, is_tensor)):
         return
+    empty = [name for name, on_meta in _weights(tree).items() if on_meta]
     for at, node in walk(tree, _is_state_dict):
         if _is_state_dict(node) and len(set((own := _weights(node)).values())) > 1:
             names = listing(dotted((*at, name)) for name in own if own[name])
