@@ -51,7 +51,8 @@ def warm_up_transformers(folder: Path) -> None:
 
 def record(name: str, usage: lab.Usage) -> None:
     figures = {"Anonymous (MiB)": usage.anonymous, "Peak (MiB)": usage.peak}
-    results.record("models", {"Method": name} | {k: f"{v / MIB:.1f}" for k, v in figures.items()})
+    row = {"Method": name} | {k: f"{v / MIB:.1f}" for k, v in figures.items()}
+    results.record("models", row | {"Time (s)": f"{usage.seconds:.1f}"})
 
 
 def build_then_copy(path: Path) -> Any:

@@ -17,6 +17,7 @@ from torchstow.models.filling import Filling, Request
 from torchstow.models.fitting import HookError
 from torchstow.models.meta_building import MetaBuild
 from torchstow.quant.config import Recipe
+from torchstow.storage import heap
 from torchstow.transforms.casting import Cast
 
 M = TypeVar("M", bound=nn.Module)
@@ -87,7 +88,10 @@ def load_model(
         )
         filling.check()
         filling.commit()
-    return filling.model  # type: ignore[return-value]
+    model = filling.model
+    del filling, request
+    heap.trim()  # of what building and matching have freed
+    return model  # type: ignore[return-value]
 
 
 def _built_and_filled(build: Callable[[], nn.Module], request: Request) -> Filling:
