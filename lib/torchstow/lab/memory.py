@@ -86,6 +86,9 @@ def probe(
     except BaseException:  # after an interrupt, the next call would read this call's answer
         _stop()
         raise
+    if status < 0:
+        cause = signal.strsignal(-status)
+        raise RuntimeError(f"The probed function was killed by signal {-status}: {cause}.")
     if status != 0:
         detail = answer.decode(errors="replace")
         raise RuntimeError(f"The probed function ended with status {status}.\n{detail}")
