@@ -137,7 +137,7 @@ def test_memory(control, tmp_path):
     ways = {
         "build, then load_state_dict": copied,
         "the same, with mmap=True": lambda path: copied(path, mmap=True),
-        "meta, then assign=True": assigned,
+        "meta and assign, no mmap": assigned,
         "stow.load_model": mapped,
     }
     torch.save(build().bfloat16().state_dict(), path := tmp_path / "m.pt")

@@ -5,7 +5,7 @@
 const WAYS = {
   "build, then load_state_dict": (file, built) => [built + file, 0],
   "the same, with mmap=True": (file, built) => [built, file],
-  "meta, then assign=True": (file) => [file, 0],
+  "meta and assign, no mmap": (file) => [file, 0],
   "stow.load_model": (file) => [0, file],
   "stow.load_model, sharded": (file, built, ranks) => [file / ranks, 0],
 };
@@ -35,9 +35,9 @@ function render(root) {
     if (possible(way.read())) {
       const [own, mapped] = onHost(way.read());
       const each = own / ranks.read();
-      size.append("At its peak each rank allocates ", result("rank", each, human(each)), ", and the host ", result("host", own, human(own)),
-        ". They share ", result("mapped", mapped, human(mapped)), " of mapped pages, which the system can drop.");
+      size.append("Peak allocation: ", result("rank", each, human(each)), " for each rank, and ", result("host", own, human(own)),
+        " for the host. Mapped pages, which ranks share and the system can drop: ", result("mapped", mapped, human(mapped)), ".");
     } else size.append("Quantized weights can't be sharded.");
-    return [size, ...bars, element("p", { class: "stow-note" }, "Bars are for the whole host, and count weights only. A model is taken to be built in float32, as PyTorch does by default.")];
+    return [size, ...bars, element("p", { class: "stow-note" }, "A rank is one process of a job. Bars are for the whole host, and count weights only. A model is taken to be built in float32, as PyTorch does by default.")];
   });
 }
