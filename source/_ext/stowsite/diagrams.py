@@ -47,7 +47,7 @@ def overview() -> Drawing:
 
 @diagram
 def state_dict() -> Drawing:
-    state = torch.nn.Sequential(torch.nn.Linear(2, 32), torch.nn.BatchNorm1d(32)).state_dict()
+    state = torch.nn.Sequential(torch.nn.Linear(2, 64), torch.nn.BatchNorm1d(64)).state_dict()
     d = Drawing(
         190,
         """A model is code and tensors. The state dict holds the tensors by name, and only that goes into the
@@ -83,7 +83,7 @@ def mapping() -> Drawing:
             rows["tensors"][1:3] = [("used", "none")] * 2
         for number, (label, cells) in enumerate(rows.items()):
             d.text(4, top + 33 + 40 * number, label, "start")
-            centres = d.row(top + 22 + 40 * number, 22, cells, left=74)
+            centres = d.row(top + 22 + 40 * number, 22, cells, left=84)
         for page in used:
             d.arrow(centres[page], top + 100, centres[page], top + 86)
             ends = (top + 46, top + 60) if mapped else (top + 60, top + 46)
@@ -158,7 +158,7 @@ def formats() -> Drawing:
     for x, text in zip(
         centres,
         (
-            "a pickle: names\nand shapes",
+            "pickled names\nand shapes",
             "the weight's\nvalues",
             "the bias's\nvalues",
             "headers and\nthe directory",
@@ -169,7 +169,7 @@ def formats() -> Drawing:
     d.heading(130, f"model.safetensors, {len(flat):,} bytes")
     tensors = [(f"{name}\n{state[name].nbytes} B", "blue") for name, _ in entries]
     centres = d.row(142, 40, [("length\n8 B", "grey"), (f"header\n{length} B", "orange"), *tensors])
-    texts = ["of the\nheader", "JSON: names\nand shapes", *(f"the {name}'s\nvalues" for name, _ in entries)]
+    texts = ["of the\nheader", "names, shapes\nas JSON", *(f"the {name}'s\nvalues" for name, _ in entries)]
     for x, text in zip(centres, texts, strict=True):
         d.text(x, 202, text)
     return d
@@ -206,7 +206,7 @@ def atomic() -> Drawing:
         """Writing in place passes through a moment when the only file is half written. Writing to a temporary
         name and renaming leaves a whole file under the real name at every moment.""",
     )
-    for x, moment in zip((119, 215, 310), ("before", "while saving", "after"), strict=True):
+    for x, moment in zip((124, 218, 312), ("before", "while saving", "after"), strict=True):
         d.text(x, 10, moment)
     old, new, half, nothing = (
         ("old, whole", "blue"),
@@ -222,7 +222,7 @@ def atomic() -> Drawing:
         (170, "last.pt.tmp", [nothing, half, nothing]),
     ):
         d.text(4, top + 15, name, "start")
-        d.row(top, 30, cells, left=74, gap=6)
+        d.row(top, 30, cells, left=80, gap=6)
     d.text(215, 85, "a crash here loses both")
     d.arrow(250, 168, 290, 153)
     return d

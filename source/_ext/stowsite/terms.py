@@ -46,6 +46,7 @@ LINKED = [
     "checksum",
     "zero point",
     "outlier",
+    "Hadamard matrix",
     "calibration",
     "KL divergence",
     "nats",
