@@ -102,7 +102,8 @@ assert "1.running_mean" in model.state_dict() and "1.running_mean" not in dict(m
 # Save, build, load
 # -----------------
 # ``torch.save`` writes the dict to a file, which is called a :term:`checkpoint`. To get the model back, build
-# a new one, whose weights are random, and copy the saved tensors into it.
+# a new one, whose weights are random, and copy the saved tensors into it. In the picture, a dot's colour is
+# its spiral, and the shade behind it is the model's answer there.
 
 torch.save(model.state_dict(), folder / "spirals.pt")
 

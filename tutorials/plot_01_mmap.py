@@ -222,6 +222,7 @@ assert usage.anonymous + usage.file_backed < 0.1 * size, "stow.load should map a
 # Plan your own
 # -------------
 # Choose a model, and see what each way of loading would take. The next lesson explains the meta device.
+# A :term:`rank` is one process of a job that runs as several.
 
 lab.explore_memory()
 

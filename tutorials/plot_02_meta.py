@@ -15,7 +15,7 @@ That recipe empties every buffer that the checkpoint lacks, and unties tied weig
    :read-first: plot_01_mmap
 
    - how to build a model that takes no memory, and fill it from a file
-   - the three ways in which that recipe breaks a model without an error
+   - three traps in that recipe, two of which raise no error
 """
 
 # %%
@@ -174,7 +174,8 @@ assert with_swapping and not by_default, "an early optimizer should train only w
 # %%
 # Three traps
 # -----------
-# All keys matched above, and yet that model is broken.
+# The model from ``assigned()`` loaded without an error, and yet it is broken in two ways. A third trap stops
+# some models from being built at all.
 #
 # **Buffers stay empty.** A :term:`buffer` is a tensor of the model that is not trained. This model has one,
 # its rotary ``frequencies``, with which it tells positions apart. It is a *non-persistent buffer*: the

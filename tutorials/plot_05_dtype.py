@@ -101,6 +101,7 @@ assert ours(lab.tokens()).dtype == torch.bfloat16 and caught[0].category is stow
 
 stock, ours = lab.tiny_transformer(), lab.tiny_transformer()
 stock.blocks[0].down.bias.data[0] = ours.blocks[0].down.bias.data[0] = 1e5
+print("after model.half():", stock.half()(lab.tokens()).flatten()[:4].detach())
 
 try:
     stow.to_dtype(ours, torch.float16)
@@ -111,7 +112,7 @@ print(refusal)
 
 # %% checks
 
-assert stock.half()(lab.tokens()).isnan().all(), "one infinity should make every output NaN"
+assert stock(lab.tokens()).isnan().all(), "one infinity should make every output NaN"
 assert "blocks.0.down.bias" in refusal and ours.embed.weight.dtype == torch.float32, (
     "the refusal should name the tensor, and change nothing"
 )
@@ -183,7 +184,8 @@ in_float32 = stow.load_model(lab.Transformer, path, quantize=config)
 in_one_call = stow.load_model(lab.Transformer, path, quantize=config, dtype=torch.bfloat16)
 cast_first = stow.load_model(lab.Transformer, path, dtype=torch.bfloat16)
 stow.quantize_(cast_first, config)
-print("same codes:", torch.equal(cast_first.embed.weight.codes, in_float32.embed.weight.codes))
+for name, model in {"in one call": in_one_call, "cast first": cast_first}.items():
+    print(f"{name}: same codes: {torch.equal(model.embed.weight.codes, in_float32.embed.weight.codes)}")
 
 
 # %% checks

@@ -111,7 +111,7 @@ print(header)
 assert np.array_equal(weight, model.weight.detach().numpy()), "the header should lead to the weight's values"
 
 # %%
-# The header has no place for strides, nesting or plain values, so the library refuses the training state.
+# The header has no place for strides, nesting or plain values, so safetensors refuses the training state.
 
 try:
     safetensors.torch.save_file(state, folder / "refused.safetensors")

@@ -51,7 +51,7 @@ def survives_a_failed_save(save):
     try:
         return torch.load(path)["epoch"] == 1
     except RuntimeError as error:
-        print("loading:", str(error)[:80])
+        print("loading:", str(error).partition(". ")[0])
         return False
 
 
@@ -140,13 +140,15 @@ torch.save(big, path)
 try:
     lab.probe(resume_with_torch, path)
 except RuntimeError as error:
-    print(str(error).strip())
+    print(error)
 size_after_crash = path.stat().st_size
+print(f"of 4 MB, {lab.human(size_after_crash)} is left")
 
 stow.save(big, path)
 mapped = stow.load(path)
 stow.save(mapped, path)
 stow.save({"table": torch.zeros(1)}, path)
+print("after two stow.save over it, the mapped values are right:", torch.equal(mapped["table"], big["table"]))
 
 
 # %% checks
@@ -212,11 +214,12 @@ plt.show()
 
 
 # %%
-
-wrong = [outcomes["loaded wrong"] for outcomes in results.values()]
+# A few damaged files load right. Their flipped bit lay in something that no tensor depends on, such as
+# padding.
 
 # %% checks
 
+wrong = [outcomes["loaded wrong"] for outcomes in results.values()]
 assert min(wrong[:2]) > 150 and wrong[2:] == [0, 0], (
     f"most flips should go unnoticed without checksums, and none with: {wrong}"
 )
@@ -240,6 +243,7 @@ except stow.CheckpointError as error:
 print(record, message, sep="\n")
 
 safetensors.torch.save_file(weights, folder / "plain.safetensors")
+print("a stock safetensors file is", stow.verify(folder / "plain.safetensors").status)
 
 
 # %% checks

@@ -43,10 +43,9 @@ def build(layers):
     return torch.nn.Sequential(*(torch.nn.Linear(1000, 1000, bias=False) for _ in range(layers)))
 
 
-sources = {}
-for layers in (8, 16, 32):
-    sources[layers * 4] = folder / f"{layers}.pt"
-    torch.save(build(layers).state_dict(), sources[layers * 4])
+sources = {megabytes: folder / f"{megabytes}MB.pt" for megabytes in (32, 64, 128)}
+for megabytes, source in sources.items():
+    torch.save(build(layers=megabytes // 4).state_dict(), source)
 
 
 def all_at_once(source, target):
@@ -151,10 +150,10 @@ assert stow.diff(folder / "with_stow.safetensors", folder / "all_at_once.safeten
 # -----------------------------
 # A model that does not fit in memory as floats may fit at 4 bits. Quantizing the file gives exactly the
 # weights that quantizing the loaded model does. ``max_shard_size`` splits the result over several files, or
-# *shards*, with an index that says which tensor is where. The Hugging Face Hub keeps large models so.
+# *shards*, with an index that says which tensor is where. That is how large models come from the Hub.
 
 config = stow.IntxConfig(bits=4)
-stow.convert(sources[32], folder / "small", quantize=config, max_shard_size="2MB", progress=True)
+stow.convert(folder / "32MB.pt", folder / "small", quantize=config, max_shard_size="2MB", progress=True)
 for file in sorted((folder / "small").iterdir()):
     print(f"{file.name:<36}{lab.human(file.stat().st_size):>10}")
 
@@ -175,7 +174,7 @@ assert stow.inspect(folder / "small").file_bytes < sources[32].stat().st_size / 
 #
 # .. code-block:: bash
 #
-#     torchstow convert 8.pt small --bits 4 --max-shard-size 2MB
+#     torchstow convert 32MB.pt small --bits 4 --max-shard-size 2MB
 
 # %%
 # Exercise

@@ -198,11 +198,17 @@ assert all(mean(forgetful[name], late) < 1.5 * mean(unbroken, late) for name in 
 # ---------------------
 # :func:`torchstow.save` takes the objects themselves, and :func:`torchstow.restore` fills them, in the right
 # order. It checks first, so if one piece doesn't fit, nothing is changed. :class:`torchstow.RandomState`
-# stands for all the global generators, a GPU's included. A plain value, such as the step, is put in the dict.
-# And it sees to the loader's extra draw, so the loader would need no generator of its own.
+# stands for all the global generators, a GPU's included. A plain value, such as the step, is read back into
+# the dict. ``restore`` also allows for the loader's extra draw, so with it the loader needs no generator.
 
-state = {**start(), "rng": stow.RandomState(), "step": 0}
-train(state, 0, lambda step: step == STOP and stow.save({**state, "step": step}, folder / "last.pt"))
+
+def save_with_stow(step):
+    if step == STOP:
+        stow.save({**state, "step": step}, folder / "last.pt")
+
+
+state = {**start(), "rng": stow.RandomState()}
+train(state, 0, save_with_stow)
 
 state = {**start(), "rng": stow.RandomState(), "step": 0}
 stow.restore(state, folder / "last.pt")

@@ -26,7 +26,7 @@ opposite on both counts.
 # little. The last layer, the :term:`head`, belongs to the old task and is replaced. The rest is the backbone.
 #
 # Our old task is to tell on which of six arms of a spiral a point lies. The new one has only two classes, the
-# even arms and the odd ones, and only 24 examples.
+# first three arms and the last three, and only 12 examples.
 
 from collections import OrderedDict
 
@@ -70,7 +70,7 @@ def accuracy(model, points, labels):
 
 
 torch.manual_seed(0)
-(many, many_arms), (few, few_arms), (unseen, unseen_arms) = spiral(3000), spiral(24), spiral(1000)
+(many, many_arms), (few, few_arms), (unseen, unseen_arms) = spiral(3000), spiral(12), spiral(1000)
 pretrained = build(6)
 list(train(pretrained, many, many_arms, 500))
 torch.save(pretrained.state_dict(), folder / "pretrained.pt")
@@ -95,8 +95,8 @@ print(refusal)
 
 # %%
 # So drop the head's keys yourself. Then look at what the call returns, because with ``strict=False`` that is
-# the only sign of trouble. Here the second file has the prefix that :term:`DDP` adds. Not one weight of it is
-# loaded, and nothing is raised.
+# the only sign of trouble. The second call gets the same weights, with the prefix that :term:`DDP` adds.
+# Not one of them is loaded, and nothing is raised.
 
 without_head = {key: value for key, value in saved.items() if not key.startswith("head.")}
 right = build(2).load_state_dict(without_head, strict=False)
@@ -127,14 +127,14 @@ assert tuned.head.weight.shape == (2, 64), "the head should be the new one"
 # Only the backbone
 # -----------------
 # If your model has a class and names of its own, load just that part. ``key=`` picks it out of the file, and
-# the rest is never read. We freeze it, since 24 examples could only spoil it, and train the new head. For
+# the rest is never read. We freeze it, since 12 examples could only spoil it, and train the new head. For
 # comparison, the same model also learns from random weights.
 
 torch.manual_seed(0)
 frozen = stow.load_model(backbone, folder / "pretrained.pt", key="backbone").requires_grad_(False)
 models = {"from the backbone": nn.Sequential(frozen, nn.Linear(64, 2)), "from random weights": build(2)}
 curves = {
-    name: [accuracy(model, unseen, unseen_arms % 2) for _ in train(model, few, few_arms % 2, 300)]
+    name: [accuracy(model, unseen, unseen_arms // 3) for _ in train(model, few, few_arms // 3, 300)]
     for name, model in models.items()
 }
 
@@ -142,19 +142,23 @@ curves = {
 # %% plot
 
 fig, ax = lab.figure(
-    "Accuracy on unseen points while training on 24 examples. The model with the trained backbone ends well "
+    "Accuracy on unseen points while training on 12 examples. The model with the trained backbone ends well "
     "above the one that starts from random weights."
 )
 for (name, curve), color in zip(curves.items(), (lab.BLUE, lab.ORANGE), strict=True):
     ax.plot([100 * value for value in curve], color=color, label=name)
-ax.set(title="Learning from 24 examples", xlabel="step", ylabel="% right, on unseen points")
+ax.set(title="Learning from 12 examples", xlabel="step", ylabel="% right, on unseen points")
 ax.legend()
 plt.show()
 
 
+# %%
+# Twelve points are too few to show the shape of a spiral. The backbone already knows that shape, so its head
+# only has to learn which arm belongs to which class.
+
 # %% checks
 
-assert curves["from the backbone"][-1] > curves["from random weights"][-1] + 0.05, (
+assert curves["from the backbone"][-1] > curves["from random weights"][-1] + 0.1, (
     f"the backbone should help: {[curve[-1] for curve in curves.values()]}"
 )
 

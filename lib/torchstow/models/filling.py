@@ -203,5 +203,5 @@ def _warn_of_keys(fitting: Fitting) -> None:
     resized = f"{len(shapes)} differ in shape: {', '.join(shapes[:5])}" + " and more" * (len(shapes) > 5)
     parts = filter(None, [mismatch(fitting.missing, fitting.extra), resized if shapes else ""])
     if summary := ", and ".join(parts):
-        kept = " The missing ones are as the model initialised them." if fitting.missing or shapes else ""
+        kept = " What was not loaded is as the model initialised it." if fitting.missing or shapes else ""
         warn(f"Loaded in part: {summary}.{kept}")
