@@ -11,6 +11,7 @@ import transformers
 
 import torchstow as stow
 from exported import error
+from mappings import is_mapped
 from small_models import SIZES, TOKENS, causal, tokenizer
 from torchstow import IntxConfig, IntxTensor, hf
 
@@ -94,6 +95,7 @@ def test_a_converted_folder_is_complete_and_runs_in_a_pipeline(folder):
 
 def test_a_model_can_be_saved_over_the_folder_that_it_maps(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert is_mapped(model.lm_head.weight.codes)
     expected = model(TOKENS).logits
     model.save_pretrained(folder)
     assert torch.equal(model(TOKENS).logits, expected)

@@ -1,5 +1,8 @@
 """The private calls still do what we use them for. tests/checkpoint holds whole files to stock torch."""
 
+import collections
+import pickle
+
 import pytest
 import torch
 
@@ -37,6 +40,19 @@ def test_signs_change_values_but_not_bytes():
     alias = tensor.view(-1)
     private.set_lazy_signs(alias, conj=True, neg=True)
     assert (alias.resolve_conj().resolve_neg().tolist(), tensor.tolist()) == ([-1 + 2j], [1 + 2j])
+
+
+def test_the_names_of_safe_mode_are_those_that_torch_load_accepts(tmp_path):
+    def loads(value):
+        torch.save(value, tmp_path / "value.pt")
+        try:
+            return torch.load(tmp_path / "value.pt") == value
+        except pickle.UnpicklingError:
+            return False
+
+    kinds = [collections.OrderedDict, collections.Counter, collections.deque, collections.defaultdict]
+    listed = [f"collections.{kind.__name__}" in private.safe_mode_names() for kind in kinds]
+    assert listed == [loads(kind()) for kind in kinds] == [True, True, False, False]
 
 
 def test_parts():
