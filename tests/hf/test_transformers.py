@@ -93,6 +93,18 @@ def test_a_converted_folder_is_complete_and_runs_in_a_pipeline(folder):
     assert len(generate("The cat", max_new_tokens=5)[0]["generated_text"]) > len("The cat")
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"), [({"hidden_act": "SILU"}, "SILU"), ({"vocab_size": "64"}, "vocab_size")]
+)
+def test_a_mistyped_config_is_named(tmp_path, change, cause):
+    causal().save_pretrained(tmp_path / "float")
+    file = tmp_path / "float" / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(stow.UnsupportedError, match=rf"(?s)config\.json.*{cause}"):
+        stow.convert(tmp_path / "float", f"{tmp_path}/small/", quantize=IntxConfig())
+    assert not (tmp_path / "small").exists()
+
+
 def test_a_model_can_be_saved_over_the_folder_that_it_maps(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     assert is_mapped(model.lm_head.weight.codes)

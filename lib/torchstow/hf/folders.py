@@ -16,7 +16,7 @@ from torchstow import checkpoint
 from torchstow.checkpoint.reader import Reader
 from torchstow.checkpoint.verifying import insist
 from torchstow.errors import KeyMatchError, UnsupportedError, warn
-from torchstow.formats.model_folder import ModelFolder
+from torchstow.formats.model_folder import CONFIG, ModelFolder
 from torchstow.hf import quantizer
 from torchstow.hf.self_sampling import writes_text
 from torchstow.quant.config import Recipe, needs_calibration
@@ -52,8 +52,16 @@ def _on_meta(folder: ModelFolder) -> Any:
     kind = getattr(transformers, name, None) if isinstance(name, str) else None
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         return None
-    with torch.device("meta"):
-        return kind(kind.config_class.from_dict(dict(folder.config)))  # type: ignore[attr-defined]
+    try:
+        with torch.device("meta"):
+            return kind(kind.config_class.from_dict(dict(folder.config)))  # type: ignore[attr-defined]
+    except ImportError:  # transformers names the package that this model needs
+        raise
+    except Exception as error:  # a wrong value surfaces as anything, even a bare KeyError
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} can't build a {name} from {folder.location / CONFIG} "
+            f"({type(error).__name__}: {error}). Correct that value, or upgrade transformers."
+        ) from error
 
 
 def _converts_keys(model: Any, reader: Reader) -> bool:
