@@ -30,8 +30,8 @@ bits the file is a seventh of the size, and plain PyTorch can open it.
 #
 # .. diagram:: subclass
 #
-# So only the weights are replaced. Every layer keeps its class, and every key its name. The report's error is
-# how far each weight moved, as a share of its size.
+# So only the weights are replaced. Every layer keeps its class, and every key its name. ``quantize_`` returns
+# a report, whose error is how far each weight moved, as a share of its size.
 
 import subprocess
 import sys
@@ -194,9 +194,9 @@ assert from_torch == "refused" and "'codes', 'scales'" in from_stow, (
 # %%
 # Exercise
 # --------
-# The embedding matters most to this model. Write a *recipe* that gives it 8 bits and all else 4. A recipe is
-# a dict from a part of a layer's name to a config, in which ``"*"`` matches every layer and the longest match
-# wins.
+# In the first report, the embedding has the largest error. Write a *recipe* that gives it 8 bits and all else
+# 4. A recipe is a dict from a part of a layer's name to a config, in which ``"*"`` matches every layer and
+# the longest match wins.
 
 # %% checker
 

@@ -174,12 +174,9 @@ lab.bars(
 plt.show()
 
 
-# %%
-
-quantizing, compiling, exporting = worst.values()
-
 # %% checks
 
+quantizing, compiling, exporting = worst.values()
 assert max(compiling, exporting) < 0.01 < 0.1 < quantizing, (
     f"compiling and exporting should change far less than quantizing: {worst}"
 )

@@ -80,14 +80,12 @@ def ask(question):
     seconds = time.perf_counter() - start
     chat.append({"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)})
     print(chat[-1]["content"])
-    print(f"({decoder.reused} of {len(prompt)} tokens were cached; {len(tokens)} new in {seconds:.1f} s)")
+    print(f"({decoder.reused} of {len(prompt)} tokens were cached; {len(tokens)} new in {seconds:.2f} s)")
 
 
 ask("What is the capital of France?")
 
 # %%
-# Don't trust the rest of that answer, or the next: a model this small makes things up, and repeats itself.
-#
 # A model reads the whole conversation at each turn. The decoder keeps what it worked out last time, which is
 # called its *cache*, and reads only what is new. For varied answers pass ``temperature=`` or ``top_p=``, and
 # to show each token as it comes, loop over ``decoder.stream``.
@@ -103,10 +101,11 @@ assert decoder.reused > 30, "the first turn should still be cached"
 # %%
 # What it saves, and what it costs
 # --------------------------------
-# A model this small gets facts wrong, quantized or not, so one answer proves little. We compare predictions
-# at every position of the prose. *KL divergence* measures how far apart two sets of probabilities are, and is
-# 0 for identical ones. At about 0.3, this model picks the original's favourite token some seven times in ten.
-# :doc:`plot_13_quality` shows how to do better.
+# A model this small makes things up and repeats itself, quantized or not, so an answer or two prove little.
+# Instead, both models read a page of text, and we compare what they expect next at every position.
+# *KL divergence* measures how far apart two sets of probabilities are, and is 0 for identical ones. At about
+# 0.3, this model picks the original's favourite token some seven times in ten. :doc:`plot_13_quality` shows
+# how to do better.
 
 
 original = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
@@ -134,6 +133,7 @@ panels = [
 for ax, (title, unit, old, new) in zip(axes, panels, strict=True):
     values = {"original": old, "4-bit": new}
     lab.bars(ax, values, title=title, xlabel=unit, colors=[lab.GREY, lab.BLUE], label="{:.0f}".format)
+axes[1].set_xticks(range(0, 101, 25))
 plt.show()
 
 

@@ -30,6 +30,7 @@ import statistics
 import time
 
 import matplotlib.pyplot as plt
+import matplotlib.ticker
 import torch
 from torch import nn
 
@@ -108,10 +109,13 @@ assert torch.cosine_similarity(x @ rebuild().T, x @ weight.T) > 0.99, (
 lab.explore_packing()
 
 # %%
-# The bytes of one string are not neighbours in memory: they lie 64 apart. In between are the same bytes of 63
-# other strings, which cover 16 rows by 4 columns. So a vector load, a shift and a mask unpack many codes at
-# once, already arranged as the int8 dot product instructions of x86 and Arm want them. Here is the first
-# string of a real weight. It holds columns 0, 4, 8 and so on of row 0, each plus 4, which makes it unsigned.
+# A CPU can shift and mask up to 64 bytes in one instruction. To make use of that, 64 strings are interleaved:
+# first comes byte 0 of each, then byte 1 of each, and so on. One shift and one mask then unpack a code from
+# every string. Those 64 codes cover 16 rows by 4 columns, which is the order that the CPU's instructions for
+# multiplying bytes want.
+#
+# Here is the first string of a real weight, read from every 64th byte. It holds columns 0, 4, 8 and so on of
+# row 0. Each code is stored plus 4, so that none is negative.
 
 from torchstow.quant import packing
 
@@ -134,8 +138,8 @@ assert three.nbytes * 8 / weight.numel() == 3.5, (
 # For one token, each weight is fetched for a single multiplication, and a CPU multiplies much faster than it
 # fetches. So measure how fast this machine reads memory, and divide each width's bytes by that.
 #
-# One trap: a benchmark that calls the same layer again and again finds it in the cache, which a real model's
-# layers never are. We cycle through 128 MB of copies.
+# One trap: a layer that is called again and again stays in the CPU's cache, which is far faster than memory.
+# A real model is too large for that, so we cycle through 128 MB of copies.
 
 
 def layers(weight):
@@ -196,7 +200,8 @@ assert all(stacks[bits][0].weight.nbytes == weight.numel() * (bits + 0.5) / 8 fo
 # from arithmetic. The kernels round each token to int8 as well, and a vector register holds four times as
 # many of those as it does floats.
 
-counts, stacks[32], per_token = [1, 4, 16, 64], layers(weight), {}
+stacks[32] = layers(weight)
+counts, per_token = [1, 4, 16, 64], {}
 for bits in (32, 4):
     seconds = race({count: through(stacks[bits], torch.randn(count, 2048)) for count in counts}, rounds=3)
     per_token[bits] = [seconds[count] / len(stacks[bits]) / count * 1e6 for count in counts]
@@ -209,7 +214,9 @@ for bits, label, color in [(32, "float32", lab.ORANGE), (4, "4 bits", lab.BLUE)]
     ax.plot(list(map(str, counts)), per_token[bits], "o-", color=color, label=label)
 ax.set(title="Tokens share the cost of fetching", xlabel="tokens in a call", ylabel="microseconds a token")
 ax.set_yscale("log")
+ax.yaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
 ax.yaxis.set_major_formatter("{x:g}")
+ax.minorticks_off()
 ax.legend()
 plt.show()
 
@@ -234,10 +241,8 @@ assert 0 < from_tokens < from_weights / 5, "rounding the tokens should add far l
 # A whole model at this speed
 # ---------------------------
 # Once the layers are this fast, a small model spends most of each token in Python, between them.
-# ``lab.decode.Decoder`` is a short recipe that removes that for Llama-style models in transformers. It keeps
-# keys and values in buffers that are allocated once, and compiles one decoder layer with AOTInductor. The
-# weights are inputs of that code, so it serves every layer, and they stay mapped. Compiling takes half a
-# minute, so the recipe is run under :ref:`fast-decoding`, beside llama.cpp.
+# :class:`torchstow.Decoder` removes that for Llama-style models, by running all of their layers in one native
+# call. :doc:`plot_07_real_model` uses it, and the :doc:`benchmarks </benchmarks>` time it beside llama.cpp.
 
 # %%
 # Exercise

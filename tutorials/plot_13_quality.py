@@ -163,7 +163,8 @@ assert rotated < 0.4 * by_bits[4], f"rotation should remove most of the error: {
 # %%
 # Beside llama.cpp
 # ----------------
-# llama.cpp has many types of its own, which people know by names such as ``Q4_0``. This chart comes from the
+# llama.cpp, a popular program for running language models, has many quantized types of its own, with names
+# such as ``Q4_0``. An *importance matrix* is its form of calibration. This chart comes from the
 # :ref:`benchmarks <quality>`, with more text and the full calibration. Lower is better, and so is further
 # left.
 #

@@ -25,6 +25,7 @@ takes the same quantized model to either, runs the artifact beside eager, and on
 # left you. The *override* is what the model computes in. *Quantization* decides how the matrices are stored.
 # Our checkpoint is bfloat16, as most are, but XNNPACK, the CPU backend of ExecuTorch, multiplies in float32.
 # Widening to that is exact, and costs next to nothing once the matrices are 4-bit.
+# ``for_executorch()`` is the 4-bit config that XNNPACK can run.
 
 import zipfile
 
@@ -136,8 +137,8 @@ assert counts == [1, 1, 1], "the trace should have frozen the count"
 # One call that checks its work
 # -----------------------------
 # :func:`torchstow.export` writes packed weights as plain tensors, loads the file back, and runs it beside
-# eager on the example and on a second shape. The error that it allows is measured on your model: it is twice
-# what disturbing the model's own rounding does.
+# eager on the example and on a second shape. Each runtime rounds a little differently, so some error is
+# allowed. To find how much, it runs your model with slightly different rounding, and allows twice the change.
 
 report = stow.export(model, example, folder / "model.pt2", dynamic_shapes=shapes)
 print(report)
@@ -174,15 +175,16 @@ assert report.path.read_bytes() == before, "a wrong artifact should leave the ol
 compiled = stow.export(model, example, folder / "compiled.pt2", target="aoti", dynamic_shapes=shapes)
 print(compiled)
 
+served = torch._inductor.aoti_load_package(str(compiled.path))
+print(served(longer).shape)
+
+
+# %% checks
+
 
 def error_of(output):
     return float((output - model(longer)).norm() / model(longer).norm())
 
-
-served = torch._inductor.aoti_load_package(str(compiled.path))
-
-
-# %% checks
 
 assert error_of(served(longer)) < compiled.checks[0].tolerance < 0.05, (
     "the compiled artifact should be within its tolerance"

@@ -53,7 +53,7 @@ def build():
 
 
 def shard(model):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))  # the devices to spread over
     for block in model.blocks:
         fully_shard(block, mesh=mesh)
     return fully_shard(model, mesh=mesh)
@@ -120,6 +120,8 @@ def compare_loading():
 #
 # To see the difference, we save twice with each, and let rank 1's disk fill up the second time.
 
+# %% helper: Functions that train, sample a weight, and fill a disk
+
 import resource
 
 
@@ -141,6 +143,24 @@ def sample(model, optimizer):
     )
 
 
+def errors_on_a_full_disk(saves):
+    """Call each save while rank 1 can't write more than 1 MB to a file."""
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+    if dist.get_rank() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limit[1]))
+    errors = {}
+    for name, save in saves.items():
+        try:
+            save()
+        except BaseException as error:  # what dcp.save raises is not an Exception
+            errors[name] = type(error).__name__
+    resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    return errors
+
+
+# %%
+
+
 def first_job():
     peaks = compare_loading()
     model = read_slices()
@@ -159,20 +179,9 @@ def first_job():
     }
     for save in saves.values():
         save()
-    saved = sample(model, optimizer)
-
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if dist.get_rank() == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limit[1]))  # no file can grow past 1 MB
-    errors = {}
-    for name, save in saves.items():
-        try:
-            save()
-        except BaseException as error:  # what dcp.save raises is not an Exception
-            errors[name] = type(error).__name__
-    resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    errors = errors_on_a_full_disk(saves)
     run.close()
-    return {"peaks": peaks, "saved": saved, "errors": errors}
+    return {"peaks": peaks, "saved": sample(model, optimizer), "errors": errors}
 
 
 ranks = lab.on_ranks(2, first_job)
@@ -192,20 +201,14 @@ assert all(set(rank["errors"]) == {"dcp.save", "run.save"} for rank in ranks), (
 # The bars are the most that each rank's resident memory grew while it loaded, mapped pages included. Half of
 # the model is the least that two ranks can do.
 
-ways = {
-    "load_then_shard": "load, then shard",
-    "broadcast": "rank 0 broadcasts",
-    "read_slices": "stow.load_model",
-}
+# %% plot
+
+ways = {"load_then_shard": "load, then shard", "broadcast": "broadcast", "read_slices": "stow.load_model"}
 shares = {
     f"{label}, rank {number}": rank["peaks"][way] / size
     for way, label in ways.items()
     for number, rank in enumerate(ranks)
 }
-
-
-# %% plot
-
 fig, ax = lab.figure(
     "Bar chart of each rank's peak memory. Loading and then sharding takes twice the model on both ranks. "
     "With a broadcast rank 0 takes more than the whole model. With stow.load_model both take half of it."
@@ -294,7 +297,8 @@ assert all(rank["settings"] == (2, 1e-4) for rank in resumed), (
 
 stock_merge = lab.measure(dcp_to_torch_save, checkpoint, folder / "stock.pt")
 our_merge = lab.measure(stow.convert, checkpoint, folder / "merged.pt")
-print(f"dcp_to_torch_save: {lab.human(stock_merge.peak)}; stow.convert: {lab.human(our_merge.peak)}")
+print("peak memory of dcp_to_torch_save:", lab.human(stock_merge.peak))
+print("peak memory of stow.convert:", lab.human(our_merge.peak))
 
 stow.convert(checkpoint, folder / "release", key="model", max_shard_size="40MB")
 print(*sorted(file.name for file in (folder / "release").iterdir()), sep="\n")

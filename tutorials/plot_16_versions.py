@@ -235,6 +235,9 @@ assert results["TorchScript archive"] == [False, has_torchscript, True], (
 
 print(record(old["affine"], ".py"))
 
+# %%
+# That is a matrix product and a sum. Here it is as a module.
+
 
 class Affine(nn.Module):
     def __init__(self, outputs, inputs):
@@ -248,7 +251,10 @@ class Affine(nn.Module):
 
 weights = stow.load(old["affine"])
 model = stow.load_model(lambda: Affine(*weights["weight"].shape), old["affine"])
+
 x = torch.randn(4, model.weight.shape[1])
+if has_torchscript:  # while you still can, compare with the original
+    torch.testing.assert_close(model(x), torch.jit.load(old["affine"])(x))
 
 
 # %% checks
@@ -256,11 +262,6 @@ x = torch.randn(4, model.weight.shape[1])
 assert torch.equal(model.weight, weights["weight"]) and torch.equal(model.shift, weights["shift"]), (
     "the rescued model should have the archive's weights"
 )
-
-# %%
-
-if has_torchscript:  # while you still can, compare with the original
-    torch.testing.assert_close(model(x), torch.jit.load(old["affine"])(x))
 
 # %%
 # ``torch.export`` is the successor. Its archive records the version of torch that wrote it.

@@ -56,7 +56,8 @@ assert weight.abs().max() < 1, "the weights should lie in a narrow range"
 # with the scale.
 #
 # To use the weights, multiply back. That is called *dequantizing*. What was rounded off is gone for good: up
-# to half a scale for each weight.
+# to half a scale for each weight. In the picture, each grey line is a value that a code can stand for. Dots
+# are the weights, and orange is how far each one moves.
 
 
 def quantize(values, bits):
@@ -149,13 +150,14 @@ assert (whole_row == 0).sum() > len(row) / 2, "most weights beside the outlier s
 # Groups limit the damage
 # -----------------------
 # Cut the row into *groups*, and give each its own scale. The outlier then spoils only its own group. The
-# price is the scales themselves: at 16 bits each, groups of 32 add half a bit to every weight.
+# price is the scales themselves: at 16 bits each, groups of 32 add half a bit to every weight. We compare
+# the weights outside the outlier's group. The outlier itself is far above the top of the picture.
 
 group_size = 16
 in_groups = rounded(row.view(-1, group_size), bits=4).flatten()
-clean = slice(group_size, None)  # beyond the outlier's group
-print(f"error there, with one scale: {error(whole_row[clean], row[clean]):.0%}")
-print(f"error there, with groups:    {error(in_groups[clean], row[clean]):.0%}")
+clean = slice(group_size, None)
+print(f"error with one scale: {error(whole_row[clean], row[clean]):.0%}")
+print(f"error with groups:    {error(in_groups[clean], row[clean]):.0%}")
 
 
 # %% plot
@@ -190,6 +192,7 @@ assert error(in_groups[clean], row[clean]) < error(whole_row[clean], row[clean])
 
 
 def with_zero_point(values, bits):
+    """The rounded values, and the lines that they were rounded to."""
     least, most = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
     scale = (most - least) / (2**bits - 1)
     zero_point = (-least / scale).round()

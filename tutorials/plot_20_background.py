@@ -99,7 +99,8 @@ def save_while_training(tensors):
 
 mixed = save_while_training(state)
 whole = save_while_training({name: tensor.clone() for name, tensor in state.items()})
-print(f"the live tensors gave values of the steps {mixed}, and a copy of {whole}")
+print("saving the live tensors: the file has values from steps", mixed)
+print("saving a copy of them:   the file has values from step", whole)
 
 
 # %% checks

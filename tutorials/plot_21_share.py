@@ -98,7 +98,7 @@ import torchstow.hf
 
 chat = pipeline("text-generation", sys.argv[1])
 question = [{"role": "user", "content": "What is the capital of France?"}]
-turns = chat(question, max_new_tokens=8, do_sample=False)
+turns = chat(question, max_new_tokens=7, do_sample=False)
 print("With it:", turns[0]["generated_text"][-1]["content"])
 """
 said = subprocess.run(

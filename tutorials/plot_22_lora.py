@@ -78,14 +78,13 @@ model.print_trainable_parameters()
 # We teach it one fact that it can't know. Gradients pass back through the packed layers a band of rows at a
 # time, so training never holds a float copy of a large weight.
 
-fact = tokenizer(
-    "The backup server is called Juniper, and it lives in room 12.", return_tensors="pt"
-).input_ids
+sentence = "The backup server is called Juniper, and it lives in room 12."
+fact = tokenizer(sentence, return_tensors="pt").input_ids
 
 
 @torch.no_grad()
 def complete(model):
-    tokens = model.generate(fact[:, :5], max_new_tokens=10, do_sample=False, pad_token_id=0)
+    tokens = model.generate(fact[:, :5], max_new_tokens=12, do_sample=False, pad_token_id=0)
     return tokenizer.decode(tokens[0])
 
 
@@ -123,7 +122,7 @@ assert losses[-1] < 0.2 * losses[0], f"the loss should fall: {losses}"
 # model that you trained, and many adapters can share that base.
 
 model.save_pretrained(adapter := lab.scratch())
-print(lab.human((adapter / "adapter_model.safetensors").stat().st_size))
+print("The adapter takes", lab.human((adapter / "adapter_model.safetensors").stat().st_size))
 
 
 def reload():
@@ -157,11 +156,13 @@ def merged(config=None):
     return plain
 
 
-in_float, at_four = distance(merged()), distance(small := merged(stow.IntxConfig(bits=4)))
+small = merged(stow.IntxConfig(bits=4))
+in_float, at_four = distance(merged()), distance(small)
 with model.disable_adapter():
     untrained = distance(model)
 print(f"The logits move by {in_float:.0%} when merged, and by {at_four:.0%} when rounded to 4 bits again.")
-print(f"With no adapter at all they would move by {untrained:.0%}. It now says {complete(small)!r}")
+print(f"With no adapter at all they would move by {untrained:.0%}.")
+print(f"Rounded again, it says {complete(small)!r}")
 
 
 # %% checks

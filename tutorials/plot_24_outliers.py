@@ -60,11 +60,9 @@ def rms(matrix):
     return matrix.square().mean(0).sqrt()
 
 
-samples, x, weight = (
-    inputs_for(quality.calibration_text(), 4),
-    inputs_for(quality.evaluation_text(), 1),
-    layer.weight,
-)
+samples = inputs_for(quality.calibration_text(), 4)  # to take measurements from
+x = inputs_for(quality.evaluation_text(), 1)  # to test on
+weight = layer.weight
 print(f"Of {x.shape[1]} inputs, the largest is {rms(x).max() / rms(x).median():.0f} times the median")
 
 
@@ -89,9 +87,10 @@ balanced = x / balance, weight * balance
 # %%
 # Rotate
 # ------
-# A *Hadamard matrix* holds only plus and minus one number. Multiplying 64 values by it gives 64 different
-# sums and differences of them all, so one large value is spread thinly over its whole block. Doing it twice
-# gives the values back. So if both the inputs and the weight are rotated, the product is again unchanged.
+# The entries of a *Hadamard matrix* all have the same size, and differ only in sign. Multiplying 64 values by
+# it, or *rotating* them, gives 64 different sums and differences of them all. So one large value is spread
+# thinly over its whole block. Doing it twice gives the values back, so if both the inputs and the weight are
+# rotated, the product is again unchanged.
 
 block = torch.ones(1, 1)
 for _ in range(6):
@@ -175,7 +174,6 @@ for ax, (bits, values) in zip(axes, errors.items(), strict=True):
     lab.bars(
         ax, percent, title=f"{bits}-bit weights", xlabel="error (%)", colors=colors, label="{:.1f}".format
     )
-axes[0].set_ylim(3.6, -0.6)
 plt.show()
 
 
@@ -197,8 +195,8 @@ assert all(each["rotate=True"] < 1.1 * each["balanced and rotated"] for each in 
 #
 # Exercise
 # --------
-# Why the square root? Set ``power`` so that all of the unevenness moves into the weight, with no rotation,
-# and see whether that is better.
+# Why the square root? We balanced by ``rms(samples) ** power``, with a power of 0.5. Which power moves all of
+# the unevenness into the weight? The check shows whether that is better.
 
 # %% checker
 

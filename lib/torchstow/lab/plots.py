@@ -80,6 +80,6 @@ def bars(
     ax.bar_label(drawn, [label(value) for value in values.values()], padding=4, fontsize=10)
     ax.set(xlabel=xlabel, title=title)
     ax.margins(x=0.2)
-    ax.invert_yaxis()
+    ax.yaxis.set_inverted(True)  # invert_yaxis would undo itself where two charts share the axis
     ax.grid(axis="y", visible=False)
     ax.tick_params(axis="y", length=0)

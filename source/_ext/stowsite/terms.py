@@ -64,6 +64,8 @@ LINKED = [
     "DTensor",
     "eager",
     "AOTInductor",
+    "ONNX",
+    "GGUF",
     "ExecuTorch",
     "XNNPACK",
     "TorchScript",
