@@ -100,9 +100,12 @@ HEADLINES = [
         "ms",
         in_readme=True,
     ),
-    _down("KL at 8 bits, no data", "quality-135M", "KL", "8 bits, no data", "llama.cpp Q8_0", ""),
-    _across("Opening a zip", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"),
-    _across("Saving safetensors", "save", "16 of 32 MiB", "stow.save (safetensors)", "save_file", "s"),
+    _down("KL at 8 bits, uncalibrated", "quality-135M", "KL", "8 bits, no data", "llama.cpp Q8_0", ""),
+    _across(
+        "Opening a .pt file, per tensor", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"
+    ),
+    _across("Saving large tensors", "save", "16 of 32 MiB", "stow.save (safetensors)", "save_file", "s"),
+    _across("Saving 10,000 tiny tensors", "save", "10,000 of 1 KiB", "stow.save (zip)", "torch.save", "s"),
     _across(
         "A large layer, 128 tokens", "layer-tokens", "4096 x 4096, 128", "Torchstow", "ONNX Runtime", "µs"
     ),
@@ -121,7 +124,7 @@ HEADLINES = [
     ),
     _down("Ranks save", "distributed", "Seconds", "save: stow.save", "save: dcp.save", "s"),
     _down(
-        "Merging their files",
+        "Merging the ranks' files",
         "distributed",
         "Seconds",
         "merge: stow.convert",

@@ -25,7 +25,8 @@ place.
 # llama.cpp runs language models on laptops, and many chat programs are built on it. It has its own code for
 # each architecture, so its GGUF files hold no program: only sizes, weights and the tokenizer. Our 4-bit
 # weights in groups of 32 are the type that it calls ``Q4_0``, so the export only reorders their bits. What
-# calibration gained is therefore kept, as the :ref:`benchmarks <quality>` show.
+# calibration gained is therefore kept, as the :ref:`benchmarks <quality>` show. Leave out ``rotate=True``,
+# though: llama.cpp has no such step.
 
 import matplotlib.pyplot as plt
 import torch
@@ -80,6 +81,7 @@ assert report.checks and "Paris" in answer["content"], "the file should be check
 # An *encoder* turns a text into a vector, so that texts with near meanings get near vectors. That is how
 # search by meaning works. ONNX files hold a traced program, so they suit any architecture, and ONNX Runtime
 # runs them from C#, Java, JavaScript and more. We trace a small wrapper, so that the file does the whole job.
+# The encoder is a second download from the Hub.
 
 
 class Embedder(torch.nn.Module):

@@ -26,8 +26,8 @@ Saving
 ~~~~~~
 
 Seconds to write a new file and sync it: the median of five rounds for the large tensors, and of nine for the
-small ones. Ours also compacts, renames, and in safetensors adds checksums. The large save waits on the disk,
-so the differences there are within the noise.
+small ones. Ours also compacts, renames, and in safetensors adds checksums. It starts the disk while it is
+still writing, which is where it gains on large tensors. How much it gains depends on the disk.
 
 .. results:: save
 

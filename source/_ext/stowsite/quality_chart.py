@@ -7,7 +7,7 @@ from benchmarks import results
 from stowsite.drawing import WIDTH, Drawing
 
 _LEFT, _TOP, _BOTTOM = 44, 70, 320
-_MEGABYTES, _KL = (68, 152), (0.0005, 0.5)
+_MEGABYTES, _KL = (60, 152), (0.0005, 0.5)
 _WEIGHTED = "llama.cpp {}, importance matrix"
 #: Each series' colour, and the label of each of its rows.
 _SERIES = {
@@ -47,5 +47,5 @@ def size_and_quality() -> Drawing:
         drawing.line(points := [_place(*rows[name]) for name in labels], colour)
         for (x, y), label in zip(points, labels.values(), strict=True):
             drawing.dot(x, y, colour)
-            drawing.text(x - 10 * (colour == "orange"), y + 14, label)
+            drawing.text(x + 2, y + 13, label, "end")  # the lines all pass above and to the right
     return drawing

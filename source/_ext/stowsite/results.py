@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from html import escape
 from typing import ClassVar
 
 from benchmarks import results
@@ -11,8 +12,6 @@ from docutils.parsers.rst import directives
 from sphinx.application import Sphinx
 from sphinx.util.docutils import SphinxDirective
 from sphinx.util.typing import ExtensionMetadata, OptionSpec
-
-from stowsite.drawing import WIDTH, Drawing
 
 _RATIOS = ("Lead", "Over PyTorch")
 
@@ -46,31 +45,31 @@ class Results(SphinxDirective):
             f" Except {'; '.join(machines[name])}: {name}." for name in others
         )
         table = f".. csv-table:: {self.options.get('caption', '')}\n   :header-rows: 1\n\n{body}"
-        return [*self.parse_text_to_nodes(table), nodes.paragraph("", note, classes=["claim-note"])]
+        return [
+            *self.parse_text_to_nodes(table),
+            nodes.paragraph("", note, classes=["claim-note", "measured"]),
+        ]
 
 
-def chart() -> Drawing:
-    """Bars on a log scale, from a line that stands for a tie."""
-    tie, per_tenfold, step = 84, 104, 50
+def chart() -> str:
+    """A list with a bar for each headline, on a log scale. It is HTML so that it can rewrap on a phone."""
     ranked = sorted(results.HEADLINES, key=lambda headline: -headline.lead())
-    summary = "; ".join(f"{each.measure}: {each.lead():.2f} times" for each in ranked)
-    drawing = Drawing(step * len(ranked), f"Bar chart of Torchstow's lead over a peer. {summary}.")
-    for number, each in enumerate(ranked):
-        top, lead, (ours, theirs) = step * number, each.lead(), each.figures()
-        length = max(
-            1.0, min(abs(math.log10(lead)) * per_tenfold, WIDTH - tie - 50 if lead >= 1 else tie - 4)
+    logs = [math.log(each.lead()) for each in ranked]
+    least, most = min(0, *logs), max(0, *logs)
+    per_log = 78 / (most - least)  # in percent of the width; the rest is for the longest bar's label
+    tie = -least * per_log
+    items = []
+    for each, log in zip(ranked, logs, strict=True):
+        (ours, theirs), factor, wins = each.figures(), math.exp(abs(log)), log >= 0
+        verdict = f"{factor:.{0 if factor >= 10 else 1}f}\N{MULTIPLICATION SIGN}"
+        figures = f"{ours} {each.unit} against {theirs} ({_brief(each.peer)})"
+        bar = f"margin-left:{tie + min(log, 0) * per_log:.1f}%;width:{abs(log) * per_log:.1f}%"
+        items.append(
+            f'<li><strong>{escape(each.measure)}</strong> <span class="bar" style="--tie:{tie:.1f}%">'
+            f'<span class="{"win" if wins else "loss"}" style="{bar}"></span>'
+            f'{verdict}{"" if wins else " worse"}</span> <span class="figures">{escape(figures)}</span></li>'
         )
-        drawing.heading(top + 8, each.measure)
-        drawing.text(4, top + 22, f"{ours} {each.unit} against {theirs} ({_brief(each.peer)})", "start")
-        drawing.box(
-            tie if lead >= 1 else tie - length, top + 31, length, 11, "", "blue" if lead >= 1 else "orange"
-        )
-        factor = max(lead, 1 / lead)
-        verdict = (
-            f"{factor:.{0 if factor >= 10 else 1}f}\N{MULTIPLICATION SIGN}{'' if lead >= 1 else ' worse'}"
-        )
-        drawing.text(tie + 5 + length * (lead >= 1), top + 37, verdict, "start")
-    return drawing
+    return f'<ul class="headlines">{"".join(items)}</ul>'
 
 
 def _brief(peer: str) -> str:
@@ -79,7 +78,7 @@ def _brief(peer: str) -> str:
 
 class Headlines(SphinxDirective):
     def run(self) -> list[nodes.Node]:
-        return [nodes.container("", nodes.raw("", chart().svg(), format="html"), classes=["diagram"])]
+        return [nodes.raw("", chart(), format="html")]
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:

@@ -72,7 +72,7 @@ LINKED = [
     "torchao",
     "doctest",
 ]
-_TERM = re.compile(rf"(?<!object )\b({'|'.join(sorted(LINKED, key=len, reverse=True))})s?\b(?![-'])")
+_TERM = re.compile(rf"(?<!object )\b({'|'.join(sorted(LINKED, key=len, reverse=True))})s?\b(?![-'=])")
 
 
 def link_terms(app: Sphinx, doctree: nodes.document) -> None:
