@@ -1,6 +1,6 @@
 """What the tutorials share: a demo model, a memory probe, one plot style, and widgets.
 
-Needs the ``lab`` extra: ``pip install "torchstow[lab]"``.
+Needs the ``lab`` extra: ``pip install ".[lab]"``, in a clone.
 """
 
 from torchstow.lab.exercises import checker
