@@ -38,6 +38,7 @@ autodoc_preserve_defaults = True
 autodoc_inherit_docstrings = False
 autodoc_typehints = "description"
 autodoc_typehints_description_target = "documented"
+python_use_unqualified_type_names = True
 
 copybutton_exclude = ".linenos, .gp, .go, .gt, .gr"  # prompts, output and tracebacks
 

@@ -181,3 +181,12 @@ def test_every_public_name_has_a_page(site):
             or parse(site / f"generated/torchstow.{name}.html").select_one("dd").text.strip()
         )
     assert parse(site / "generated/torchstow.save.html").select("a[href*='plot_03_views']")
+
+
+def test_no_sentence_of_a_docstring_is_taken_for_a_type(site):
+    """Sphinx reads whatever comes before a colon, in a result or a property, as its type."""
+    for path in pages(site):
+        for field in parse(path).select("dl.field-list > dt"):
+            if field.text in ("Type:", "Return type:"):
+                text = field.find_next_sibling("dd").text
+                assert not re.search(r"\w \w", text), f"{path.name}: {text}"

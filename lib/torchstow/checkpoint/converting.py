@@ -76,13 +76,13 @@ def convert(
             function to call with each step.
 
     Returns:
-        The file that was written, or the index of the shards: a path, or a URL as a string.
+        The path of the file that was written, or of the index of the shards. A URL comes as a string.
 
     Warns:
         PrecisionWarning: The cast rounded values, or made small ones zero. It names the tensors.
         TorchstowWarning: Matrices that ``quantize`` asks for stayed in float.
 
-    >>> stow.save(torch.nn.Linear(64, 32), "model.pt")
+    >>> stow.save(nn.Linear(64, 32), "model.pt")
     >>> small = stow.convert("model.pt", "small.safetensors", quantize=stow.IntxConfig(bits=4))
     >>> stow.load(small)["weight"]
     IntxTensor(shape=(32, 64), 4-bit, group 32, dtype=torch.float32, 1,152 bytes)

@@ -43,7 +43,7 @@ def load(
             total number of bytes, and returns a function to call with each step.
 
     Returns:
-        What was saved: usually a dict, with tensors and plain values in it.
+        What was saved, which is usually a dict of tensors and plain values.
 
     Raises:
         CheckpointError: The file is damaged, or no checkpoint. The message says which, and what to do.

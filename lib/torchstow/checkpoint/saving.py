@@ -133,7 +133,7 @@ def save(
     Warns:
         TorchstowWarning: :func:`load` will not give back an object's class. It is named.
 
-    >>> model = torch.nn.Linear(2, 2)
+    >>> model = nn.Linear(2, 2)
     >>> stow.save({"model": model, "epoch": 3}, "run.safetensors")
     >>> list(stow.load("run.safetensors")["model"])
     ['weight', 'bias']

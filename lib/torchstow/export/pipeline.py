@@ -67,13 +67,15 @@ def export(
         model: Any module that ``torch.export`` can trace. Its quantized weights stay packed.
         args: Example positional arguments, or one tensor.
         path: Where to write, usually ``.pt2``, or ``.pte``, ``.onnx`` or ``.gguf`` for those targets.
-        target: ``"torch"`` is an archive for ``torch.export.load``. ``"aoti"`` is compiled for this kind of
-            CPU, needs a C++ compiler, and opens with ``torch._inductor.aoti_load_package``. For both, import
-            ``torchstow`` before loading a quantized model. ``"executorch"`` is delegated to XNNPACK; it
-            needs the ``executorch`` extra, and weights quantized with :meth:`IntxConfig.for_executorch`.
-            ``"onnx"`` is for ONNX Runtime, up to 2 GB, and needs the ``onnx`` extra. ``"gguf"`` is for
-            llama.cpp, and needs the ``gguf`` extra. It takes transformers' Llama, Mistral, Qwen2 and Qwen3,
-            in float or at 4, 5 or 8 bits in groups of 32, and its example is the token ids of one text.
+        target: What will run the file. The last three each need the extra of that name.
+
+            - ``"torch"``: ``torch.export.load``. Import ``torchstow`` first if the model is quantized.
+            - ``"aoti"``: ``torch._inductor.aoti_load_package``, with the same import. The file is compiled
+              for this kind of CPU, which needs a C++ compiler.
+            - ``"executorch"``: ExecuTorch, with XNNPACK. Quantize with :meth:`IntxConfig.for_executorch`.
+            - ``"onnx"``: ONNX Runtime, up to 2 GB.
+            - ``"gguf"``: llama.cpp. It takes transformers' Llama, Mistral, Qwen2 and Qwen3, in float or at
+              4, 5 or 8 bits in groups of 32, and its example is the token ids of one text.
         dynamic_shapes: The sizes that may vary: for each argument, a dict such as
             ``{0: torch.export.Dim("batch")}``. For ExecuTorch, every dimension needs a ``max``.
         kwargs: Example keyword arguments.

@@ -8,10 +8,10 @@ from torchstow.models import replacing
 from torchstow.quant.tensor import IntxTensor
 from torchstow.views import slots
 
-M = TypeVar("M", bound=nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
 
 
-def dequantize_(model: M) -> M:
+def dequantize_(model: Model) -> Model:
     """Give every quantized weight of a module its values as floats again, in place, ready to train.
 
     The values are the rounded ones: what quantizing lost stays lost. Outputs change a little, as the layers

@@ -20,11 +20,11 @@ from torchstow.quant.config import Recipe
 from torchstow.storage import heap
 from torchstow.transforms.casting import Cast
 
-M = TypeVar("M", bound=nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def load_model(
-    build: Callable[[], M] | M,
+    build: Callable[[], Model] | Model,
     path: File | Mapping[str, Any],
     *,
     dtype: torch.dtype | None = None,
@@ -35,7 +35,7 @@ def load_model(
     strict: bool = True,
     verify: bool = False,
     mmap: bool = True,
-) -> M:
+) -> Model:
     """Build a module without initialising its weights, and give it a checkpoint's, mapped from the file.
 
     Ties, non-persistent buffers, ``requires_grad`` and the training mode are as the constructor made

@@ -63,12 +63,13 @@ def quantize_(
     Raises:
         PrecisionError: A weight holds NaN or infinity.
 
+    >>> _ = torch.manual_seed(0)
     >>> model = nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 16))
     >>> stow.quantize_(model, {"*": stow.IntxConfig(bits=4), "1": None})
     weight    shape     bytes  error  result
-    0.weight  64 x 256  9,216   ...%  4-bit, group 32
+    0.weight  64 x 256  9,216   6.1%  4-bit, group 32
     1.weight  16 x 64   4,096         left: no config selects it
-    1 of 2 weights quantized: ...
+    1 of 2 weights quantized: 68.0 KiB -> 13.0 KiB
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

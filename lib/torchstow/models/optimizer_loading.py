@@ -22,7 +22,7 @@ from torchstow.text import listing
 from torchstow.views.tensors import is_dense
 from torchstow.views.trees import dotted, walk
 
-Opt = TypeVar("Opt", bound=Optimizer)
+AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 # State that always has its parameter's shape. Other state may be factored or packed.
 _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev"})
@@ -30,8 +30,8 @@ _SAME_ORDER = "Build it as the saved one was built, from the same parameters in 
 
 
 def load_optimizer(
-    optimizer: Opt, path: File | Mapping[str, Any], *, key: Key | None = None, verify: bool = False
-) -> Opt:
+    optimizer: AnyOptimizer, path: File | Mapping[str, Any], *, key: Key | None = None, verify: bool = False
+) -> AnyOptimizer:
     """Give an optimizer its saved state and settings, whatever number of ranks saved them.
 
     Call it after :func:`load_model`, and on every rank if the parameters are DTensors. Each rank reads
@@ -49,7 +49,7 @@ def load_optimizer(
     Raises:
         KeyMatchError: The checkpoint has no optimizer state, or several, or one of other parameters.
 
-    >>> model = torch.nn.Linear(2, 2)
+    >>> model = nn.Linear(2, 2)
     >>> stow.save({"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.5)}, "run.pt")
     >>> stow.load_optimizer(torch.optim.SGD(model.parameters()), "run.pt").param_groups[0]["lr"]
     0.5

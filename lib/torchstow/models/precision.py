@@ -12,7 +12,7 @@ from torchstow.views import slots
 from torchstow.views.slots import Held
 from torchstow.views.tensors import is_intact, is_mapped
 
-M = TypeVar("M", bound=nn.Module)
+Model = TypeVar("Model", bound=nn.Module)
 
 _ATTRIBUTE = "_torchstow_origins"
 
@@ -81,7 +81,7 @@ def override(
     return result, Origin(before.dtype, (*before.roundings, result.dtype), exact)
 
 
-def to_dtype(model: M, dtype: torch.dtype) -> M:
+def to_dtype(model: Model, dtype: torch.dtype) -> Model:
     """Make a model run in another float dtype, in place.
 
     Unlike ``model.to(dtype)`` it casts only what a checkpoint holds, so computed buffers such as rotary
@@ -101,8 +101,8 @@ def to_dtype(model: M, dtype: torch.dtype) -> M:
     Warns:
         PrecisionWarning: Values were rounded, or small ones became zero.
 
-    >>> model = to_dtype(nn.Linear(4, 2, dtype=torch.bfloat16), torch.float32)
-    >>> model.weight.dtype, checkpoint_dtype(model)
+    >>> model = stow.to_dtype(nn.Linear(4, 2, dtype=torch.bfloat16), torch.float32)
+    >>> model.weight.dtype, stow.checkpoint_dtype(model)
     (torch.float32, torch.bfloat16)
     """
     check_target(dtype)
@@ -120,7 +120,7 @@ def to_dtype(model: M, dtype: torch.dtype) -> M:
 def checkpoint_dtype(model: nn.Module) -> torch.dtype | None:
     """The float dtype that most of a model's values had before any override; ``None`` if it has none.
 
-    >>> checkpoint_dtype(to_dtype(nn.Linear(4, 2, dtype=torch.float16), torch.float32))
+    >>> stow.checkpoint_dtype(stow.to_dtype(nn.Linear(4, 2, dtype=torch.float16), torch.float32))
     torch.float16
     """
     counts: Counter[torch.dtype] = Counter()

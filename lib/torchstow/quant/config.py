@@ -39,9 +39,9 @@ class IntxConfig:
             removes most of the error that outliers cause, for four more bytes an input. It needs
             calibration data, which :func:`torchstow.hf.quantize_` samples from a language model itself.
 
-    >>> IntxConfig(bits=4, group_size=32)
+    >>> stow.IntxConfig(bits=4, group_size=32)
     IntxConfig(bits=4, group_size=32)
-    >>> print(IntxConfig(bits=8, group_size=None, zero_point=True))
+    >>> print(stow.IntxConfig(bits=8, group_size=None, zero_point=True))
     8-bit, per channel, zero points
     """
 
@@ -81,7 +81,7 @@ class IntxConfig:
             bits: 4, or 8 with ``group_size=None``.
             group_size: A multiple of 32, or ``None`` for one scale per output channel.
 
-        >>> IntxConfig.for_executorch()
+        >>> stow.IntxConfig.for_executorch()
         IntxConfig(bits=4, group_size=32, positive_scales=True)
         """
         config = cls(bits, group_size, positive_scales=True)

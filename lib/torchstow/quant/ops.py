@@ -84,7 +84,7 @@ def kernel_path() -> str:
     ``"reference"`` if the native kernels did not load. That is plain PyTorch, which also serves every
     other device.
 
-    >>> kernel_path() in {"avx512_vnni", "avx512", "avx2", "neon_dot", "scalar"}
+    >>> stow.kernel_path() in {"avx512_vnni", "avx512", "avx2", "neon_dot", "scalar"}
     True
     """
     return native.current_path()

@@ -68,14 +68,14 @@ class IntxTensor(Tensor):
     first dimension, and indexing it gives a quantized matrix.
 
     Attributes:
-        codes: The bit-packed codes, as uint8.
-        scales: One scale per group, in the same blocked order.
+        codes: The bit-packed codes, as uint8, in blocks of 16 outputs. :meth:`unpack` gives plain rows.
+        scales: One scale per group, in the same blocks.
         zeros: One int8 zero point per group, or ``None``.
         input_scales: For a rotated weight, a float32 scale for each input. Otherwise ``None``.
         config: The :class:`IntxConfig` it was made with.
         transposed: Whether its shape is [inputs, outputs], as in GPT-2, rather than [outputs, inputs].
 
-    >>> weight = IntxTensor.from_float(torch.ones(64, 128), IntxConfig(bits=4))
+    >>> weight = stow.IntxTensor.from_float(torch.ones(64, 128), stow.IntxConfig(bits=4))
     >>> weight
     IntxTensor(shape=(64, 128), 4-bit, group 32, dtype=torch.float32, 4,608 bytes)
     >>> weight.dequantize().unique()
@@ -228,7 +228,7 @@ class IntxTensor(Tensor):
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
-        """The bytes really held: codes, scales, zero points and input scales."""
+        """The bytes that its codes, scales, zero points and input scales take."""
         return sum(part.nbytes for part in self.parts().values())
 
     def parts(self) -> dict[str, Tensor]:

@@ -152,7 +152,7 @@ def save_async(
         which leaves the old checkpoint whole. A failure is also logged.
 
     >>> weights = torch.zeros(3)
-    >>> future = save_async({"w": weights}, "run.pt")
+    >>> future = stow.save_async({"w": weights}, "run.pt")
     >>> weights += 1
     >>> future.result()
     >>> stow.load("run.pt")

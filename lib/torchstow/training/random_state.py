@@ -23,7 +23,7 @@ class RandomState:
     It holds nothing itself. Saving it takes the generators' state at that moment, and :func:`restore` puts
     that back. A generator that you made yourself goes into the saved dict beside it.
 
-    >>> state = {"rng": RandomState()}
+    >>> state = {"rng": stow.RandomState()}
     >>> stow.save(state, "run.pt")
     >>> first = torch.rand(3)
     >>> stow.restore(state, "run.pt")

@@ -45,7 +45,7 @@ def restore(state: Any, path: File) -> None:
     >>> state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "epoch": 7}
     >>> stow.save(state, "run.pt")
     >>> state["epoch"] = 0
-    >>> restore(state, "run.pt")
+    >>> stow.restore(state, "run.pt")
     >>> state["epoch"]
     7
     """

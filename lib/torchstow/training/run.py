@@ -52,7 +52,7 @@ class Run:
         CheckpointError: Another ``Run`` is writing to the folder.
 
     >>> state = {"model": nn.Linear(2, 2)}
-    >>> with Run("checkpoints", keep_last=2) as run:
+    >>> with stow.Run("checkpoints", keep_last=2) as run:
     ...     for step in range(run.restore(state) + 1, 6):
     ...         run.save(step, state, score=abs(step - 2))
     >>> run.steps, run.best

@@ -25,7 +25,7 @@ def compact(obj: Any) -> Any:
         obj: A tensor, a module, or any nesting of dicts, lists, tuples and dataclasses of them.
 
     >>> big = torch.arange(1000.0)
-    >>> small = compact({"a": big[:5], "b": big[3:8]})
+    >>> small = stow.compact({"a": big[:5], "b": big[3:8]})
     >>> small["a"].untyped_storage().nbytes()
     32
     >>> small["a"][4] = -1

@@ -85,7 +85,7 @@ def add_imports(app: Sphinx, what: str, name: str, value: Any, options: Any, lin
         "\n".join(lines[first:]),
         vars(lab if name.startswith("torchstow.lab") else torchstow)["__all__"],
     )
-    imports = [line for word, line in IMPORTS.items() if re.search(rf"\b{word}\.", code)]
+    imports = [line for word, line in IMPORTS.items() if re.search(rf"(?<![.\w]){word}\.", code)]
     used = [each for each in own if re.search(rf"^(>>>|\.\.\.) .*(?<![.\w]){each}\b", code, re.MULTILINE)]
     package = "torchstow.lab" if name.startswith("torchstow.lab") else "torchstow"
     imports += [f"from {package} import {', '.join(used)}"] * bool(used)
