@@ -63,7 +63,7 @@ html_theme = "pydata_sphinx_theme"
 html_title = project
 html_static_path = ["source/_static"]
 html_css_files = ["site.css"]
-html_js_files = [("tables.js", {"defer": "defer"})]
+html_js_files = [(script, {"defer": "defer"}) for script in ("lines.js", "tables.js")]
 html_favicon = html_logo = "source/_static/logo.svg"
 html_copy_source = html_use_index = html_domain_indices = False
 html_sidebars: dict[str, list[str]] = {

@@ -44,3 +44,13 @@ def test_a_home_card_shows_that_it_has_the_focus(site_url, page):
     page.keyboard.press("Tab")  # browsers draw the ring only for those who use the keyboard
     card.locator("a").first.focus()
     assert card.evaluate(ring) == "solid"
+
+
+def test_on_a_phone_code_wraps_and_a_printed_table_keeps_its_rows(site_url, page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    page.goto(site_url + "tutorials/plot_01_mmap.html")
+    code = page.locator(".highlight-Python pre", has_text="archive.infolist()").first
+    assert code.evaluate("block => block.scrollWidth <= block.clientWidth")
+    table = page.locator(".sphx-glr-script-out pre", has_text="model/data.pkl")
+    shown = table.evaluate("block => block.clientHeight / parseFloat(getComputedStyle(block).lineHeight)")
+    assert shown < len(table.text_content().splitlines()) + 3  # the rest is padding
