@@ -83,14 +83,14 @@ def ask(question):
     print(f"({decoder.reused} of {len(prompt)} tokens were cached; {len(tokens)} new in {seconds:.2f} s)")
 
 
-ask("What is the capital of France?")
+ask("In one short sentence, what is the capital of France?")
 
 # %%
 # A model reads the whole conversation at each turn. The decoder keeps what it worked out last time, which is
 # called its *cache*, and reads only what is new. For varied answers pass ``temperature=`` or ``top_p=``, and
 # to show each token as it comes, loop over ``decoder.stream``.
 
-ask("And of Italy?")
+ask("And what is the capital of Italy?")
 
 
 # %% checks
@@ -101,7 +101,7 @@ assert decoder.reused > 30, "the first turn should still be cached"
 # %%
 # What it saves, and what it costs
 # --------------------------------
-# A model this small makes things up and repeats itself, quantized or not, so an answer or two prove little.
+# Two easy answers prove little: ask for more, and a model this small makes things up, quantized or not.
 # Instead, both models read a page of text, and we compare what they expect next at every position.
 # *KL divergence* measures how far apart two sets of probabilities are, and is 0 for identical ones. At about
 # 0.3, this model picks the original's favourite token some seven times in ten. :doc:`plot_13_quality` shows

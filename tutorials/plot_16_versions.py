@@ -57,7 +57,8 @@ if has_torchscript:
         traced = torch.jit.trace(magnitude, torch.tensor([1.0]))
 
     x = torch.tensor([-3.0])
-    print("scripted:", scripted(x), " traced on a positive example:", traced(x))
+    print("scripted:", scripted(x))
+    print("traced on a positive example:", traced(x))
 else:
     print(not_run)
 
@@ -210,7 +211,7 @@ for y, row in enumerate(results.values()):
         ax.barh(y, 0.95, 0.9, left=x - 0.475, color=lab.BLUE if opened else lab.ORANGE, alpha=0.3)
         ax.text(x, y, "opens" if opened else "fails", ha="center", va="center", weight="bold")
 ax.set_xticks(range(3), list(loaders))
-ax.set_yticks(range(2), list(files))
+ax.set_yticks(range(2), [kind.replace(" ", "\n") for kind in files])
 ax.set_title(f"Files from torch 1.4, on torch {torch.__version__.partition('+')[0]}")
 ax.spines[:].set_visible(False)
 ax.tick_params(length=0)

@@ -106,7 +106,7 @@ print(f"Before: {before!r}\nAfter:  {after!r}")
 
 fig, ax = lab.figure("The loss falls from about 5 to near 0 in sixteen steps.", height=2.6)
 ax.plot(range(1, len(losses) + 1), losses)
-ax.set(title="LoRA on 4-bit weights", xlabel="step", ylabel="loss", ylim=0)
+ax.set(title="LoRA on 4-bit weights", xlabel="step", ylabel="loss", ylim=0, xticks=range(0, 17, 4))
 plt.show()
 
 
