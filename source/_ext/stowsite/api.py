@@ -81,14 +81,11 @@ def add_imports(app: Sphinx, what: str, name: str, value: Any, options: Any, lin
     first = next((at for at, line in enumerate(lines) if line.startswith(">>> ")), None)
     if first is None or what not in ("function", "class", "method"):
         return
-    code, own = (
-        "\n".join(lines[first:]),
-        vars(lab if name.startswith("torchstow.lab") else torchstow)["__all__"],
-    )
+    code = "\n".join(line for line in lines if line.startswith((">>> ", "... ")))
+    package = lab if name.startswith("torchstow.lab") else torchstow
     imports = [line for word, line in IMPORTS.items() if re.search(rf"(?<![.\w]){word}\.", code)]
-    used = [each for each in own if re.search(rf"^(>>>|\.\.\.) .*(?<![.\w]){each}\b", code, re.MULTILINE)]
-    package = "torchstow.lab" if name.startswith("torchstow.lab") else "torchstow"
-    imports += [f"from {package} import {', '.join(used)}"] * bool(used)
+    used = [each for each in package.__all__ if re.search(rf"(?<![.\w]){each}\b", code)]
+    imports += [f"from {package.__name__} import {', '.join(used)}"] * bool(used)
     lines[first:first] = [".. rubric:: Example", "", *(f">>> {line}" for line in imports)]
 
 
