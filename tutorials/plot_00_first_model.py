@@ -224,15 +224,15 @@ assert refusal == "Weights only load failed", "safe mode should refuse a whole m
 # with large models, crashes, and other people's files. These two calls handle those cases too. The file is an
 # ordinary PyTorch checkpoint, and you still call ``eval()`` yourself.
 
-stow.save(model, folder / "spirals.pt")
-again = stow.load_model(build, folder / "spirals.pt").eval()
+stow.save(model, folder / "stowed.pt")
+again = stow.load_model(build, folder / "stowed.pt").eval()
 print(f"{accuracy(again):.0%}")
 
 
 # %% checks
 
 assert torch.equal(again(points), model(points)), "the loaded model should give the same outputs"
-assert torch.load(folder / "spirals.pt").keys() == model.state_dict().keys(), (
+assert torch.load(folder / "stowed.pt").keys() == model.state_dict().keys(), (
     "plain PyTorch should open the file"
 )
 

@@ -265,7 +265,7 @@ import contextlib
 checkpoints = lab.scratch()
 with contextlib.suppress(Interrupted):
     job(checkpoints, crash_at=95)
-newest = checkpoints / "step-00000090.pt"
+*_, before_it, newest = sorted(checkpoints.glob("step-*.pt"))
 newest.write_bytes(newest.read_bytes()[:20_000])
 
 survived = job(checkpoints)
@@ -275,10 +275,10 @@ print("kept:", finished.steps, "best:", finished.best)
 
 # %% checks
 
-assert min(survived) == 81 and survived.items() <= unbroken.items(), (
-    "it should resume after step 80, and still repeat the unbroken run"
-)
-assert set(finished.steps) == {150, 160, finished.best}, "the last two and the best should be kept"
+assert before_it.name == f"step-{min(survived) - 1:08}.pt", f"it should resume from {before_it.name}"
+assert survived.items() <= unbroken.items(), "it should still repeat the unbroken run"
+last = STEPS // 10 * 10
+assert set(finished.steps) == {last - 10, last, finished.best}, "the last two and the best should be kept"
 
 # %%
 # The same bits need the same arithmetic: the same machine type, versions and number of threads.

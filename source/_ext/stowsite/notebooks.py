@@ -13,6 +13,7 @@ from sphinx.environment import BuildEnvironment
 from sphinx.util.typing import ExtensionMetadata
 
 from stowsite import lessons
+from stowsite.folds import TITLES
 from stowsite.lessons import TRACKS, Lesson
 from stowsite.prose import START, Markdown
 from stowsite.repository import install_cell
@@ -43,6 +44,8 @@ def _cells(env: BuildEnvironment, lesson: Lesson) -> list[nbformat.NotebookNode]
     docname = f"tutorials/{lesson.name}"
     cells: list[nbformat.NotebookNode] = []
     for text, is_code, folded_as in Markdown(env, docname).pieces(env.get_doctree(docname)):
+        if folded_as == TITLES["solution"]:
+            folded_as += ", in code. Any verdict below is on this solution, and not on your answer."
         if is_code:
             cells.append(_collapsed(f"# {folded_as}\n{text}") if folded_as else new_code_cell(text))
         elif cells and cells[-1].cell_type == "markdown" and not text.startswith("## "):

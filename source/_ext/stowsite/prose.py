@@ -133,7 +133,7 @@ class Markdown:
     def folded(self, dropdown: nodes.Element) -> Iterator[Piece]:
         title, (_, *pieces) = dropdown[0].astext(), self.pieces(dropdown)
         if prose := "\n\n".join(piece.text for piece in pieces if not piece.is_code):
-            yield Piece(f"<details><summary>{title}</summary>\n\n{prose}\n\n</details>")
+            yield Piece(f"<details><summary>{title}, in words</summary>\n\n{prose}\n\n</details>")
         yield from (piece._replace(folded_as=title) for piece in pieces if piece.is_code)
 
 
