@@ -103,7 +103,7 @@ def test_quantization(control):
             weight[:, 5], others[5] = outlier * weight.abs().amax(1), False
         packed = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits, group, zero))
         error = (packed.dequantize() - weight)[:, others].norm() / weight[:, others].norm()
-        assert shown == {"bytes": packed.nbytes, "error": pytest.approx(float(error), rel=2e-3)}, (
+        assert shown == {"bytes": packed.nbytes, "error": pytest.approx(float(error), rel=1e-5)}, (
             bits,
             group,
             outlier,

@@ -13,6 +13,13 @@ function toBfloat16(x) {
   return new Float32Array(bits.buffer)[0];
 }
 
+// Add up as kernels/grid_search.cpp does, in eight float32 lanes, so that a near tie falls the same way.
+function totalInLanes(values) {
+  const lanes = new Float32Array(8);
+  values.forEach((value, i) => (lanes[i % 8] += single(value)));
+  return lanes.reduce((sum, lane) => single(sum + lane));
+}
+
 // The values that one group can take are scale * (code - zero). Try a few such grids, and keep the best.
 function chooseGrid(group, bits, zeroPoint) {
   const [low, high] = [-(2 ** (bits - 1)), 2 ** (bits - 1) - 1];
@@ -20,7 +27,7 @@ function chooseGrid(group, bits, zeroPoint) {
   const nearest = (x, { scale, zero }) => clamp(roundHalfEven(single(single(x / (scale || 1)) + zero)));
   const peak = Math.max(...group.map(Math.abs), 1e-38);
   const unit = group.map((x) => single(x / peak));
-  const importance = unit.map((x) => (bits > 2 ? x * x : Number(x !== 0)));
+  const importance = unit.map((x) => (bits > 2 ? single(x * x) : Number(x !== 0)));
   const [least, most] = [Math.min(0, ...unit), Math.max(0, ...unit)];
   const implied = bits === 1 ? -0.5 : 0;
   let candidates = [{ scale: 1, zero: implied }];
@@ -36,9 +43,10 @@ function chooseGrid(group, bits, zeroPoint) {
   let best = { scale: 0, zero: implied, gain: 0 };
   for (const candidate of candidates) {
     const steps = unit.map((x) => nearest(x, candidate) - candidate.zero);
-    const overlap = total(steps.map((step, i) => step * importance[i] * unit[i]));
-    const scale = overlap / Math.max(total(steps.map((step, i) => step * step * importance[i])), 1e-38);
-    if (scale * overlap > best.gain * (1 + 1e-6)) best = { scale, zero: candidate.zero, gain: scale * overlap };
+    const overlap = totalInLanes(steps.map((step, i) => step * single(importance[i] * unit[i])));
+    const scale = single(overlap / Math.max(totalInLanes(steps.map((step, i) => step * step * importance[i])), 1e-38));
+    const gain = single(scale * overlap);
+    if (gain > single(best.gain * single(1 + 1e-6))) best = { scale, zero: candidate.zero, gain };
   }
   const grid = { scale: toBfloat16(best.scale * peak), zero: best.zero };
   const valueOf = (code) => grid.scale * (code - grid.zero);
