@@ -47,8 +47,6 @@ def size_and_quality() -> Drawing:
         drawing.line(points := [_place(*rows[name]) for name in labels], colour)
         for (x, y), label in zip(points, labels.values(), strict=True):
             drawing.dot(x, y, colour)
-            if label == "IQ4_NL":  # below and to the left, it would seem to name our own 4 bits
-                drawing.text(x + 12, y + 1, label, "start")
-            else:
-                drawing.text(x + 2, y + 13, label, "end")  # the lines all pass above and to the right
+            shift = 12 if label == "IQ4_NL" else 2  # further left, it would seem to name our own 4 bits
+            drawing.text(x + shift, y + 13, label, "end")  # the lines all pass above and to the right
     return drawing
