@@ -262,10 +262,10 @@ def validation_loss(model):
 
 import contextlib
 
-checkpoints = lab.scratch()
+checkpoints, crash_at = lab.scratch(), 95
 with contextlib.suppress(Interrupted):
-    job(checkpoints, crash_at=95)
-*_, before_it, newest = sorted(checkpoints.glob("step-*.pt"))
+    job(checkpoints, crash_at)
+newest = max(checkpoints.glob("step-*.pt"))
 newest.write_bytes(newest.read_bytes()[:20_000])
 
 survived = job(checkpoints)
@@ -275,7 +275,8 @@ print("kept:", finished.steps, "best:", finished.best)
 
 # %% checks
 
-assert before_it.name == f"step-{min(survived) - 1:08}.pt", f"it should resume from {before_it.name}"
+last_good = (crash_at - 1) // 10 * 10 - 10  # a save is made every ten steps, and the newest was damaged
+assert min(survived) == last_good + 1, f"it should resume after step {last_good}"
 assert survived.items() <= unbroken.items(), "it should still repeat the unbroken run"
 last = STEPS // 10 * 10
 assert set(finished.steps) == {last - 10, last, finished.best}, "the last two and the best should be kept"
