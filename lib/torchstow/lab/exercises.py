@@ -22,7 +22,7 @@ def checker(check: Callable[..., None]) -> Callable[..., None]:
     An answer is still open while it is ``...``, or a function that raises a bare ``NotImplementedError``.
     That is no error, so a notebook runs to its end before its exercise is done.
 
-    >>> @checker
+    >>> @lab.checker
     ... def check(size):
     ...     assert size == 40, "Each float32 takes 4 bytes."
     >>> check(...)

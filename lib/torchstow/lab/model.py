@@ -63,7 +63,7 @@ class Transformer(nn.Module):
 def tiny_transformer(seed: int = 0, **sizes: int) -> Transformer:
     """The same :class:`Transformer` every time, in eval mode. The global random state is left alone.
 
-    >>> tiny_transformer()(tokens(2, 5)).shape
+    >>> lab.tiny_transformer()(lab.tokens(2, 5)).shape
     torch.Size([2, 5, 512])
     """
     with torch.random.fork_rng(devices=[]):

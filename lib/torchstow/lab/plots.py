@@ -59,7 +59,7 @@ def figure(
 def human(count: float) -> str:
     """Format a number of bytes in decimal units.
 
-    >>> human(20), human(1_577), human(269_000_000)
+    >>> lab.human(20), lab.human(1_577), lab.human(269_000_000)
     ('20 B', '1.6 kB', '269 MB')
     """
     return text.human(count, decimal=True)

@@ -9,7 +9,6 @@ from sphinx.application import Sphinx
 from sphinx.util.typing import ExtensionMetadata
 
 import torchstow
-from torchstow import lab
 
 PAGE = """\
 {title}
@@ -40,7 +39,12 @@ GROUP = """\
 {pages}
 
 """
-IMPORTS = {"torch": "import torch", "nn": "from torch import nn", "stow": "import torchstow as stow"}
+IMPORTS = {
+    "torch": "import torch",
+    "nn": "from torch import nn",
+    "stow": "import torchstow as stow",
+    "lab": "from torchstow import lab",
+}
 GROUPS = {"function": "Functions", "class": "Classes", "exception": "Errors and warnings"}
 OPTIONS = {"function": "", "class": "   :members:", "exception": "   :show-inheritance:"}
 
@@ -82,10 +86,7 @@ def add_imports(app: Sphinx, what: str, name: str, value: Any, options: Any, lin
     if first is None or what not in ("function", "class", "method"):
         return
     code = "\n".join(line for line in lines if line.startswith((">>> ", "... ")))
-    package = lab if name.startswith("torchstow.lab") else torchstow
     imports = [line for word, line in IMPORTS.items() if re.search(rf"(?<![.\w]){word}\.", code)]
-    used = [each for each in package.__all__ if re.search(rf"(?<![.\w]){each}\b", code)]
-    imports += [f"from {package.__name__} import {', '.join(used)}"] * bool(used)
     lines[first:first] = [".. rubric:: Example", "", *(f">>> {line}" for line in imports)]
 
 
