@@ -59,6 +59,6 @@ struct Isa {
 }  // namespace
 }  // namespace stow
 
-#include "simd/path.h"
+#include "simd/definitions.h"
 
 const stow::Path stow::kAvx2 = {"avx2", quantize, multiply, kSteps};

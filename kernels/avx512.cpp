@@ -26,6 +26,6 @@ struct Isa : Avx512 {
 }  // namespace
 }  // namespace stow
 
-#include "simd/path.h"
+#include "simd/definitions.h"
 
 const stow::Path stow::kAvx512 = {"avx512", quantize, multiply, kSteps};

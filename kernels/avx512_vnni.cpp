@@ -22,6 +22,6 @@ struct Isa : Avx512 {
 }  // namespace
 }  // namespace stow
 
-#include "simd/path.h"
+#include "simd/definitions.h"
 
 const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply, kSteps};

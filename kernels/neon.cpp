@@ -49,6 +49,6 @@ struct Isa {
 }  // namespace
 }  // namespace stow
 
-#include "simd/path.h"
+#include "simd/definitions.h"
 
 const stow::Path stow::kNeonDot = {"neon_dot", quantize, multiply, kSteps};

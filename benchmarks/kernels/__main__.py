@@ -15,7 +15,7 @@ import torch
 
 import torchstow as stow
 from benchmarks import results
-from benchmarks.kernels import layers, models, timing
+from benchmarks.kernels import layers, timing, whole_model
 
 LARGE = (4096, 4096)
 # (outputs, inputs): Llama-3-8B's MLP, SmolLM2-135M's head, MLP and attention, then odd and tiny ones.
@@ -81,7 +81,7 @@ def widths(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (tokens, shapes, widths, models.eager, models.memory)}
+    parts = {f.__name__: f for f in (tokens, shapes, widths, whole_model.eager, whole_model.memory)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

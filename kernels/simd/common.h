@@ -1,5 +1,5 @@
 // The vector kernels are written once, against a struct `Isa` that each instruction set defines in its
-// own file before including simd/path.h. A lane is one row of the weight, so no sum crosses lanes.
+// own file before including simd/definitions.h. A lane is one row of the weight, so no sum crosses lanes.
 //
 //   kLanes             rows in a vector: 4, 8 or 16
 //   kTileTokens        tokens that the blocked kernel keeps in registers

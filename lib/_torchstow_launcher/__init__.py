@@ -4,14 +4,6 @@ It is outside the package because importing that loads torch, which takes second
 those would print a traceback.
 """
 
-import signal
+from _torchstow_launcher.launching import main
 
-
-def main() -> int:
-    handler = signal.getsignal(signal.SIGINT)
-    if handler is signal.default_int_handler:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing is open yet, so just stop
-    from torchstow import cli
-
-    signal.signal(signal.SIGINT, handler)
-    return cli.main()
+__all__ = ["main"]

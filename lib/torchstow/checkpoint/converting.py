@@ -145,7 +145,7 @@ def _transformers_adapter(folder: ModelFolder) -> ModuleType | None:
             "If it renames this model's keys, it will refuse the result. Then install it, and convert again."
         )
         return None
-    return import_module("torchstow.hf.folders")
+    return import_module("torchstow.hf.folder_reading")
 
 
 def _chosen(

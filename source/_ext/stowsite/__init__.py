@@ -3,7 +3,17 @@
 from sphinx.application import Sphinx
 from sphinx.util.typing import ExtensionMetadata
 
-_CONTENT = ("claims", "symptoms", "repository", "gallery", "diagrams", "controls", "results", "terms", "api")
+_CONTENT = (
+    "claims",
+    "symptoms",
+    "repository",
+    "gallery",
+    "diagrams",
+    "controls",
+    "result_tables",
+    "terms",
+    "api",
+)
 _OUTPUT = ("notebooks", "plain_text")
 
 
