@@ -24,7 +24,7 @@ import torchstow as stow
 from benchmarks import results
 from torchstow import lab
 from torchstow.formats.destinations import destination
-from torchstow.formats.writing import Write
+from torchstow.formats.writer import Write
 from torchstow.index.nodes import Stored
 
 MIB = 1 << 20

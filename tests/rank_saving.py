@@ -33,7 +33,7 @@ from rank_tools import (
     shard,
     spread,
 )
-from torchstow._private import dtensors as private
+from torchstow._torch import dtensors as private
 from torchstow.errors import KeyMatchError, TorchstowWarning, UnsupportedError
 from torchstow.formats.sink import Sink
 from torchstow.lab.model import tokens

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import torchstow as stow
 import training_job
 from torchstow.formats.sink import Sink
-from torchstow.storage import leases
+from torchstow.storage import locks
 
 
 class Position:
@@ -41,7 +41,7 @@ def raised(call):
 
 def save_and_fail(folder, s3_options):
     warnings.simplefilter("error", stow.TorchstowWarning)
-    fsspec.config.conf["s3"], leases.HEARTBEAT = s3_options, 1
+    fsspec.config.conf["s3"], locks.HEARTBEAT = s3_options, 1
     rank, mesh, seen = dist.get_rank(), init_device_mesh("cpu", (2,)), {}
 
     def build(value):

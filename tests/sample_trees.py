@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from torchstow.index.dtypes import QUANTIZED, SAFETENSORS
+from torchstow.index.nodes import QUANTIZED, SAFETENSORS
 
 SUFFIXES = [".pt", ".safetensors"]
 ONLY_ZIP_DTYPES = [torch.complex128, torch.complex32, torch.bits8, torch.bits16, torch.bits4x2]

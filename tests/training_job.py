@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import torchstow as stow
 from torchstow.formats.sink import Sink
 from torchstow.storage import atomic
-from torchstow.training import ledger
+from torchstow.training import run as ledger
 
 EPOCHS, BATCHES = 3, 4
 

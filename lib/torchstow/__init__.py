@@ -1,17 +1,11 @@
 """Save, load, shrink, quantize and export PyTorch models without losing anything."""
 
-from torchstow.checkpoint import (
-    Difference,
-    Report,
-    TensorInfo,
-    Verification,
-    convert,
-    diff,
-    inspect,
-    load,
-    save,
-    verify,
-)
+from torchstow.checkpoint.diff import Difference, diff
+from torchstow.checkpoint.inspect import Report, TensorInfo, inspect
+from torchstow.checkpoint.load import load
+from torchstow.checkpoint.save import save
+from torchstow.checkpoint.verify import Verification, verify
+from torchstow.convert import convert
 from torchstow.errors import (
     CheckpointError,
     DamagedFileError,
@@ -23,23 +17,21 @@ from torchstow.errors import (
     UnsupportedError,
 )
 from torchstow.export import ExportCheck, ExportReport, export
-from torchstow.generate import Decoder
 from torchstow.index.nodes import Foreign
-from torchstow.models import (
-    LayerReport,
-    QuantizationReport,
-    checkpoint_dtype,
-    dequantize_,
-    load_model,
-    load_optimizer,
-    quantize_,
-    to_dtype,
-)
+from torchstow.llm.decoder import Decoder
+from torchstow.modules.load_model import load_model
+from torchstow.modules.load_optimizer import load_optimizer
+from torchstow.modules.to_dtype import checkpoint_dtype, to_dtype
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.ops import kernel_path
 from torchstow.quant.tensor import IntxTensor
-from torchstow.training import RandomState, Run, restore, save_async
-from torchstow.views.compacting import compact
+from torchstow.quantize.model import dequantize_, quantize_
+from torchstow.quantize.report import LayerReport, QuantizationReport
+from torchstow.tensors.compact import compact
+from torchstow.training.background import save_async
+from torchstow.training.random_state import RandomState
+from torchstow.training.restore import restore
+from torchstow.training.run import Run
 
 __version__ = "0.1.0"
 

@@ -7,13 +7,14 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from torchstow.checkpoint import load, save
+from torchstow.checkpoint.load import load
+from torchstow.checkpoint.save import save
 from torchstow.errors import warn
 from torchstow.index.nodes import Foreign
 from torchstow.storage.locations import PathLike, locate
+from torchstow.tensors.trees import walk
 from torchstow.text import listing
 from torchstow.training.background import Saver
-from torchstow.views.trees import walk
 
 # A trainer accepts only subclasses of its own package's base class.
 _BASES: Any = [

@@ -19,7 +19,7 @@ from torchstow.errors import (
 from torchstow.index import blocks
 from torchstow.index.blocks import FileBlock
 from torchstow.lab.model import tiny_transformer
-from torchstow.transforms import quantizing
+from torchstow.quantize import saved as quantizing
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstow.errors.PrecisionWarning")
 

@@ -26,7 +26,7 @@ from sample_trees import (
     tied_model,
     training_state,
 )
-from torchstow.formats.parsing import collector_paused
+from torchstow.formats.guards import collector_paused
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:torch")
 PORTABLE, EXOTIC = portable(), exotic()

@@ -21,8 +21,8 @@ import torchstow as stow
 from mappings import is_mapped
 from rank_tools import assert_same
 from torchstow.errors import DamagedFileError, KeyMatchError, UnsupportedError
-from torchstow.formats.dcp.metadata import tiles
-from torchstow.formats.opening import open_index
+from torchstow.formats.dcp import tiles
+from torchstow.formats.sources import open_index
 from torchstow.index import regions
 from torchstow.index.regions import Box, read_box
 

@@ -12,15 +12,15 @@ from torch.export import Dim
 
 import torchstow as stow
 from exported import Calls, mlp, quantized
-from torchstow.export import checking
+from torchstow.export import checks
 from torchstow.export.targets import pt2
-from torchstow.export.twins import Inputs
+from torchstow.export.trace import Inputs
 from torchstow.lab.model import tiny_transformer, tokens
 
 
 def compare(model, artifact, x):
     with torch.no_grad():
-        return checking.compare(model, lambda inputs: [artifact(*inputs.args)], [Inputs((x,), {})])[0]
+        return checks.compare(model, lambda inputs: [artifact(*inputs.args)], [Inputs((x,), {})])[0]
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ import torchstow as stow
 from small_models import TOKENS, causal, tokenizer
 from torchstow import IntxConfig, hf
 from torchstow.export.targets import gguf as target
-from torchstow.export.targets import gguf_running
 from torchstow.lab import quality
 
 pytestmark = pytest.mark.slow
@@ -96,7 +95,7 @@ def test_a_wrong_file_is_not_put_in_place(tmp_path, monkeypatch):
 
 
 def test_without_llama_cpp_the_report_says_that_nothing_was_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(gguf_running, "find_spec", lambda name: None)
+    monkeypatch.setattr(target, "find_spec", lambda name: None)
     assert "pip install llama-cpp-python" in export(causal(), tmp_path).notes[0]
 
 

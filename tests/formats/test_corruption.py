@@ -9,7 +9,7 @@ import torchstow as stow
 from fuzz.targets import TARGETS, seeds
 from sample_trees import SUFFIXES, assert_same, rezip, tied_model
 from torchstow.errors import DamagedFileError
-from torchstow.formats.opening import open_index
+from torchstow.formats.sources import open_index
 
 
 def small_tree():

@@ -19,8 +19,8 @@ import torchstow as stow
 from mappings import is_mapped
 from sample_trees import archive, assert_same, rezip, sharing, tied_model, training_state
 from torchstow.errors import DamagedFileError, TorchstowWarning
-from torchstow.formats.pt import ziparchive
-from torchstow.formats.pt.legacy import MAGIC
+from torchstow.formats import ziparchive
+from torchstow.formats.pt import MAGIC
 from torchstow.lab import old_file
 from torchstow.storage.source import LocalSource
 

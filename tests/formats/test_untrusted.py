@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 import torchstow as stow
 from sample_trees import archive, assert_same, exotic, rezip, training_state
 from torchstow.errors import DamagedFileError, UnsupportedError
-from torchstow.formats.pickle import screening
-from torchstow.formats.pickle.revival import unpickle
+from torchstow.formats.pickle import unpickler
+from torchstow.formats.pickle.records import unpickle
 from torchstow.index import limits
 
 STORAGE = b"(U\7storagectorch\nFloatStorage\nU\1kU\3cpuK\4tQ"
@@ -156,7 +156,7 @@ def test_a_size_is_not_an_allocation():
 
 
 def test_a_state_dict_needs_no_slow_second_look(tmp_path, monkeypatch):
-    monkeypatch.setattr(screening, "_measure_tuples", None)
+    monkeypatch.setattr(unpickler, "_measure_tuples", None)
     for save in (torch.save, stow.save):
         save(training_state(), tmp_path / "x.pt")
         assert_same(stow.load(tmp_path / "x.pt"), training_state())

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchstow as stow
-from torchstow._private import dispatch
+from torchstow._torch import dispatch
 from torchstow.quant import ops
 from torchstow.quant.backends import direct
 

@@ -9,9 +9,9 @@ import torchstow as stow
 from exported import error
 from torchstow import IntxConfig
 from torchstow.lab.model import Transformer, tiny_transformer, tokens
-from torchstow.models import calibration
 from torchstow.quant import rotation
 from torchstow.quant.backends import native, reference
+from torchstow.quantize import calibration
 
 
 def with_outliers(count, columns):

@@ -12,7 +12,7 @@ from torch import nn
 import torchstow as stow
 from sample_trees import SUFFIXES
 from torchstow.formats.sink import Sink
-from torchstow.training.buffers import Buffers
+from torchstow.training.background import Buffers
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import torch
 
 import torchstow as stow
 from torchstow.formats.sink import Sink
-from torchstow.storage import leases, locks
+from torchstow.storage import locks
 
 pytestmark = pytest.mark.filterwarnings("error::torchstow.TorchstowWarning")
 
 
 @pytest.fixture(autouse=True)
 def _quick_leases(monkeypatch):
-    monkeypatch.setattr(leases, "HEARTBEAT", 0.4)
+    monkeypatch.setattr(locks, "HEARTBEAT", 0.4)
 
 
 @pytest.fixture(params=["disk", "s3"])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from torchstow.errors import UnsupportedError, damaged, warn
-from torchstow.views.trees import map_tree
+from torchstow.tensors.trees import map_tree
 
 #: The key that marks a saved generator. Its value is the format's version.
 MARK = "torchstow.generator"

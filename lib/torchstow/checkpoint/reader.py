@@ -1,6 +1,8 @@
 """The one reader. Every verb opens its checkpoint here, once, and reads through it only what it needs."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import copy
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -9,28 +11,78 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchstow.checkpoint import encoding
-from torchstow.checkpoint.subtree import Key, pick
-from torchstow.errors import naming, warn
-from torchstow.formats.opening import File, open_index
-from torchstow.formats.parsing import collector_paused, reading
+from torchstow.checkpoint import objects
+from torchstow.errors import KeyMatchError, naming, warn
+from torchstow.formats.guards import collector_paused, reading
+from torchstow.formats.sources import File, open_index
+from torchstow.importers import manifest, torchao
 from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source
 from torchstow.index.contents import Index
 from torchstow.index.live import materialize
 from torchstow.index.nodes import Stored
 from torchstow.index.regions import Box, blocks_under, read_box
-from torchstow.index.repacking import pack
+from torchstow.index.repack import pack
 from torchstow.progress import Progress, silent
-from torchstow.quant.selection import Choice
+from torchstow.quant import stored
 from torchstow.quant.tensor import IntxTensor
-from torchstow.storage import heap
+from torchstow.quantize.saved import quantize_stored
+from torchstow.quantize.selection import Choice
+from torchstow.storage import system
 from torchstow.storage.locations import written_over
 from torchstow.storage.read_ahead import read_ahead
+from torchstow.tensors.kinds import mark_mapped
+from torchstow.tensors.trees import children, collect, dotted, map_tree
 from torchstow.text import listing
-from torchstow.transforms import manifest, torchao
-from torchstow.transforms.quantizing import quantize_stored
-from torchstow.views.tensors import mark_mapped
-from torchstow.views.trees import collect, dotted, map_tree
+
+# Picking a part of a tree by its key.
+
+Key = str | int | Sequence[str | int]
+
+_MISSING = object()
+
+
+def pick(tree: Any, key: Key | None) -> Any:
+    """The subtree at a key, a dotted path or a sequence of keys; or a flat dict's entries under a prefix.
+
+    >>> pick({"ema": {"model": {"encoder.weight": 1, "head.weight": 2}}}, "ema.model.encoder")
+    {'weight': 1}
+    """
+    if key is None:
+        return tree
+    path = [key] if isinstance(key, str | int) else list(key)
+    for step in path:
+        found = _descend(tree, str(step))
+        if found is _MISSING:
+            names = dict.fromkeys(str(name).partition(".")[0] for name, _ in children(tree) or ())
+            raise KeyMatchError(
+                f"The checkpoint has nothing under the key {dotted(tuple(path))!r}. "
+                f"Pick from {listing(names, most=12) or 'nothing: leave the key out'}."
+            )
+        tree = found
+    return tree
+
+
+def _descend(node: Any, rest: str) -> Any:
+    below = {str(name): child for name, child in children(node) or ()}
+    if rest in below:
+        return below[rest]
+    for name, child in below.items():
+        if rest.startswith(name + ".") and (found := _descend(child, rest[len(name) + 1 :])) is not _MISSING:
+            return found
+    prefix = rest.removesuffix(".") + "."
+    entries = {name.removeprefix(prefix): child for name, child in below.items() if name.startswith(prefix)}
+    if not entries:
+        return _MISSING
+    if not isinstance(versions := getattr(node, "_metadata", None), dict):
+        return entries
+    state = OrderedDict(entries)
+    vars(state)["_metadata"] = OrderedDict(
+        (name[len(prefix) :], value) for name, value in versions.items() if f"{name}.".startswith(prefix)
+    )
+    return state
+
+
+# The one reader. Every verb opens its checkpoint here, once, and reads through it only what it needs.
 
 # A model keeps its packed weights, and the temporary tensors of larger bands leave larger gaps between them.
 _BAND = 1 << 16
@@ -127,7 +179,7 @@ class Reader:
     def load(self, tree: Any, device: torch.device | str = "cpu", progress: Progress = silent) -> Any:
         """A part of the index's tree with real tensors, which share storage as they did when saved."""
         with self.explaining(), collector_paused():
-            return materialize(tree, device=device, mmap=self.mmap, leave=encoding.decode, progress=progress)
+            return materialize(tree, device=device, mmap=self.mmap, leave=objects.decode, progress=progress)
 
     def weight(self, node: Any) -> Tensor:
         """One tensor. Unless it is mapped, it takes only its own share of a storage that holds others too."""
@@ -135,7 +187,7 @@ class Reader:
             blocks = blocks_of(node)
             mmap = self.mmap and all(block.mappable for block in blocks)
             own = node if mmap and blocks else pack(node)
-            tensor = materialize(own, mmap=mmap, leave=encoding.decode, on_map=self._mark_mapped)
+            tensor = materialize(own, mmap=mmap, leave=objects.decode, on_map=self._mark_mapped)
             if self.checks_mapped:
                 self._check(blocks, mapped=mmap)
         return tensor
@@ -144,7 +196,7 @@ class Reader:
         with self.explaining():
             result = quantize_stored(name, node, choice, _BAND)
             if node.block.nbytes > 8 * _BAND:
-                heap.trim()
+                system.trim()
             self._check(blocks_of(node), mapped=False)  # reading has compared them; this notes those without
         return result
 
@@ -193,12 +245,12 @@ def _note_zero3(index: Index) -> None:
 def open_checkpoint(file: File | Mapping[str, Any], *, state_dicts: bool = False) -> Iterator[Reader]:
     """Quantized weights and generators are in our plain form, however they were saved."""
     if state_dicts and isinstance(file, Mapping):
-        yield Reader(Index("state dict", encoding.describe(_as_dict(file)), [], [], name="The state dict"))
+        yield Reader(Index("state dict", objects.describe(_as_dict(file)), [], [], name="The state dict"))
         return
     with open_index(file) as index:  # type: ignore[arg-type]
-        if any(name in index.foreign for name in encoding.PICKLED_AS):
-            index.tree = map_tree(index.tree, lambda node: node, encoding.adopt)
-            index.foreign = [name for name in index.foreign if name not in encoding.PICKLED_AS]
+        if any(name in index.foreign for name in objects.PICKLED_AS):
+            index.tree = map_tree(index.tree, lambda node: node, objects.adopt)
+            index.foreign = [name for name in index.foreign if name not in objects.PICKLED_AS]
         with reading(index.name):
             manifest.adopt(index)
             torchao.adopt(index)
@@ -208,3 +260,64 @@ def open_checkpoint(file: File | Mapping[str, Any], *, state_dicts: bool = False
 
 def _as_dict(state: Mapping[str, Any]) -> dict[str, Any]:
     return state if isinstance(state, dict) else dict(state)
+
+
+# A checkpoint's tree with a meta tensor for each tensor, so that it can be matched before it is read.
+
+
+class StandIns:
+    """``tree`` is a part of a reader's tree, with stand-ins. Tied tensors have the same one."""
+
+    def __init__(self, reader: Reader, tree: Any) -> None:
+        self.reader = reader
+        self._by_identity: dict[Any, Tensor] = {}
+        self._nodes: dict[int, Any] = {}  # by the id of the stand-in
+        self._quantized: dict[tuple[int, Choice], IntxTensor] = {}
+        with reader.explaining(), collector_paused():
+            self.tree = map_tree(tree, self._stand_in)
+
+    def _stand_in(self, node: Any) -> Any:
+        if not stored.is_weight(node):
+            return node
+        identity = stored.identity(node)
+        if identity not in self._by_identity:
+            if isinstance(node, dict):
+                stand_in = materialize(node, device="meta", leave=stored.decoded)
+            else:
+                stand_in = torch.empty(node.shape, dtype=node.dtype, device="meta")
+            self._by_identity[identity], self._nodes[id(stand_in)] = stand_in, node
+        return self._by_identity[identity]
+
+    def narrowed(self, subtree: Any) -> "StandIns":
+        """The same, with a part of ``tree`` for its tree."""
+        part = copy.copy(self)
+        part.tree = subtree
+        return part
+
+    def node(self, stand_in: Any) -> Any:
+        """What a stand-in stands for; None for anything else."""
+        return self._nodes.get(id(stand_in))
+
+    def expect(self, subtree: Any) -> None:
+        """Say that all of a part of ``tree`` is about to be read."""
+        self.reader.expect(map_tree(subtree, lambda each: self._nodes.get(id(each), each)))
+
+    def read(self, subtree: Any) -> Any:
+        """A part of ``tree`` with real tensors."""
+        if id(subtree) in self._nodes:
+            return self.reader.weight(self._nodes[id(subtree)])
+        return map_tree(
+            subtree, lambda each: self.read(each) if id(each) in self._nodes else each, objects.decode
+        )
+
+    def part(self, stand_in: Tensor, box: Box) -> Tensor:
+        if id(stand_in) not in self._nodes:
+            return box.of(stand_in).clone()
+        return self.reader.part(self._nodes[id(stand_in)], box, stand_in.dtype)
+
+    def quantized(self, name: str, stand_in: Tensor, choice: Choice) -> IntxTensor:
+        """Kept, so that a model which has to be built twice is quantized once."""
+        key = id(stand_in), choice
+        if key not in self._quantized:
+            self._quantized[key] = self.reader.quantized(name, self._nodes[id(stand_in)], choice)
+        return self._quantized[key]

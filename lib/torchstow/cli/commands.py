@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any
 
-from torchstow import checkpoint
+import torchstow as stow
 from torchstow.cli.arguments import parser
 from torchstow.errors import CheckpointError, DamagedFileError, TorchstowWarning
 from torchstow.quant.config import IntxConfig, Recipe
@@ -57,7 +57,7 @@ def _print_json(value: Any) -> None:
 
 
 def _inspect(args: Namespace) -> Exit:
-    report = checkpoint.inspect(args.path)
+    report = stow.inspect(args.path)
     print(report.to_json() if args.json else report.to_text(None if args.all else 100))
     return Exit.OK
 
@@ -66,7 +66,7 @@ def _verify(args: Namespace) -> Exit:
     codes, results = set(), []
     for path in args.paths:
         try:
-            result = checkpoint.verify(path, progress=True)
+            result = stow.verify(path, progress=True)
         except (CheckpointError, OSError) as error:
             code, message = _failure(error)
             status = "damaged" if code is Exit.DAMAGED else "unreadable"
@@ -99,8 +99,8 @@ def _recipe(args: Namespace) -> Recipe | None:
 def _convert(args: Namespace) -> Exit:
     options = {"dtype": args.dtype, "key": args.key, "max_shard_size": args.max_shard_size}
     options |= {"quantize": _recipe(args), "dequantize": args.dequantize}
-    written = checkpoint.convert(args.source, args.target, progress=True, **options)
-    report = checkpoint.inspect(written)
+    written = stow.convert(args.source, args.target, progress=True, **options)
+    report = stow.inspect(written)
     if args.json:
         summary = {
             name: getattr(report, name) for name in ("path", "format", "files", "file_bytes", "dtypes")
@@ -116,7 +116,7 @@ def _convert(args: Namespace) -> Exit:
 def _diff(args: Namespace) -> Exit:
     options = {"rtol": args.rtol, "atol": args.atol, "ignore_dtype": args.ignore_dtype}
     keys = args.first_key, args.second_key
-    found = checkpoint.diff(args.first, args.second, keys=keys, progress=True, **options)
+    found = stow.diff(args.first, args.second, keys=keys, progress=True, **options)
     if args.json:
         _print_json({"same": not found, "differences": [dataclasses.asdict(each) for each in found]})
     else:

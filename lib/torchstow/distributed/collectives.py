@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from torchstow._private.dtensors import local_box
+from torchstow._torch.dtensors import local_box
 from torchstow.errors import CheckpointError, UnsupportedError
 from torchstow.index.regions import Box
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from torchstow._private import exporting
+from torchstow._torch import export
 from torchstow.quant import rotation
 from torchstow.quant.config import COMPUTE_DTYPES
 from torchstow.quant.tensor import IntxTensor
@@ -56,7 +56,7 @@ class Builder:
         return node
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
-        return node if node.meta["val"].dtype == dtype else self(exporting.TO_COPY, node, dtype=dtype)
+        return node if node.meta["val"].dtype == dtype else self(export.TO_COPY, node, dtype=dtype)
 
     def items(self, node: Node) -> list[Node]:
         return [self(operator.getitem, node, i) for i in range(len(node.meta["val"]))]
@@ -76,7 +76,7 @@ def rewrite(node: Node, weight: Weight, transposed: bool, lowering: Lowering, co
     """Leave ``node``, a float stand-in for ``weight``, without users. This mirrors ``IntxTensor``."""
     for user in list(node.users):
         add = Builder(user, node, constant)
-        if user.target is exporting.ASSERT_METADATA:
+        if user.target is export.ASSERT_METADATA:
             pass
         elif (flips := _view_flips(user, node)) is not None:
             rewrite(user, weight, transposed != flips, lowering, constant)

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from torchstow.errors import CheckpointError, ExportError, UnsupportedError
-from torchstow.export import checking
-from torchstow.export.export_report import ExportCheck, ExportReport
+from torchstow.export import checks as checking
+from torchstow.export.checks import ExportCheck, ExportReport
 from torchstow.export.lowering import Lowering
-from torchstow.export.targets import aoti, executorch, gguf, gguf_running, onnx, pt2
-from torchstow.export.tracing import Traced, trace
-from torchstow.export.twins import Inputs, check_tensors
+from torchstow.export.targets import aoti, executorch, gguf, onnx, pt2
+from torchstow.export.trace import Inputs, Traced, check_tensors, trace
 from torchstow.storage.atomic import replace_path
 from torchstow.storage.locations import Url, locate
 from torchstow.text import listing
@@ -143,11 +142,11 @@ def _write_program(
 
 def _write_gguf(model: nn.Module, inputs: Inputs, tokenizer: Any, path: Path) -> _Written:
     gguf.prepare(model, tokenizer)
-    logits, example = gguf_running.Logits(model), gguf_running.example(inputs)
+    logits, example = gguf.Logits(model), gguf.example(inputs)
     _try_example(logits, example)
     with _failing_as("The model could not be written for target 'gguf'"):
         notes = gguf.write(model, tokenizer, path)
-    return _Written(lambda: gguf_running.load(path, tokenizer, logits.dtype), logits, [example], notes)
+    return _Written(lambda: gguf.load(path, tokenizer, logits.dtype), logits, [example], notes)
 
 
 def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], list[str]]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from torchstow.errors import CheckpointError, UnsupportedError, warn
-from torchstow.formats import finding, names, registry
+from torchstow.formats import names, registry, sources
 from torchstow.index.contents import Index
 from torchstow.storage import atomic
 from torchstow.storage.locations import Location, PathLike, Url, exists_now, locate, names_in, resolved
@@ -75,7 +75,7 @@ class Destination:
 def warn_of_others(folder: Location) -> None:
     """After a write: say so if the folder now holds two checkpoints, of which one hides the other."""
     with suppress(FileNotFoundError):  # another writer is at work
-        if (found := finding.usual_checkpoints(folder)) and (message := finding.hiding(found)):
+        if (found := sources.usual_checkpoints(folder)) and (message := sources.hiding(found)):
             warn(message)
 
 
@@ -103,7 +103,7 @@ def _in_place(target: Location, source: Index, source_path: object) -> bool:
     try:
         opened = source.sources[0].location
         return (
-            opened is not None and target.exists() and resolved(finding.find(target)[0]) == resolved(opened)
+            opened is not None and target.exists() and resolved(sources.find(target)[0]) == resolved(opened)
         )
     except CheckpointError:
         return False

@@ -15,11 +15,10 @@ import torch
 
 from torchstow.errors import UnsupportedError, damaged
 from torchstow.formats.pickle.pickler import cannot_hold, refuse_foreign
-from torchstow.index.dtypes import BY_NAME
 from torchstow.index.live import settable
-from torchstow.index.nodes import Foreign, class_name, is_tensor
+from torchstow.index.nodes import BY_NAME, Foreign, class_name, is_tensor
+from torchstow.tensors.trees import MAX_DEPTH, KeyPath, dotted, too_deep, walk
 from torchstow.text import listing
-from torchstow.views.trees import MAX_DEPTH, KeyPath, dotted, too_deep, walk
 
 VERSION = 1
 USE_ZIP = "Save to a single .pt file instead, or leave it out (key= picks a subtree)."

@@ -29,12 +29,11 @@ from torchstow.formats.sink import Prepared, Sink
 from torchstow.index import limits
 from torchstow.index.blocks import Block, FileBlock
 from torchstow.index.contents import Index
-from torchstow.index.dtypes import SAFETENSORS
 from torchstow.index.live import read_tensor
-from torchstow.index.nodes import PLAIN, Stored, Traits, geometry, is_count, with_traits
-from torchstow.index.repacking import pack
+from torchstow.index.nodes import PLAIN, SAFETENSORS, Stored, Traits, geometry, is_count, with_traits
+from torchstow.index.repack import pack
 from torchstow.storage.source import Source
-from torchstow.views.trees import map_tree
+from torchstow.tensors.trees import map_tree
 
 _LAYOUT, _CHECKSUMS = "torchstow", "torchstow.crc32"
 _CODES = {dtype: code for code, dtype in SAFETENSORS.items()}

@@ -20,11 +20,11 @@ from torchstow.index import limits
 from torchstow.index.blocks import Block
 from torchstow.index.contents import Index
 from torchstow.index.nodes import Stored
-from torchstow.index.repacking import pack
+from torchstow.index.repack import pack
 from torchstow.storage.locations import Location, names_in
 from torchstow.storage.source import Source, spare_descriptors
+from torchstow.tensors.trees import collect
 from torchstow.text import listing
-from torchstow.views.trees import collect
 
 _OURS = "torchstow"
 _MIXED = f"The index and the shards are from different saves. {REFETCH}"

@@ -3,14 +3,15 @@
 import ctypes
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from zlib_ng.zlib_ng import crc32
 
-from torchstow.errors import REFETCH, DamagedFileError
+from torchstow.errors import REFETCH, DamagedFileError, PrecisionError
 from torchstow.progress import Progress, silent
 from torchstow.storage.source import Range, Source
-from torchstow.views.tensors import storage_bytes
+from torchstow.tensors.kinds import storage_bytes
 
 CHUNK = 4 << 20
 _SMALL = 64 << 10
@@ -229,3 +230,37 @@ class ComputedBlock(Block):
     def freeze(self, buffer: torch.UntypedStorage) -> None:
         copy = storage_bytes(buffer).copy_(self.read(0, self.nbytes))
         self.compute, self.inputs = (lambda: copy), ()
+
+
+# A saved tensor's values as a stream of pieces, so that none need be in memory whole.
+
+
+def runs(block: Block, dtype: torch.dtype, count: int) -> Iterator[torch.Tensor]:
+    """A block's elements, ``count`` at a time and then the rest. Each byte is read once, and is checked.
+
+    The runs share one buffer, so each must be used before the next is asked for.
+    """
+    buffer = bytearray(min(count * dtype.itemsize, block.nbytes))
+    filled = 0
+    for piece in block.pieces():
+        data = memoryview(piece)
+        while data:
+            taken = min(len(data), len(buffer) - filled)
+            buffer[filled : filled + taken] = data[:taken]
+            data, filled = data[taken:], filled + taken
+            if filled == len(buffer):
+                yield torch.frombuffer(buffer, dtype=dtype)
+                filled = 0
+    if filled:
+        yield torch.frombuffer(buffer, dtype=dtype, count=filled // dtype.itemsize)
+
+
+@contextmanager
+def blaming_damage(block: Block) -> Iterator[None]:
+    """A flipped bit can make a value overflow before the checksum is reached. Then say that instead."""
+    try:
+        yield
+    except PrecisionError:
+        for stretch in block.stored_in():
+            stretch.check()
+        raise

@@ -8,8 +8,8 @@ from torchstow.errors import REFETCH, DamagedFileError, about
 from torchstow.index.blocks import ChecksumError, FileBlock
 from torchstow.index.nodes import Composite, Stored, is_tensor
 from torchstow.storage.source import Source
+from torchstow.tensors.trees import collect, dotted, walk
 from torchstow.text import listing
-from torchstow.views.trees import collect, dotted, walk
 
 
 @dataclass

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from torchstow._private.serialization import set_lazy_signs
+from torchstow._torch.serialization import set_lazy_signs
 from torchstow.index.blocks import Block, FileBlock, as_buffer
 from torchstow.index.live import read_tensor
 from torchstow.index.nodes import Stored
-from torchstow.views.layout import row_major
+from torchstow.tensors.overlap import row_major
 
 _BAND = 4 << 20  # the most that is held beside the result
 _PAGE = 4096  # a smaller gap between rows is read through, as the disk would anyway

@@ -10,8 +10,8 @@ from IPython import get_ipython
 from IPython.display import display
 
 import torchstow as stow
-from torchstow._private.serialization import safe_mode_names
-from torchstow.index import dtypes
+from torchstow._torch.serialization import safe_mode_names
+from torchstow.index import nodes
 
 FOLDER = Path(__file__).with_name("controls")
 #: Each control's scripts, after ``common.js``. The last one defines ``render(root, data)``.
@@ -108,9 +108,9 @@ def explore_packing() -> Control | None:
 
 def explore_file() -> Control | None:
     """Drop a ``.pt`` or safetensors file on it. Only the header is read, in the browser."""
-    storages = {f"torch.{name}": dtype for dtype, name in dtypes.STORAGE_CLASSES.items()}
-    plain = {code: dtype for code, dtype in dtypes.SAFETENSORS.items() if code != "F4"}  # half a byte a value
+    storages = {f"torch.{name}": dtype for dtype, name in nodes.STORAGE_CLASSES.items()}
+    plain = {code: dtype for code, dtype in nodes.SAFETENSORS.items() if code != "F4"}  # half a byte a value
     table = {
-        name: (dtypes.short_name(d), d.itemsize) for name, d in (dtypes.BY_NAME | storages | plain).items()
+        name: (nodes.short_name(d), d.itemsize) for name, d in (nodes.BY_NAME | storages | plain).items()
     }
     return Control("inspector", {"dtypes": table, "allowed": safe_mode_names()}).show()

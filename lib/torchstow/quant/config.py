@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchstow.index.dtypes import short_name
+from torchstow.index.nodes import short_name
 
 __all__ = ["IntxConfig"]
 

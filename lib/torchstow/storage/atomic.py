@@ -21,7 +21,7 @@ from torchstow.errors import UnsupportedError
 from torchstow.storage import locks, remote
 from torchstow.storage.locations import Location, PathLike, Url, locate, resolved
 from torchstow.storage.locks import Lock
-from torchstow.storage.permissions import check_replaceable, inherit, mounted_file
+from torchstow.storage.system import check_replaceable, inherit, mounted_file
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _STAGE_SUFFIX, _STAGE_LOCK = ".stow-tmp", ".lock"

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from torchstow.errors import CheckpointError, MissingFileError, truncated
 from torchstow.storage.locations import Location, version_of
-from torchstow.storage.mapping import map_file
+from torchstow.storage.system import map_file
 
 Range = tuple[int, int]  # an offset and a number of bytes
 

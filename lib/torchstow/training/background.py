@@ -1,5 +1,6 @@
 """``save_async``: copy the state, and let a thread write the copy."""
 
+import concurrent.futures.thread  # noqa: F401  (its own handler must be registered first, to run later)
 import logging
 import os
 import threading
@@ -8,15 +9,55 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any
 
+import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from torchstow._private.exiting import before_exit
-from torchstow.checkpoint.losses import warn_of_classes
-from torchstow.checkpoint.saving import prepare
+from torchstow.checkpoint.save import prepare, warn_of_classes
 from torchstow.distributed.collectives import together
-from torchstow.formats.writing import Write
+from torchstow.formats.writer import Write
 from torchstow.storage.locations import PathLike, locate
-from torchstow.training.buffers import Buffers
+from torchstow.tensors.kinds import storage_bytes
+
+# Running code as Python exits, while threads can still be given work.
+
+
+def before_exit(function: Callable[[], None]) -> None:
+    """By the time of ``atexit``, thread pools refuse work, and an upload needs them."""
+    threading._register_atexit(function)  # type: ignore[attr-defined]
+
+
+# Memory for the copy that a background save writes from.
+
+
+class Buffers:
+    """Each save reuses the buffers of the one before. Fresh memory would be several times as slow to fill,
+    since the system provides it a page at a time."""
+
+    def __init__(self) -> None:
+        self._taken: list[torch.UntypedStorage] = []
+        self._free: dict[int, list[torch.UntypedStorage]] = {}
+
+    def begin(self) -> None:
+        """The last save is done with its buffers. Those that it had no use for are let go."""
+        self._free = {}
+        while self._taken:
+            buffer = self._taken.pop()
+            self._free.setdefault(buffer.nbytes(), []).append(buffer)
+
+    def take(self, nbytes: int) -> torch.UntypedStorage:
+        free = self._free.get(nbytes)
+        self._taken.append(free.pop() if free else torch.UntypedStorage(nbytes, device="cpu"))
+        return self._taken[-1]
+
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        if not tensor.numel():
+            return torch.empty_like(tensor, device="cpu")
+        copy = storage_bytes(self.take(tensor.nbytes)).view(tensor.dtype).view(tensor.shape)
+        return copy.copy_(tensor)
+
+
+# `save_async`: copy the state, and let a thread write the copy.
 
 _THREAD = "torchstow-save"
 _log = logging.getLogger("torchstow")

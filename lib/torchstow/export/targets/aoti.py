@@ -7,11 +7,11 @@ from pathlib import Path
 
 from torch import nn
 
-from torchstow._private import exporting
+from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.checking import Runner
+from torchstow.export.checks import Runner
 from torchstow.export.targets.pt2 import SUFFIX, embedding, linear, notes
-from torchstow.export.tracing import Traced
+from torchstow.export.trace import Traced
 
 __all__ = ["SUFFIX", "embedding", "linear", "load", "prepare", "write"]
 
@@ -27,11 +27,11 @@ def prepare(model: nn.Module) -> None:
 
 def write(traced: Traced, path: Path) -> list[str]:
     with open(path, "w+b") as file:
-        exporting.compile_package(traced.program, file)
+        export.compile_package(traced.program, file)
     return notes(traced)
 
 
 def load(path: Path) -> Runner:
     with open(path, "rb") as file:
-        model = exporting.load_package(file)
-    return lambda inputs: exporting.leaves(model(*inputs.args, **inputs.kwargs))
+        model = export.load_package(file)
+    return lambda inputs: export.leaves(model(*inputs.args, **inputs.kwargs))

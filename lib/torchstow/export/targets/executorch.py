@@ -14,12 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from torchstow._private import exporting
+from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.checking import Runner
+from torchstow.export.checks import Runner
 from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
-from torchstow.export.tracing import Traced
-from torchstow.export.twins import Inputs
+from torchstow.export.trace import Inputs, Traced
 from torchstow.quant import rounding
 from torchstow.text import human, listing
 
@@ -206,7 +205,7 @@ def _partitioner(traced: Traced) -> Any:
 def _check_bounds(traced: Traced) -> None:
     for node in traced.inputs():
         for dim, size in enumerate(getattr(node.meta.get("val"), "shape", ())):
-            if exporting.upper_bound(size) == math.inf:
+            if export.upper_bound(size) == math.inf:
                 raise ExportError(
                     f"ExecuTorch plans its memory ahead, and dimension {dim} of {node.name!r} has no upper "
                     f"bound. Give it one, as in torch.export.Dim('length', max=512)."

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchstow.errors import ExportError
+from torchstow.export.checks import NoRuntime, Runner
 from torchstow.export.targets import gguf_vocabulary
-from torchstow.models import llama_style
+from torchstow.export.trace import Inputs
+from torchstow.llm.architectures import llama
 from torchstow.quant.tensor import IntxTensor
 from torchstow.text import listing
 
@@ -34,7 +36,7 @@ def prepare(model: Any, tokenizer: Any) -> None:
     """Refuse whatever can be told without reading a weight."""
     if find_spec("gguf") is None:
         raise ExportError("target='gguf' needs the gguf package. Run pip install 'torchstow[gguf]'.")
-    if not (reason := llama_style.obstacle(model, tuple(_ARCHITECTURES))):
+    if not (reason := llama.obstacle(model, tuple(_ARCHITECTURES))):
         kind = model.model.rotary_emb.rope_type
         if kind != "default" and (kind not in ("linear", "llama3") or _architecture(model) != "llama"):
             reason = f"its positions are scaled by {kind!r}"
@@ -108,7 +110,7 @@ def _frequency_factors(model: Any) -> Tensor:
 
 def _add_sizes(writer: Any, model: Any) -> list[str]:
     config, layers = model.config, model.model.layers
-    windows = [llama_style.window(model, layer) for layer in layers]
+    windows = [llama.window(model, layer) for layer in layers]
     context = min(filter(None, [config.max_position_embeddings, *windows]))
     writer.add_name(Path(config.name_or_path).name or type(model).__name__)
     writer.add_context_length(context)
@@ -167,3 +169,66 @@ def write(model: Any, tokenizer: Any, path: Path) -> list[str]:
             f"{listing(rounded, 2)} have a few scales below float16's precision. Each moved by at most 3e-8."
         )
     return notes
+
+
+# Checking a GGUF file in llama.cpp: its tokens beside the tokenizer's, and its logits beside the model's.
+
+# Contractions, numbers, code, accents and symbols are where the rules for splitting words differ.
+_PROBE = "It's 2048 tokens, and they'LL cost $13.50 (x_1 += f(y));\n\nSo: caf\u00e9, \u4f60\u597d \U0001f600!"
+
+
+class Logits(nn.Module):
+    """A language model as llama.cpp runs it: from token ids to logits."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model, self.dtype = model, model.dtype
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.model(tokens, use_cache=False).logits
+
+
+def example(inputs: Inputs) -> Inputs:
+    """The token ids among the example's arguments."""
+    tokens = inputs.args[0] if inputs.args else inputs.kwargs.get("input_ids")
+    if not isinstance(tokens, Tensor) or tokens.ndim != 2 or tokens.is_floating_point() or not tokens.numel():
+        raise ExportError(
+            "For target='gguf' the example is token ids, as in "
+            "tokenizer('Some text', return_tensors='pt')['input_ids']."
+        )
+    return Inputs((tokens,), {})
+
+
+def load(path: Path, tokenizer: Any, dtype: torch.dtype) -> Runner:
+    if find_spec("llama_cpp") is None:
+        raise NoRuntime("llama-cpp-python")
+    import llama_cpp
+
+    def run(inputs: Inputs) -> list[Any]:
+        (texts,) = inputs.args
+        # A float32 cache, so that rounding which the model doesn't do is not taken for a fault of the file.
+        cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32, "flash_attn": False}
+        threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
+        options: dict[str, Any] = {"n_ctx": texts.shape[1], "logits_all": True, **cache, **threads}
+        model = llama_cpp.Llama(str(path), verbose=False, **options)
+        try:
+            _check_tokens(model, tokenizer)
+            logits = []
+            for text in texts.tolist():
+                model.reset()
+                model.eval(text)
+                logits.append(torch.tensor(model.scores[: len(text)]))
+            return [torch.stack(logits).to(dtype)]
+        finally:
+            model.close()
+
+    return run
+
+
+def _check_tokens(model: Any, tokenizer: Any) -> None:
+    theirs, ours = model.tokenize(_PROBE.encode(), special=True), tokenizer(_PROBE)["input_ids"]
+    if theirs != ours:
+        raise ExportError(
+            f"llama.cpp splits a sample text into other tokens than the tokenizer does: {theirs}, not "
+            f"{ours}. Use target='onnx', and ship the tokenizer's files with it."
+        )

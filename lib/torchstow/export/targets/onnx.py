@@ -20,14 +20,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from torchstow._private import exporting
+from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.checking import NoRuntime, Runner
+from torchstow.export.checks import NoRuntime, Runner
 from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
-from torchstow.export.tracing import Traced
-from torchstow.export.twins import Inputs, held_tensors
+from torchstow.export.trace import Inputs, Traced, held_tensors
+from torchstow.tensors.kinds import identity
 from torchstow.text import human, listing
-from torchstow.views.tensors import identity
 
 SUFFIX = ".onnx"
 
@@ -146,7 +145,7 @@ def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
 def _output_names(traced: Traced) -> list[str] | None:
     """The keys, if the model returns a dict of tensors."""
     spec = traced.program.call_spec.out_spec
-    outputs = exporting.unflatten(list(range(spec.num_leaves)), spec)
+    outputs = export.unflatten(list(range(spec.num_leaves)), spec)
     named = isinstance(outputs, dict) and all(type(k) is str and type(v) is int for k, v in outputs.items())
     return list(outputs) if named and outputs.keys().isdisjoint(n.name for n in traced.inputs()) else None
 

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 from torch.fx import Node
 
-from torchstow._private import exporting
-from torchstow.export.checking import Runner
+from torchstow._torch import export
+from torchstow.export.checks import Runner
 from torchstow.export.lowering import Builder, Weight
-from torchstow.export.tracing import Traced
+from torchstow.export.trace import Traced
 
 SUFFIX = ".pt2"
 
@@ -57,4 +57,4 @@ def write(traced: Traced, path: Path) -> list[str]:
 def load(path: Path) -> Runner:
     with open(path, "rb") as file:
         module = torch.export.load(file).module()
-    return lambda inputs: exporting.leaves(module(*inputs.args, **inputs.kwargs))
+    return lambda inputs: export.leaves(module(*inputs.args, **inputs.kwargs))

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchstow._private.dtensors import is_rank_local
-from torchstow._private.serialization import rebuild_function, reduce_jagged
+from torchstow._torch.dtensors import is_rank_local
+from torchstow._torch.serialization import rebuild_function, reduce_jagged
 from torchstow.errors import REFETCH, CheckpointError, UnsupportedError
-from torchstow.formats.parsing import parsing
-from torchstow.formats.pickle.revival import unpickle
+from torchstow.formats.guards import parsing
+from torchstow.formats.pickle.records import unpickle
 from torchstow.index.blocks import Block, FileBlock
-from torchstow.index.composites import STORAGES
-from torchstow.index.dtypes import STORAGE_CLASSES
-from torchstow.index.live import Describer
+from torchstow.index.live import STORAGES, Describer
 from torchstow.index.nodes import (
     PLAIN,
+    STORAGE_CLASSES,
     Composite,
     Foreign,
     Stored,
@@ -28,11 +27,11 @@ from torchstow.index.nodes import (
     is_tensor,
     with_traits,
 )
-from torchstow.index.repacking import pack
+from torchstow.index.repack import pack
 from torchstow.storage.source import Source
-from torchstow.views.layout import row_major
-from torchstow.views.tensors import is_dense
-from torchstow.views.trees import ATOMS, collect, dotted, map_tree, walk
+from torchstow.tensors.kinds import is_dense
+from torchstow.tensors.overlap import row_major
+from torchstow.tensors.trees import ATOMS, collect, dotted, map_tree, walk
 
 _PROTOCOL = 2  # the only one that torch.load(weights_only=True) reads without complaint
 _USE_DTENSORS = (

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import torch
 
-from torchstow._private import dispatch
+from torchstow._torch import dispatch
 from torchstow.quant.backends import native
 
 Function = TypeVar("Function", bound=Callable[..., object])

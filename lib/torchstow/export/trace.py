@@ -1,0 +1,226 @@
+"""From a model to an exported program that holds plain tensors only.
+
+The model is traced with a float stand-in for each quantized weight. Then whatever reads a stand-in is
+rewritten to read the packed tensors, and the stand-in is removed. No tensor subclass ever meets the tracer.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
+from torch.fx import Node
+
+from torchstow._torch import export
+from torchstow.errors import ExportError
+from torchstow.export.lowering import Constant, Lowering, Weight, rewrite, unpack_stack
+from torchstow.quant.tensor import IntxTensor
+from torchstow.tensors.compact import compact
+from torchstow.text import listing
+
+# Copies of a model and of its inputs, so that tracing and checking leave the user's own alone.
+
+
+class Inputs(NamedTuple):
+    """The arguments of one call."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def leaves(self) -> list[Any]:
+        return export.leaves(tuple(self))
+
+    def with_leaves(self, leaves: list[Any]) -> "Inputs":
+        return Inputs(*export.unflatten(leaves, export.flatten(tuple(self))[1]))
+
+    def fresh(self) -> "Inputs":
+        """A copy that a model may write into. No tensor in it is a view, or another argument too."""
+        return self.with_leaves(
+            [
+                leaf.detach().clone(memory_format=torch.contiguous_format)
+                if isinstance(leaf, Tensor)
+                else leaf
+                for leaf in self.leaves()
+            ]
+        )
+
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(leaf.shape) for leaf in self.leaves() if isinstance(leaf, Tensor))
+
+
+def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, buffers and plain tensor attributes, under each of their names."""
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+    for prefix, module in model.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Tensor):
+                yield f"{prefix}.{name}".lstrip("."), value
+
+
+def check_tensors(model: nn.Module) -> None:
+    """Refuse tensors that no artifact can hold as plain data."""
+    tensors = dict(held_tensors(model))
+    if empty := [name for name, tensor in tensors.items() if tensor.is_meta]:
+        raise ExportError(f"{listing(empty)} are on the meta device, and have no values. Load the weights.")
+    known = (Tensor, nn.Parameter, IntxTensor)
+    if odd := {name: type(tensor) for name, tensor in tensors.items() if type(tensor) not in known}:
+        kinds = listing(sorted({kind.__name__ for kind in odd.values()}))
+        raise ExportError(
+            f"{listing(odd)} are of the tensor subclass {kinds}, which an artifact could hold only as a "
+            f"pickled class. Export a model of float or IntxTensor weights: load_model reads torchao's."
+        )
+
+
+def twin(model: nn.Module, stand_ins: Mapping[int, Tensor] | None = None) -> nn.Module:
+    """A frozen copy in eval mode. It shares the parameters' memory, and has buffers of its own.
+
+    With ``stand_ins`` (by the id of the tensor that each replaces) it is to be saved, and is compact too.
+    """
+    memo: dict[int, Any] = {}
+    for _, tensor in held_tensors(model):
+        if isinstance(tensor, IntxTensor):
+            memo[id(tensor)] = tensor if stand_ins is None else stand_ins[id(tensor)]
+    plain = {id(tensor): tensor for _, tensor in held_tensors(model) if id(tensor) not in memo}
+    data = {key: tensor.detach() for key, tensor in plain.items()}
+    for key, values in (data if stand_ins is None else compact(data)).items():
+        is_parameter = isinstance(plain[key], nn.Parameter)
+        memo[key] = nn.Parameter(values, requires_grad=False) if is_parameter else values.clone()
+    try:
+        return copy.deepcopy(model, memo).eval()
+    except Exception as error:
+        raise ExportError(
+            f"Export works on a copy of the model, and copy.deepcopy failed: {error}. "
+            f"Remove the attribute that cannot be copied, or give its class a __deepcopy__."
+        ) from error
+
+
+def plain_outputs(output: Any, left_out: list[str], name: str = "output") -> Any:
+    """``output`` in dicts, tuples and lists alone, so that loading an artifact needs no class of the model's.
+
+    Objects that are no container, such as a key-value cache, are named in ``left_out``.
+    """
+
+    def keeps(value: Any) -> bool:
+        plain = Tensor | Mapping | tuple | list | int | float | torch.SymInt | torch.SymFloat | torch.SymBool
+        return value is None or isinstance(value, plain) or dataclasses.is_dataclass(value)
+
+    if not keeps(output):
+        left_out.append(f"{name} ({type(output).__name__})")
+        return None
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
+    if isinstance(output, Mapping):
+        items = {key: plain_outputs(value, left_out, f"{name}[{key!r}]") for key, value in output.items()}
+        return {key: value for key, value in items.items() if keeps(output[key])}
+    if isinstance(output, tuple | list):
+        values = [plain_outputs(value, left_out, f"{name}[{i}]") for i, value in enumerate(output)]
+        return tuple(values) if isinstance(output, tuple) else values
+    return output
+
+
+# From a model to an exported program that holds plain tensors only.
+
+
+@dataclass
+class Traced:
+    """A program, and the quantized weights that went into it."""
+
+    program: ExportedProgram
+    weights: list[Weight]
+
+    def inputs(self) -> list[Node]:
+        """The graph's nodes for what the caller passes."""
+        return [node for node, spec in _placeholders(self.program) if spec.kind is InputKind.USER_INPUT]
+
+
+def trace(model: nn.Module, inputs: Inputs, dynamic_shapes: Any, lowering: Lowering) -> Traced:
+    """Export ``model`` with its quantized weights in the form that ``lowering`` gives them."""
+    weights: dict[int, Weight] = {}
+    stand_ins: dict[int, Tensor] = {}
+    for name, tensor in held_tensors(model):
+        if isinstance(tensor, IntxTensor) and id(tensor) not in weights:
+            weights[id(tensor)] = Weight(name, tensor)
+            # Never written or read, so it takes address space and no memory.
+            empty = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
+            )
+            stand_ins[id(tensor)] = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+    copy = twin(model, stand_ins)
+    copy.register_forward_hook(lambda module, args, output: plain_outputs(output, []))
+    program = torch.export.export(copy, *inputs.fresh(), dynamic_shapes=dynamic_shapes, strict=False)
+
+    by_storage = {stand_ins[key].untyped_storage(): weight for key, weight in weights.items()}
+    constant = _constants(program)
+    for node, spec in _placeholders(program):
+        table = program.state_dict if spec.target in program.state_dict else program.constants
+        value = table.get(spec.target or "")
+        if not isinstance(value, Tensor) or value.layout is not torch.strided:
+            continue
+        if weight := by_storage.get(value.untyped_storage()):
+            if weight.tensor.ndim > 2:
+                unpack_stack(node, weight, lowering, constant)
+            else:
+                rewrite(node, weight, weight.tensor.transposed, lowering, constant)
+            program.graph.erase_node(node)
+            program.graph_signature.input_specs.remove(spec)
+            del table[spec.target or ""]
+        elif spec.kind is InputKind.CONSTANT_TENSOR:
+            table[spec.target or ""] = _own_storage(value)
+    _rename_outputs(program)
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:  # these quote the model's source and name its files
+                node.meta.pop("stack_trace", None)
+            module.recompile()
+    program.validate()
+    return Traced(program, list(weights.values()))
+
+
+def _placeholders(program: ExportedProgram) -> list[tuple[Node, InputSpec]]:
+    nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
+    return list(zip(nodes, program.graph_signature.input_specs, strict=True))
+
+
+def _own_storage(tensor: Tensor) -> Tensor:
+    """Every writer saves a tensor's whole storage."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
+
+def _constants(program: ExportedProgram) -> Constant:
+    made: dict[str, Node] = {}
+
+    def constant(weight: Weight | None, part: str, make: Callable[[], Tensor]) -> Node:
+        target = f"{weight.name}_{part}" if weight else f"torchstow_{part}"
+        if target in made:
+            return made[target]
+        tensor = make()
+        # Through one dimension: contiguous() leaves odd strides on sizes of 1, which ExecuTorch misreads.
+        tensor = _own_storage(tensor.contiguous().flatten().view(tensor.shape))
+        # Parameters come first among a program's inputs. The stand-in being replaced is still there.
+        nodes = [node for node, _ in _placeholders(program)]
+        fake_mode = next(n.meta["val"].fake_mode for n in nodes if isinstance(n.meta.get("val"), Tensor))
+        position = sum(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs)
+        with program.graph.inserting_before(nodes[position]):
+            node = made[target] = program.graph.placeholder("p_" + target.replace(".", "_"))
+        node.target = node.name
+        program.state_dict[target] = parameter = nn.Parameter(tensor, requires_grad=False)
+        node.meta["val"] = fake_mode.from_tensor(parameter, static_shapes=True)
+        spec = InputSpec(InputKind.PARAMETER, TensorArgument(node.name), target)
+        program.graph_signature.input_specs.insert(position, spec)
+        return node
+
+    return constant
+
+
+def _rename_outputs(program: ExportedProgram) -> None:
+    """The signature names the nodes that are returned, and some of those have been replaced."""
+    returned: Any = program.graph.output_node().args[0]
+    for node, spec in zip(returned, program.graph_signature.output_specs, strict=True):
+        if isinstance(node, Node):
+            spec.arg.name = node.name

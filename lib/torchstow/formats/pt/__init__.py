@@ -1,1 +1,0 @@
-"""The files of ``torch.save``: the zip format, and the one before it."""

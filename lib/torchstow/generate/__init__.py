@@ -1,5 +1,0 @@
-"""Generating text from a language model."""
-
-from torchstow.generate.decoder import Decoder
-
-__all__ = ["Decoder"]

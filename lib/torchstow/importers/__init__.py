@@ -1,0 +1,1 @@
+"""Quantized layouts that are not our stored form, each read into it."""

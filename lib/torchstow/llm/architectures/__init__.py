@@ -1,0 +1,1 @@
+"""The model families that Torchstow runs or writes by itself, a file for each."""

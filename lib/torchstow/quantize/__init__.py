@@ -1,0 +1,1 @@
+"""Quantizing a model or a file: which weights, with what calibration, and the report."""

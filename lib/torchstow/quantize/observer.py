@@ -1,0 +1,126 @@
+"""Running a model in float32, and seeing what each of some weights is multiplied by, without changing it.
+
+A torch function mode does the work, so any module will do. It hands every operation other values in place of
+the model's own tensors, so that the result does not depend on the dtype that the model runs in.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from torchstow._torch import subclass
+from torchstow.cast import exact_values
+from torchstow.quant import tensor as stacks
+from torchstow.tensors import slots
+
+# The position of the weight among each product's arguments. Its input is the argument before it.
+_PRODUCTS = {F.linear: 1, torch.addmm: 2, subclass.GROUPED_MM_FUNCTION: 1}
+
+
+class Site(NamedTuple):
+    """A matrix that is quantized: a whole weight, or one ``expert`` of a stack."""
+
+    name: str
+    expert: int | None = None
+
+
+def map_tensors(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Quicker than ``map_tree``, which matters for the arguments of every operation."""
+    if isinstance(node, Tensor):
+        return change(node)
+    if type(node) in (tuple, list):
+        return type(node)(map_tensors(item, change) for item in node)
+    return {key: map_tensors(item, change) for key, item in node.items()} if type(node) is dict else node
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+
+class Observer(TorchFunctionMode):
+    """While it is active, ``values`` replaces each tensor, and ``watch`` sees the input of each product.
+
+    Args:
+        names: The name of each weight to watch, by its id.
+    """
+
+    def __init__(
+        self,
+        values: Callable[[Tensor], Tensor],
+        names: Mapping[int, str],
+        watch: Callable[[Site, Tensor], None],
+    ) -> None:
+        super().__init__()
+        self._values, self._watch = values, watch
+        self._sites = {key: Site(name) for key, name in names.items()}
+        self._view: tuple[Tensor, Site] | None = None  # the last that was taken of a stack
+
+    def _site(self, tensor: Any) -> Site | None:
+        return self._view[1] if self._view and tensor is self._view[0] else self._sites.get(id(tensor))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward:
+            return self._attention(types, args, kwargs)
+        at = _PRODUCTS.get(func, len(args))
+        if at < len(args) and (site := self._site(args[at])):
+            if func is subclass.GROUPED_MM_FUNCTION:
+                for expert, rows in stacks.rows_by_matrix(args[0], kwargs.get("offs", args[-1])):
+                    self._watch(Site(site.name, expert), rows)
+            else:
+                self._watch(site, args[at - 1])
+        result = func(*map_tensors(args, self._values), **map_tensors(kwargs, self._values))
+        if func in (Tensor.__getitem__, Tensor.transpose) and (site := self._sites.get(id(args[0]))):
+            whole = func is Tensor.transpose
+            if args[0].ndim == 3 and (whole or (result.ndim == 2 and isinstance(args[1], int | Tensor))):
+                self._view = result, site if whole else Site(site.name, int(args[1]) % len(args[0]))
+        return result
+
+    def _attention(self, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """PyTorch shows a mode this function as one operation. Look at the products inside it."""
+        query, key, value, _, _, projection = args[:6]
+        if (site := self._site(projection)) and not (query is key and key is value):
+            for inputs in (query, key, value):  # each meets a third of the weight, which is a new tensor
+                self._watch(site, inputs)
+        with self:
+            return redispatch_function(F.multi_head_attention_forward, types, args, kwargs)
+
+
+def exact_parameters(model: nn.Module, known: Mapping[str, Tensor]) -> dict[int, Tensor]:
+    """By id, each tensor's values before any dtype override. ``known`` has some of them, by name."""
+    found = {}
+    for key, held in slots.registered(model).items():
+        exact = known[held.name] if held.name in known else exact_values(held)
+        found[key] = held.tensor if exact is None else exact
+    return found
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients. Afterwards each module is in the mode that it had."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """The model runs in eval mode, and as if its checkpoint had been loaded in float32."""
+    exact = exact_parameters(model, {})
+    with (
+        evaluating(model),
+        Observer(lambda t: widened(exact[id(t)]) if id(t) in exact else t, {}, lambda *_: None),
+    ):
+        yield

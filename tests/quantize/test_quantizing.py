@@ -1,0 +1,230 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import torchstow as stow
+from torchstow import IntxConfig, IntxTensor
+from torchstow.lab.model import Transformer, tiny_transformer, tokens
+from torchstow.quantize import calibration
+
+
+def distance(result, reference):
+    return float((result.detach().float() - reference.detach()).norm() / reference.detach().norm())
+
+
+@pytest.fixture
+def quantized():
+    model = tiny_transformer()
+    stow.quantize_(model, IntxConfig())
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_only_weights_change(dtype):
+    model = tiny_transformer().to(dtype)
+    modules, keys = list(model.modules()), list(model.state_dict())
+    stow.quantize_(model, IntxConfig(8))
+    assert (list(model.modules()), list(model.state_dict())) == (modules, keys)
+    assert all(isinstance(p, IntxTensor) != p.requires_grad == (p.ndim == 1) for p in model.parameters())
+    assert model.head.weight is model.embed.weight
+    assert distance(model(tokens()), tiny_transformer()(tokens())) < 0.04
+    assert model(tokens(0, 4)).shape == (0, 4, 512)
+
+
+def test_to_and_deepcopy_keep_the_tie(quantized):
+    for model in (copy.deepcopy(quantized), copy.deepcopy(quantized).bfloat16().float().to("cpu")):
+        assert isinstance(model.head.weight, IntxTensor)
+        assert model.head.weight is model.embed.weight
+        assert distance(model(tokens()), quantized(tokens())) < 0.03
+
+
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+def test_round_trip(tmp_path, quantized, suffix):
+    stow.save(quantized, tmp_path / f"q{suffix}")
+    model = stow.load_model(Transformer, tmp_path / f"q{suffix}")
+    assert model.head.weight is model.embed.weight
+    assert not model.head.weight.requires_grad
+    assert torch.equal(model(tokens()), quantized(tokens()))
+
+
+def test_round_trip_through_stock_pytorch(saved, quantized):
+    path, model = saved(quantized.state_dict()), Transformer()
+    model.load_state_dict(torch.load(path), assign=True)
+    assert torch.equal(model(tokens()), quantized(tokens()))
+    assert not model.head.weight.requires_grad
+    model(tokens()).sum().backward()
+    assert model.norm.weight.grad.any()
+    assert torch.equal(stow.load_model(Transformer, path)(tokens()), quantized(tokens()))
+
+
+def test_a_float_checkpoint_replaces_quantized_weights(saved, quantized):
+    stow.load_model(quantized, saved(tiny_transformer(1).state_dict()))
+    assert torch.equal(quantized(tokens()), tiny_transformer(1)(tokens()))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_pytorchs_attention_layers(mode):
+    model, x = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval(), torch.randn(2, 5, 32)
+    before = model(x)
+    report = stow.quantize_(model, IntxConfig(8))
+    assert not report.skipped
+    assert isinstance(model.self_attn.in_proj_weight, IntxTensor)
+    with mode():
+        assert 0 < distance(model(x), before) < 0.02
+
+
+def test_the_most_specific_pattern_wins_and_the_report_says_why():
+    model = tiny_transformer()
+    model.conv, original = nn.Conv1d(2, 2, 1), model.blocks[0].up.weight
+    recipe = {"head": IntxConfig(8), "*": IntxConfig(4), "blocks.1": IntxConfig(2), "blocks.*.down": None}
+    report = stow.quantize_(model, recipe, filter_fn=lambda module, name: name != "blocks.0.out")
+    assert {layer.name.removesuffix(".weight"): layer.reason or layer.config.bits for layer in report} == {
+        "embed": 8,
+        "blocks.0.qkv": 4,
+        "blocks.0.out": "excluded by filter_fn",
+        "blocks.0.up": 4,
+        "blocks.0.down": "no config selects it",
+        "blocks.1.qkv": 2,
+        "blocks.1.out": 2,
+        "blocks.1.up": 2,
+        "blocks.1.down": "no config selects it",
+        "conv": "no kernel for Conv1d.weight",
+    }
+    up = report["blocks.0.up"]
+    assert (up.bytes_before, up.bytes_after) == (512 * 128 * 4, 512 * 128 * 4.5 / 8)
+    assert up.error == pytest.approx(distance(model.blocks[0].up.weight.dequantize(), original), rel=1e-4)
+    assert report["head"] is report["embed.weight"]
+
+
+def test_a_tie_is_left_whole_if_one_of_its_layers_is_excluded():
+    model = tiny_transformer()
+    report = stow.quantize_(model, IntxConfig(), filter_fn=lambda module, name: name != "head")
+    assert report["embed"].reason == "tied to head.weight: excluded by filter_fn"
+    assert model.head.weight is model.embed.weight
+
+
+def test_names_stay_text_in_html():
+    report = stow.quantize_(nn.ModuleDict({"<b>": nn.Linear(2, 2)}), IntxConfig())
+    assert "&lt;b&gt;" in report._repr_html_()
+
+
+def test_quantizing_twice_warns_and_changes_nothing(quantized):
+    weight = quantized.head.weight
+    with pytest.warns(stow.TorchstowWarning, match="Nothing was quantized: already quantized"):
+        stow.quantize_(quantized, IntxConfig(2))
+    assert quantized.head.weight is weight
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"config": {"blocks.7": IntxConfig()}}, ValueError, "'blocks.7' matches no weight"),
+        ({"config": 4}, TypeError, "Expected an IntxConfig"),
+        ({"poison": True}, stow.PrecisionError, "'blocks.1.down.weight' holds NaN"),
+        (
+            {"poison": True, "calibration": [tokens()]},
+            stow.PrecisionError,
+            "'blocks.1.down.weight' holds NaN",
+        ),
+        ({"calibration": []}, ValueError, "calibration is empty"),
+        ({"calibration": tokens()}, TypeError, "list of batches"),
+        ({"calibration": [tokens(), tokens() + 512]}, IndexError, "out of range"),
+    ],
+)
+def test_a_failed_call_leaves_the_model_as_it_was(options, error, message):
+    model, options = tiny_transformer().train(), {"config": IntxConfig(), **options}
+    if options.pop("poison", False):
+        model.blocks[1].down.weight.data[3, 3] = torch.nan
+    before = list(model.parameters())
+    with pytest.raises(error, match=message):
+        stow.quantize_(model, **options)
+    assert all(new is old for new, old in zip(model.parameters(), before, strict=True))
+    assert all(module.training for module in model.modules())
+
+
+class Conv1D(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.weight, self.bias = (
+            nn.Parameter(torch.randn(inputs, outputs) / 8),
+            nn.Parameter(torch.zeros(outputs)),
+        )
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x, self.weight)
+
+
+class Tangle(nn.Module):
+    """Layers that run out of order, twice, only sometimes, and never."""
+
+    def __init__(self):
+        super().__init__()
+        self.last, self.twice, self.unused = nn.Linear(72, 40), nn.Linear(72, 72), nn.Linear(8, 8)
+        self.first, self.expert, self.norm = Conv1D(64, 72), nn.Linear(72, 72), nn.BatchNorm1d(72)
+
+    def forward(self, x):
+        x = self.twice(self.twice(self.norm(self.first(x))).relu_())
+        chosen = x[:, 0] > x[:, 1]
+        return self.last(x.index_put((chosen,), x[chosen] + 0.01 * self.expert(x[chosen])))
+
+
+def correlated(seed):
+    mixing = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randn(256, 8, generator=generator) @ mixing + 0.1 * torch.randn(256, 64, generator=generator)
+
+
+@pytest.mark.parametrize(
+    "config", [IntxConfig(), IntxConfig(2, 16, True), IntxConfig(3, None), IntxConfig(1)], ids=str
+)
+def test_calibration_lowers_the_error_on_other_inputs(config):
+    original = Tangle()
+    plain, calibrated = copy.deepcopy(original), copy.deepcopy(original)
+    stow.quantize_(plain, config)
+    batches = iter([(correlated(1),), {"x": correlated(2)}, correlated(3), correlated(4)[:0]])
+    report = stow.quantize_(calibrated, config, calibration=batches)
+    assert [layer.name for layer in report.quantized if not layer.calibrated] == ["unused.weight"]
+    assert calibrated.training
+    assert calibrated.norm.num_batches_tracked == 0
+    errors = [
+        distance(model.eval()(correlated(9)), original.eval()(correlated(9))) for model in (calibrated, plain)
+    ]
+    assert errors[0] < 0.75 * errors[1]
+
+
+def test_calibration_survives_inputs_that_are_all_zero():
+    model = nn.Linear(64, 8)
+    assert stow.quantize_(model, IntxConfig(), calibration=[torch.zeros(4, 64)])["weight"].error < 0.1
+
+
+def test_calibration_keeps_its_statistics_within_the_budget(monkeypatch):
+    held, gather = [], calibration._gather
+
+    def measured(*args):
+        gathered = gather(*args)
+        statistics = [each for of_weight in gathered.values() for each in of_weight.values()]
+        held.append(sum(each.gram.nbytes + each.drift.nbytes for each in statistics))
+        return gathered
+
+    monkeypatch.setattr(calibration, "_gather", measured)
+    monkeypatch.setattr(calibration, "MEMORY", 20_000)
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(24)))
+    stow.quantize_(model, IntxConfig(), calibration=[torch.randn(64, 32)])
+    assert held == [16_384] * 12
+
+
+@pytest.mark.parametrize("widen", [nn.Module.double, lambda model: stow.to_dtype(model, torch.float64)])
+def test_a_model_widened_to_float64_saves_and_loads(tmp_path, quantized, widen):
+    stow.save(widen(quantized), tmp_path / "q.pt")
+    weight = stow.load_model(Transformer, tmp_path / "q.pt").head.weight
+    assert (type(weight), weight.dtype) == (IntxTensor, torch.float64)
+    assert torch.equal(weight, quantized.head.weight)
+
+
+def test_a_quantized_tie_is_loaded_without_unpacking_it(quantized, tmp_path, monkeypatch):
+    stow.save(quantized, tmp_path / "model.pt")
+    monkeypatch.setattr(stow.IntxTensor, "dequantize", lambda self: pytest.fail("it was unpacked"))
+    loaded = stow.load_model(tiny_transformer, tmp_path / "model.pt")
+    assert loaded.head.weight is loaded.embed.weight
