@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from torchstow._torch import subclass
 from torchstow.cast import exact_values
@@ -68,7 +68,7 @@ class Observer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         if func is F.multi_head_attention_forward:
-            return self._attention(types, args, kwargs)
+            return self._attention(args, kwargs)
         at = _PRODUCTS.get(func, len(args))
         if at < len(args) and (site := self._site(args[at])):
             if func is subclass.GROUPED_MM_FUNCTION:
@@ -83,14 +83,21 @@ class Observer(TorchFunctionMode):
                 self._view = result, site if whole else Site(site.name, int(args[1]) % len(args[0]))
         return result
 
-    def _attention(self, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """PyTorch shows a mode this function as one operation. Look at the products inside it."""
-        query, key, value, _, _, projection = args[:6]
-        if (site := self._site(projection)) and not (query is key and key is value):
-            for inputs in (query, key, value):  # each meets a third of the weight, which is a new tensor
+    def _attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """PyTorch shows a mode ``nn.MultiheadAttention`` as one operation, which hides its four products."""
+        query, key, value, width, _, in_weight = args[:6]
+        out_weight, out_bias = args[11:13]
+        if site := self._site(in_weight):
+            for inputs in (query,) if query is key and key is value else (query, key, value):
                 self._watch(site, inputs)
-        with self:
-            return redispatch_function(F.multi_head_attention_forward, types, args, kwargs)
+        for inputs, name in ((query, "q_proj_weight"), (key, "k_proj_weight"), (value, "v_proj_weight")):
+            if site := self._site(kwargs.get(name)):
+                self._watch(site, inputs)
+        # With the identity as its output projection, attention returns what that projection is given.
+        args, kwargs = map_tensors((args[:11], kwargs), self._values)
+        identity = torch.eye(width, dtype=args[0].dtype, device=args[0].device)
+        mixed, attention_weights = F.multi_head_attention_forward(*args, identity, None, **kwargs)
+        return self.__torch_function__(F.linear, (), (mixed, out_weight, out_bias)), attention_weights
 
 
 def exact_parameters(model: nn.Module, known: Mapping[str, Tensor]) -> dict[int, Tensor]:
