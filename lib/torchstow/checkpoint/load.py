@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from torchstow.checkpoint.reader import Key, blocks_of, open_checkpoint
-from torchstow.checkpoint.verify import insist
 from torchstow.errors import UnsupportedError
 from torchstow.formats.sources import File
 from torchstow.index.live import settable
@@ -24,8 +23,8 @@ def load(
     path: File,
     *,
     device: torch.device | str = "cpu",
-    mmap: bool = True,
-    verify: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
     key: Key | None = None,
     allow: Iterable[type] = (),
     progress: Meter | bool | None = None,
@@ -40,10 +39,12 @@ def load(
     Args:
         path: A file, a folder, a shard index, the URL of one, or a file opened with ``"rb"``.
         device: Where the tensors go, whatever device they were saved from.
-        mmap: Map the file instead of reading it. Mapped tensors can be written to; the file doesn't
-            change. Data that is remote, compressed, misaligned or bound for another device is read
-            anyway. Whatever is read is also compared with its checksum.
-        verify: Check all bytes first, and warn if the file has no checksums.
+        mmap: Map the file instead of reading it, so that tensors take no memory until they are used.
+            Writing to them doesn't change the file. But nothing may write over the file in place, as
+            ``torch.save`` and ``cp`` do, while they live. Data that is remote, compressed, misaligned or
+            bound for another device is read anyway.
+        verify: Compare the tensors with their checksums, if the file has any. That is one pass over the
+            bytes, which leaves none in memory. With ``mmap=True, verify=False`` nothing is read until used.
         key: Return only this part: a key, a dotted path or a prefix to strip. The rest is not read.
         allow: Dataclasses, enums and namedtuples to rebuild. A file can't add to these.
         progress: True shows a bar while bytes are read. Or a function that is called once with the
@@ -60,21 +61,17 @@ def load(
     {'w': tensor([1., 1.])}
     """
     target, allowed = torch.device(device), Allowed(allow)
-    with open_checkpoint(path) as reader, metering(progress, "loading") as meter:
+    with open_checkpoint(path, verify=verify) as reader, metering(progress, "loading") as meter:
         reader.mmap = mmap and target.type == "cpu" and not reader.remote
         reads_all = target.type != "meta" and not reader.mmap
-        if verify and not reader.remote:
-            insist(reader)
         if target.type != "meta":
-            reader.begin(everything=reads_all and not reader.remote)
+            reader.begin(everything=verify and key is None and not reader.remote)
         tree = reader.subtree(key)
         reader.warn_of_subclasses(key)
-        if reads_all:
+        if reads_all or (verify and reader.mmap):
             reader.expect(tree)
         advance = meter(sum(block.nbytes for block in blocks_of(tree))) if reads_all and progress else silent
         loaded = reader.load(tree, target, advance)
-        if verify and reader.remote:  # afterwards, so that nothing is fetched twice
-            insist(reader)
         reader.finish()
         with reader.explaining():
             return allowed.rebuild(loaded)

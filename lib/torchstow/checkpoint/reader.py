@@ -95,18 +95,15 @@ def blocks_of(tree: Any) -> list[FileBlock]:
 
 
 class Reader:
-    """An open checkpoint. Whatever it copies out of a file is compared with its checksum on the way.
+    """An open checkpoint.
 
     Attributes:
-        mmap: Whether tensors may be views of the mapped file.
-        checks_mapped: Whether those are compared too, because all their bytes are about to be used.
-        checks_parts: Whether to compare a whole block of which only a part is wanted.
+        mmap: Whether tensors may be views of the mapped file. Otherwise they own their memory.
+        verify: Whether to compare what is read or mapped with its checksum, where the file has one.
     """
 
-    def __init__(self, index: Index) -> None:
-        self.index, self.name = index, index.name
-        self.mmap, self.checks_mapped, self.checks_parts = True, False, False
-        self.met_unchecked = False  # whether a block that was to be compared had no checksum
+    def __init__(self, index: Index, *, mmap: bool = False, verify: bool = True) -> None:
+        self.index, self.name, self.mmap, self.verify = index, index.name, mmap, verify
         files = [
             (each.location.absolute(), each.version)
             for each in index.sources
@@ -171,43 +168,54 @@ class Reader:
     def remote(self) -> bool:
         return any(source.remote for source in self.index.sources)
 
-    def _check(self, blocks: Iterable[FileBlock], *, mapped: bool) -> None:
-        for block in blocks:
-            block.check_mapped() if mapped else block.check()
-            self.met_unchecked |= block.crc is None
+    def check(self, blocks: Iterable[FileBlock]) -> None:
+        """Compare those of the blocks with their checksums that reading has not, in constant memory."""
+        if self.verify:
+            with self.explaining():
+                for block in blocks:
+                    block.check()
+
+    @contextmanager
+    def _using(self, tree: Any) -> Iterator[None]:
+        """Reading a block checks it on the way. What was only mapped is checked afterwards."""
+        with self.explaining():
+            blocks = blocks_of(tree)
+            for block in () if self.verify else blocks:
+                block.checked = True
+            yield
+            self.check(blocks)
 
     def load(self, tree: Any, device: torch.device | str = "cpu", progress: Progress = silent) -> Any:
         """A part of the index's tree with real tensors, which share storage as they did when saved."""
-        with self.explaining(), collector_paused():
+        on_meta = torch.device(device).type == "meta"
+        with self._using(None if on_meta else tree), collector_paused():
             return materialize(tree, device=device, mmap=self.mmap, leave=objects.decode, progress=progress)
 
     def weight(self, node: Any) -> Tensor:
         """One tensor. Unless it is mapped, it takes only its own share of a storage that holds others too."""
-        with self.explaining():
+        with self._using(node):
             blocks = blocks_of(node)
             mmap = self.mmap and all(block.mappable for block in blocks)
             own = node if mmap and blocks else pack(node)
-            tensor = materialize(own, mmap=mmap, leave=objects.decode, on_map=self._mark_mapped)
-            if self.checks_mapped:
-                self._check(blocks, mapped=mmap)
-        return tensor
+            return materialize(own, mmap=mmap, leave=objects.decode, on_map=self._mark_mapped)
 
     def quantized(self, name: str, node: Stored, choice: Choice) -> IntxTensor:
-        with self.explaining():
+        with self._using(node):
             result = quantize_stored(name, node, choice, _BAND)
-            if node.block.nbytes > 8 * _BAND:
-                system.trim()
-            self._check(blocks_of(node), mapped=False)  # reading has compared them; this notes those without
+        if node.block.nbytes > 8 * _BAND:
+            system.trim()
         return result
 
     def part(self, node: Any, box: Box, dtype: torch.dtype) -> Tensor:
-        """A box of a tensor, dense and in memory of its own."""
+        """A box of a tensor, dense and in memory of its own. Verifying reads each block that it touches."""
         out = torch.empty(box.sizes, dtype=dtype, device="cpu")
         if type(node) is Stored:
             with self.explaining():
+                blocks = list(blocks_under(node, box))
+                for block in () if self.verify else blocks:
+                    block.checked = True
                 read_box(node, box, out)
-                if self.checks_parts:
-                    self._check(blocks_under(node, box), mapped=False)
+            self.check(blocks)
         elif out.numel():
             value = self.weight(node).detach()
             out.copy_(_dequantized(value, box) if isinstance(value, IntxTensor) else box.of(value.to_dense()))
@@ -242,7 +250,9 @@ def _note_zero3(index: Index) -> None:
 
 
 @contextmanager
-def open_checkpoint(file: File | Mapping[str, Any], *, state_dicts: bool = False) -> Iterator[Reader]:
+def open_checkpoint(
+    file: File | Mapping[str, Any], *, state_dicts: bool = False, mmap: bool = False, verify: bool = True
+) -> Iterator[Reader]:
     """Quantized weights and generators are in our plain form, however they were saved."""
     if state_dicts and isinstance(file, Mapping):
         yield Reader(Index("state dict", objects.describe(_as_dict(file)), [], [], name="The state dict"))
@@ -255,7 +265,7 @@ def open_checkpoint(file: File | Mapping[str, Any], *, state_dicts: bool = False
             manifest.adopt(index)
             torchao.adopt(index)
             _note_zero3(index)
-        yield Reader(index)
+        yield Reader(index, mmap=mmap, verify=verify)
 
 
 def _as_dict(state: Mapping[str, Any]) -> dict[str, Any]:

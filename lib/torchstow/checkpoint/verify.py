@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from torchstow.checkpoint.reader import Reader, open_checkpoint
-from torchstow.errors import warn
 from torchstow.formats.guards import reading
 from torchstow.formats.sources import File
 from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source
@@ -67,11 +66,8 @@ def check_all(reader: Reader, meter: Meter = lambda total: silent) -> Verificati
 
 
 def insist(reader: Reader, *, whole_file: bool = True) -> None:
-    """What ``verify=True`` does: refuse damage, and warn if there are no checksums to tell by."""
-    if whole_file and not (result := check_all(reader)):
-        warn(f"{result}. Convert it once to add checksums.")
-    elif not whole_file and reader.met_unchecked:
-        warn(f"{reader.name}: unverifiable; its tensors have no checksums. Convert it once to add them.")
+    if whole_file:
+        check_all(reader)
 
 
 def verify(path: File, *, progress: Meter | bool | None = None) -> Verification:

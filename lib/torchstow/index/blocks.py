@@ -132,15 +132,6 @@ class FileBlock(Block):
             for chunk in self.chunks():
                 progress(len(chunk))
 
-    def check_mapped(self) -> None:
-        """The same through the mapping, so that bytes which are used from there are fetched only once."""
-        mapping = self.source.mapping() if self.mappable else None
-        if mapping is None:
-            self.check()
-        elif not self.checked and self.crc is not None:
-            start = self.source.start + self.offset
-            self._compare(crc32(mapping[start : start + self.nbytes]))
-
     def chunks(self) -> Iterator[bytes]:
         """All the bytes in order. The checksum is compared after the last."""
         crc = count = 0

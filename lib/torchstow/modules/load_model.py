@@ -18,7 +18,6 @@ from torchstow._torch.dtensors import is_dtensor, is_sharded, local, offloaded, 
 from torchstow.cast import Cast, Origin, is_castable, override, remember
 from torchstow.checkpoint.keys import Matched, Matcher, Rename, mismatch
 from torchstow.checkpoint.reader import Key, StandIns, open_checkpoint
-from torchstow.checkpoint.verify import insist
 from torchstow.distributed.collectives import box_of, groups_of, together
 from torchstow.errors import KeyMatchError, UnsupportedError, warn
 from torchstow.formats.pickle.records import WHOLE_MODULE
@@ -51,8 +50,8 @@ def load_model(
     key: Key | None = None,
     rename: Rename | None = None,
     strict: bool = True,
-    verify: bool = False,
-    mmap: bool = True,
+    verify: bool = True,
+    mmap: bool = False,
 ) -> Model:
     """Build a module without initialising its weights, and give it a checkpoint's, mapped from the file.
 
@@ -175,8 +174,8 @@ class Request:
         if isinstance(self.path, StandIns):
             return self.path
         reader = self.files.enter_context(open_checkpoint(self.path, state_dicts=True))
-        reader.mmap, reader.checks_parts = self.mmap, self.verify
-        reader.begin(everything=self.verify)
+        reader.mmap, reader.verify = self.mmap, self.verify
+        reader.begin()
         return StandIns(reader, reader.subtree(self.key))
 
 
@@ -228,22 +227,9 @@ class Filling:
         matched = Matcher(self.model, fitting.expected).match(request.saved.tree, where, request.rename)
         tensors = {key: value for key, value in matched.state.items() if isinstance(value, Tensor)}
         request.cast.keep_scales(tensors.items())
-        request.saved.reader.checks_mapped |= self._uses_every_byte(tensors, keeps_memory)
         saved_keys = [*matched.saved_names.values(), *matched.outside]
         fitting.load(matched, skip_resized=not request.strict)
         _check_keys(fitting, saved_keys, request.strict)
-
-    def _uses_every_byte(self, tensors: dict[str, Tensor], keeps_memory: bool) -> bool:
-        request, own = self._request, [held.tensor for held in self.fitting.held.values()]
-        return (
-            request.verify
-            or request.quantize is not None
-            or not request.mmap
-            or request.saved.reader.remote
-            or (keeps_memory and any(isinstance(t, nn.Parameter) and not t.is_meta for t in own))
-            or any(self._devices.home(tensor).type != "cpu" for tensor in own)
-            or any(request.cast.changes(name, tensor.dtype) for name, tensor in tensors.items())
-        )
 
     def check(self) -> None:
         """The last step that can fail, also through a warning that is an error."""
@@ -257,8 +243,6 @@ class Filling:
                 )
             if request.quantize is not None:
                 self._quantize_rest(request.quantize)
-            if request.verify:  # a rank, and a reader of what ranks wrote, checks only what it draws on
-                insist(reader, whole_file=not self._devices.spread and reader.index.format != "distributed")
             reader.finish()
             _warn_of_keys(fitting)
             if floats := fitting.supply.dequantized:
