@@ -8,12 +8,16 @@ from inspect import currentframe
 from typing import TypeVar
 
 from torchstow.text import listing as listing
+from torchstow.text import masked
 
 REFETCH = "Download or copy it again, or go back to an earlier checkpoint."
 
 
 class CheckpointError(Exception):
     """Base of every refusal of a file, a key match or an export."""
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class DamagedFileError(CheckpointError):
@@ -62,7 +66,7 @@ def damaged(detail: str) -> DamagedFileError:
 def about(name: str, error: Refusal) -> Refusal:
     """Begin a refusal with the name of its file, unless it has one already."""
     if not isinstance(error, MissingFileError) and not hasattr(error, "checkpoint"):
-        error.args = (f"{name}: {error}",)
+        error.args = (f"{masked(name)}: {error}",)
         vars(error)["checkpoint"] = name
     return error
 
@@ -84,4 +88,4 @@ def warn(message: str, category: type[TorchstowWarning] = TorchstowWarning) -> N
         frame.f_code.co_filename.startswith(library) or frame.f_globals.get("__name__") == "contextlib"
     ):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    warnings.warn(masked(message), category, stacklevel=level)

@@ -7,6 +7,11 @@ from fractions import Fraction
 from typing import NamedTuple
 
 _SIZE = re.compile(r"(\d{1,30}(?:\.\d*)?|\.\d+)(e\+?\d{1,2})?\s*(?:([kmgt])(i?)b?|b|bytes?)?", re.IGNORECASE)
+# A password may hold any character but a space. On the web, a user's name alone is often a token.
+# The repeats are bounded, since a message may quote a long name from a file.
+_PASSWORD = re.compile(r"(\w:[/\\]{1,2}[^\s:/@\[]*:)(?!\d+/|:)(?:(?!::\w+://)\S){0,500}(?=@)")
+_WEB_USER = re.compile(r"(https?:[/\\]{1,2})[^\s/]+(?=@)", re.IGNORECASE)
+_QUERY = re.compile(r"(\w\w:[/\\]{1,2}[^\s?]{0,2000}\?)\S*[^\s'\".,:)]")
 
 #: A table of more rows than this is folded in a notebook, and cut short in a ``repr``.
 SHORT_TABLE = 40
@@ -69,6 +74,17 @@ def inert(text: str, most: int | None = None) -> str:
     if most is not None and len(text) > most:
         text = f"{text[: most // 2]}...{text[-(most // 2) :]}"
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def masked(text: str) -> str:
+    """Text with the password and the query of each URL hidden. A query often holds a token.
+
+    >>> masked("Can't open sftp://me:hunter2@host/a.pt or 'https://host/a.pt?sig=abc'.")
+    "Can't open sftp://me:***@host/a.pt or 'https://host/a.pt?***'."
+    """
+    for secret in (_PASSWORD, _WEB_USER, _QUERY):
+        text = secret.sub(r"\1***", text)
+    return text
 
 
 class Table(NamedTuple):

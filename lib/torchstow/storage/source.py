@@ -24,6 +24,7 @@ class Source:
     version: Any = None  # what ``version_of`` gave when it was opened
     start = 0  # how far into the mapping it begins
     remote = False  # whether each read is a request to a server
+    concurrent = False  # whether several threads may read at once
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         raise NotImplementedError
@@ -62,7 +63,7 @@ class Window(Source):
     """A stretch of another source, which stays its owner's to close."""
 
     def __init__(self, whole: Source, offset: int, size: int) -> None:
-        self.name, self.size = whole.name, size
+        self.name, self.size, self.concurrent = whole.name, size, whole.concurrent
         self._whole, self._offset, self.start = whole, offset, whole.start + offset
 
     def read(self, offset: int, count: int) -> bytes:
@@ -110,6 +111,7 @@ class LocalSource(Source):
         plain = plain and isinstance(getattr(stream, "raw", stream), io.FileIO) and hasattr(os, "pread")
         self._fd: int | None = stream.fileno() if plain else None
         self._spared: Path | None = None
+        self.concurrent = plain
 
     def close(self) -> None:
         self._mapping = None

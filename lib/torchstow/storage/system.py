@@ -9,10 +9,12 @@ import re
 import stat
 import sys
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 from torchstow.errors import UnsupportedError
 
@@ -55,6 +57,38 @@ def map_file(fd: int, size: int) -> memoryview | None:
     if address == _FAILED:
         return None
     return np.asarray(_Mapping(address, size)).data
+
+
+def _cgroup_room(root: Path = Path("/")) -> Iterator[int]:
+    """What each memory limit on this process still allows. In a container, psutil sees the whole host."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers:  # version 2
+                mount, limit, usage, prefix = "", "memory.max", "memory.current", ""
+            elif "memory" in controllers.split(","):
+                mount, limit, usage, prefix = (
+                    "memory",
+                    "memory.limit_in_bytes",
+                    "memory.usage_in_bytes",
+                    "total_",
+                )
+            else:
+                continue
+            # Every ancestor's limit holds too, and a container sees its own group at the top.
+            for level in (own := Path(group.lstrip("/")), *own.parents):
+                folder = root / "sys/fs/cgroup" / mount / level
+                with suppress(OSError, ValueError):  # no such group, or a limit of "max"
+                    room = int((folder / limit).read_text()) - int((folder / usage).read_text())
+                    counts = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                    yield room + sum(
+                        int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")
+                    )
+
+
+def available_memory() -> int:
+    """How many more bytes this process can use, counting swap and the cache that the system would drop."""
+    return max(0, min([psutil.virtual_memory().available + psutil.swap_memory().free, *_cgroup_room()]))
 
 
 # Giving freed memory back to the system.

@@ -47,6 +47,18 @@ def storage_bytes(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def memory_place(storage: torch.UntypedStorage) -> tuple[Hashable, int]:
+    """An address space, and where the storage begins in it. Storages overlap only within one space.
+
+    Two storages can wrap one NumPy or CuPy array, so addresses are used where there are any. On other
+    devices ``data_ptr`` may be a handle: on an Apple GPU, those of separate buffers are a few bytes apart.
+    There each storage is a space of its own. Valid while the storage lives.
+    """
+    if storage.device.type in ("cpu", "cuda"):
+        return storage.device, storage.data_ptr()
+    return (storage.device, id(storage)), 0
+
+
 def identity(tensor: Tensor) -> Hashable:
     """Equal for tied tensors: those that show the same memory in the same way. Valid while they live.
 
