@@ -26,8 +26,6 @@ from torchstow.storage.locations import PathLike
 from torchstow.tensors.trees import dotted, map_tree, walk
 from torchstow.text import listing
 
-# `save`.
-
 if TYPE_CHECKING:
     from torchstow.distributed.save import JointSave
 
@@ -155,8 +153,6 @@ def save(
     with metering(progress, "saving") as meter:
         job.run(meter(job.nbytes))
 
-
-# What a save could lose without a word: weights that have no values, and classes that a load won't run.
 
 _FILL_THEM = (
     "If the model is offloaded (device_map= in accelerate), save what get_state_dict_offloaded_model(model) "

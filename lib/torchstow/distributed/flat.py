@@ -1,4 +1,10 @@
-"""A rank's tree as the flat dict that torch.distributed.checkpoint saves, and what that leaves out."""
+"""A rank's tree as the flat dict that torch.distributed.checkpoint saves, and what that leaves out.
+
+Each rank has its own state of some objects, such as a random generator or a data loader. Where those differ,
+all are saved, in the place of the one::
+
+    {"torchstow.ranks": version, "count": how many ranks there were, "states": {rank: its state}}
+"""
 
 import copy
 import tempfile
@@ -25,6 +31,7 @@ from torchstow.tensors.kinds import is_dense
 from torchstow.tensors.trees import ATOMS, MAX_DEPTH, KeyPath, dotted, map_tree, too_deep, walk
 from torchstow.text import listing
 
+MARK, VERSION = "torchstow.ranks", 1
 _SAMPLE = 4096  # elements of a shard that are enough to tell it from another tensor's
 
 
@@ -46,16 +53,12 @@ class Summary:
     entries: dict[str, Entry]
 
 
-def holds_dtensor(tree: Any) -> bool:
-    return any(is_dtensor(leaf) for _, leaf in walk(tree))
-
-
-def _opened(node: Any) -> bool:
+def _is_branch(node: Any) -> bool:
     """Whether a node's children get keys. It is the stock rule, so that stock code finds the same keys,
     except that the stock rule would pickle one rank's shard of a DTensor in a tuple."""
     if isinstance(node, list):
-        return any(isinstance(item, torch.Tensor) or _opened(item) for item in node)
-    return isinstance(node, dict) or (isinstance(node, tuple) and holds_dtensor(node))
+        return any(isinstance(item, torch.Tensor) or _is_branch(item) for item in node)
+    return isinstance(node, dict) or (isinstance(node, tuple) and any(is_dtensor(x) for _, x in walk(node)))
 
 
 def _archive(path: KeyPath, value: Any, lost: set[str]) -> bytes:
@@ -118,7 +121,7 @@ class Flattened:
     def _outline(self, node: Any, path: KeyPath) -> Any:
         if len(path) > MAX_DEPTH:
             raise too_deep()
-        if not _opened(node):
+        if not _is_branch(node):
             return self._leaf(node, path or ("tensor",))
         if type(node) not in (dict, OrderedDict, list, tuple):
             self.lost.add(class_name(type(node)))
@@ -214,15 +217,6 @@ def agree(summaries: list[Summary]) -> Agreed:
     if conflicts:
         raise _conflict(conflicts)
     return Agreed(outline, ties, unequal)
-
-
-# State of which each rank has its own, such as a random generator's or a data loader's.
-#
-# Where the ranks' states differ, all are saved, in the place of the one::
-#
-#     {"torchstow.ranks": version, "count": how many ranks there were, "states": {rank: its state}}
-
-MARK, VERSION = "torchstow.ranks", 1
 
 
 @dataclass(eq=False)

@@ -22,21 +22,17 @@ from torch.distributed.checkpoint.planner import SavePlan, WriteItem
 from torch.distributed.checkpoint.storage import WriteResult
 
 from torchstow._torch import dtensors as private
-from torchstow.distributed import flat
 from torchstow.distributed.collectives import portable, raise_from, together
-from torchstow.distributed.flat import Agreed, Flattened, agree
+from torchstow.distributed.flat import Agreed, Flattened, agree, separate
 from torchstow.errors import UnsupportedError, warn
-from torchstow.formats import dcp as trailer
 from torchstow.formats import pt, ziparchive
-from torchstow.formats.dcp import METADATA, SUFFIX
+from torchstow.formats.dcp import METADATA, SUFFIX, append_trailer, seal
 from torchstow.formats.destinations import folder_for_ranks, is_from_ranks, warn_of_others
 from torchstow.formats.sink import Sink
 from torchstow.index.live import Describer
 from torchstow.storage import atomic
 from torchstow.storage.locations import Location, Url, names_in
 from torchstow.text import listing
-
-# Our planner and writer for torch.distributed.checkpoint. What they write, its stock reader opens.
 
 
 class Planner(dcp.DefaultSavePlanner):
@@ -113,7 +109,7 @@ class Writer(dcp.FileSystemWriter):
                 else:
                     pt.prepare(Describer().once(value.detach().cpu())).write(sink)
                 places.append((start, file.tell() - start))
-        trailer.seal(path, places)
+        seal(path, places)
         if self._shared != self._stage and places:
             atomic.publish(path, self._shared / self.name)
         return places
@@ -130,10 +126,7 @@ class Writer(dcp.FileSystemWriter):
         super().finish(metadata, [*results, ties])
         self.names = {private.stored_at(result)[0] for of_key in written.values() for result in of_key}
         files = [self._shared / name for name in self.names]
-        trailer.append(self._stage / METADATA, self._planner.agreed.outline, files)
-
-
-# A save that all ranks make together. The old checkpoint stays until every rank has finished.
+        append_trailer(self._stage / METADATA, self._planner.agreed.outline, files)
 
 
 def _link(source: Any, destination: Any) -> None:
@@ -176,7 +169,7 @@ class JointSave:
         self._group, self._first = group, dist.get_rank() == 0
         with together([group]):
             self._target, tree = folder_for_ranks(path, max_shard_size), state()
-        tree = flat.separate(tree, group)
+        tree = separate(tree, group)
         with ExitStack() as cleanup:
             names: list[Any] = [None, None]
             with together([group]):

@@ -3,6 +3,14 @@
 ``.metadata`` is a pickle that lists each tensor's chunks under a flat key, and says where in the ranks'
 ``.distcp`` files each lies. A chunk, and each value that is no tensor, is a whole ``torch.save`` archive.
 A chunk's archive is opened only when it is needed, so a rank never touches those outside its slice.
+
+Our own saves add a trailer after that pickle, where the stock reader never looks::
+
+    "torchstow.distributed" | version, u32 | a plain pickle | CRC-32 of all the file before it, u32
+
+Its pickle is a dict. "outline" is the saved tree with each leaf's flat key in its place, which keeps what
+flattening loses: integer keys, tuples, empty dicts, a state dict's versions. "seals" gives the last bytes of
+each rank's file, a digest that the rank appended, so a file from another save is noticed.
 """
 
 import copy
@@ -37,21 +45,14 @@ from torchstow.storage.source import Source, Window, spare_descriptors
 from torchstow.tensors.trees import MAX_DEPTH, too_deep
 from torchstow.text import listing
 
-# What we add to a torch.distributed.checkpoint folder, in places where its own reader never looks.
-#
-# After the pickle in `.metadata`::
-#
-#     "torchstow.distributed" | version, u32 | a plain pickle | CRC-32 of all the file before it, u32
-#
-# That pickle is a dict. Its "outline" is the saved tree with each leaf's flat key in its place, which keeps
-# what flattening loses: integer keys, tuples, empty dicts, a state dict's versions. Its "seals" give the
-# last bytes of each rank's file, a digest that the rank appended, so a file from another save is noticed.
-
+METADATA, SUFFIX = ".metadata", ".distcp"
 VERSION = 1
 _MAGIC = b"torchstow.distributed"
 _U32 = struct.Struct("<I")
 _SEAL = 16
 _DIRECTORY = 1024  # an archive ends in the checksums of its records; a chunk's fit in this
+_PACKAGE = "torch.distributed."
+_MAX_SPLIT_DIMENSIONS = 8
 
 
 class Trailer(NamedTuple):
@@ -79,7 +80,7 @@ def _seal_of(source: Source) -> bytes:
     return source.read(max(0, source.size - _SEAL), min(_SEAL, source.size))
 
 
-def append(metadata: Path, outline: Any, files: Iterable[Location]) -> None:
+def append_trailer(metadata: Path, outline: Any, files: Iterable[Location]) -> None:
     """Add the trailer to a finished ``.metadata``, which lists the sealed ``files``."""
     seals = {}
     for file in sorted(files, key=str):
@@ -92,7 +93,7 @@ def append(metadata: Path, outline: Any, files: Iterable[Location]) -> None:
     _append(metadata, body + _U32.pack(zlib.crc32(body, zlib.crc32(metadata.read_bytes()))))
 
 
-def parse(data: bytes, start: int) -> Trailer | None:
+def _parse_trailer(data: bytes, start: int) -> Trailer | None:
     """The trailer of a ``.metadata`` whose pickle ends at ``start``. A stock save has none."""
     if start == len(data):
         return None
@@ -108,14 +109,14 @@ def parse(data: bytes, start: int) -> Trailer | None:
     return Trailer(fields["outline"], fields["seals"])
 
 
-def check_seals(trailer: Trailer, files: dict[str, Source]) -> None:
+def _check_seals(trailer: Trailer, files: dict[str, Source]) -> None:
     if wrong := [name for name, source in files.items() if _seal_of(source) != trailer.seals.get(name)]:
         raise DamagedFileError(
             f"The folder is damaged: {listing(wrong)} is cut short, or comes from another save. {REFETCH}"
         )
 
 
-def fill(outline: Any, flat: dict[str, Any]) -> Any:
+def _fill(outline: Any, flat: dict[str, Any]) -> Any:
     """The tree that an outline describes."""
     seen: set[int] = set()
 
@@ -134,13 +135,6 @@ def fill(outline: Any, flat: dict[str, Any]) -> Any:
         return type(node)(map(filled, node))
 
     return filled(outline)
-
-
-# A torch.distributed.checkpoint folder.
-
-METADATA, SUFFIX = ".metadata", ".distcp"
-_PACKAGE = "torch.distributed."
-_MAX_SPLIT_DIMENSIONS = 8
 
 
 class _Place(NamedTuple):
@@ -360,7 +354,7 @@ def read(source: Source) -> Index:
     limits.check(f"The size of {METADATA}", source.size, limits.MAX_HEADER_BYTES)
     data = source.read(0, source.size)
     pickled, _, end, _simplified = unpickle(data)
-    ours = parse(data, end)
+    ours = _parse_trailer(data, end)
     metadata = _fields(pickled, "Metadata")
     if type(metadata.get("storage_data")) is not dict:
         raise UnsupportedError(
@@ -371,13 +365,13 @@ def read(source: Source) -> Index:
     try:
         folder.open_files()
         if ours is not None:
-            check_seals(ours, folder.files)
+            _check_seals(ours, folder.files)
         flat = {key: folder.leaf(key, entry) for key, entry in metadata["state_dict_metadata"].items()}
         if sum(n.block.nbytes for n in folder.tensors.values()) > sum(f.size for f in folder.files.values()):
             raise damaged("its tensors are larger than its files")
         paths = metadata.get("planner_data")
         if ours is not None:
-            folder.index.tree = fill(ours.outline, flat)
+            folder.index.tree = _fill(ours.outline, flat)
         else:
             folder.index.tree = _nest(flat, paths if type(paths) is dict else {})
     except BaseException:

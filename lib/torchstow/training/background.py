@@ -19,15 +19,10 @@ from torchstow.formats.writer import Write
 from torchstow.storage.locations import PathLike, locate
 from torchstow.tensors.kinds import storage_bytes
 
-# Running code as Python exits, while threads can still be given work.
-
 
 def before_exit(function: Callable[[], None]) -> None:
     """By the time of ``atexit``, thread pools refuse work, and an upload needs them."""
     threading._register_atexit(function)  # type: ignore[attr-defined]
-
-
-# Memory for the copy that a background save writes from.
 
 
 class Buffers:
@@ -56,8 +51,6 @@ class Buffers:
         copy = storage_bytes(self.take(tensor.nbytes)).view(tensor.dtype).view(tensor.shape)
         return copy.copy_(tensor)
 
-
-# `save_async`: copy the state, and let a thread write the copy.
 
 _THREAD = "torchstow-save"
 _log = logging.getLogger("torchstow")

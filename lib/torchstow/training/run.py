@@ -174,8 +174,6 @@ def _remove(checkpoint: Location) -> None:
             checkpoint.rmdir()
 
 
-# `Run`.
-
 T = TypeVar("T")
 
 
