@@ -74,8 +74,15 @@ def offloaded(model: nn.Module) -> set[int]:
     """The ids of the parameters whose shards FSDP keeps on the CPU, whatever the mesh's device."""
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ())
     states = [module._get_fsdp_state() for module in model.modules() if isinstance(module, fsdp)]  # type: ignore[attr-defined]
-    groups = [group for state in states for group in state._fsdp_param_groups]
+    groups = [group for state in states for group in _param_groups(state)]
     return {id(each.sharded_param) for group in groups for each in group.fsdp_params if each.offload_to_cpu}
+
+
+def _param_groups(state: Any) -> list[Any]:
+    """torch 2.11 has at most one group for a module."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return state._fsdp_param_groups
+    return [state._fsdp_param_group] if state._fsdp_param_group else []
 
 
 def storage_info(file: str, offset: int, length: int) -> Any:
