@@ -17,16 +17,11 @@ import torch
 
 from torchstow.errors import UnsupportedError, damaged
 from torchstow.formats.pickle import unpickler
-from torchstow.formats.pickle.tensors import REBUILDS, bare_storage, is_old_tensor, old_tensor
+from torchstow.formats.pickle.tensors import REBUILDS, attributes_in, bare_storage, is_old_tensor, old_tensor
 from torchstow.formats.pickle.unpickler import Call, Locate, Sealed, StorageRef, name_of
 from torchstow.index.live import settable
 from torchstow.index.nodes import BY_NAME, Foreign, Stored, is_tensor, with_traits
 from torchstow.tensors.trees import ATOMS, MAX_DEPTH, MAX_REPEATS, dotted, too_deep, walk
-
-# The closed table of ordinary values that a pickle may describe.
-#
-# Each builder gets a finished :class:`Foreign` and makes the value from checked arguments. None of them
-# hands a file's state to `__setstate__`. If a builder raises, the placeholder stays.
 
 CONSTANTS: dict[str, Any] = {
     **BY_NAME,
@@ -84,7 +79,12 @@ def _numpy_array(data: Any, dtype: Any, shape: Any, order: Any) -> np.ndarray:
 
 
 def builders(encoding: str) -> dict[str, Builder]:
-    """``encoding`` is the one that Python 2's byte strings were decoded with."""
+    """The closed table of ordinary values that a pickle may describe.
+
+    Each builder gets a finished :class:`Foreign` and makes the value from checked arguments. None of them
+    hands a file's state to ``__setstate__``. If a builder raises, the placeholder stays. ``encoding`` is the
+    one that Python 2's byte strings were decoded with.
+    """
 
     def raw(data: Any) -> Any:
         return data.encode(encoding) if type(data) is str else data
@@ -220,8 +220,6 @@ def _scripted(module: Call) -> Members:
     below = [(name, value) for name, value in state if _is_scripted(value)]
     return [(name, value) for name, value in state if not _is_scripted(value)], below
 
-
-# Read the unpickler's records into an index's tree: tensors, ordinary values, and placeholders.
 
 _FROM_TYPE = (
     "torch._tensor._rebuild_from_type",
@@ -394,9 +392,8 @@ class _Reviver:
                 raise damaged("a tensor subclass is malformed")
             if getattr(tensor, "kind", None) == "jagged":
                 return tensor
-            attributes = self.revive(state, depth)
-            attributes = attributes[0] if type(attributes) is tuple else attributes  # (dict, slots)
-            tensor = with_traits(tensor, dataclasses.replace(tensor.traits, attributes=attributes or None))
+            attributes = attributes_in(self.revive(state, depth))
+            tensor = with_traits(tensor, dataclasses.replace(tensor.traits, attributes=attributes))
             if name not in _NOT_FOREIGN:
                 self.simplified[id(tensor)] = name
             return tensor

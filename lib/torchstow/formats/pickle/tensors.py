@@ -35,6 +35,11 @@ def _expect(kind: Any, *values: Any) -> None:
         raise damaged("a tensor's description is malformed")
 
 
+def attributes_in(state: Any) -> Any:
+    """A tensor's own attributes, or None. One whose class has slots is pickled with ``(dict, slots)``."""
+    return (state[0] if type(state) is tuple else state) or None
+
+
 def _flagged(tensor: Any, **changes: Any) -> Any:
     return with_traits(tensor, dataclasses.replace(tensor.traits, **changes))
 
@@ -53,9 +58,7 @@ def _parameter(_: Unpickler, revive: Revive, data: Any, grad: Any, hooks: Any, s
     tensor = revive(data)
     if not is_tensor(tensor):
         return tensor  # a placeholder for a subclass
-    attributes = revive(state)
-    attributes = attributes[0] if type(attributes) is tuple else attributes  # (dict, slots)
-    return _flagged(tensor, parameter=True, requires_grad=bool(grad), attributes=attributes or None)
+    return _flagged(tensor, parameter=True, requires_grad=bool(grad), attributes=attributes_in(revive(state)))
 
 
 def _meta(_: Unpickler, revive: Revive, *args: Any) -> Composite:

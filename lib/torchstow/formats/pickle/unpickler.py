@@ -1,7 +1,11 @@
 """The restricted unpickler. It imports nothing, and calls nothing that a file names.
 
-Every name becomes a class that only records how it was called; ``revival`` reads those records
+Every name becomes a class that only records how it was called; ``records.py`` reads those records
 afterwards. The exceptions, for speed, are dense tensors and ``OrderedDict``.
+
+That stops a file from running code. It doesn't stop five bytes from making the C unpickler allocate 64 GiB
+for its memo, nor a tuple nested a million deep, or doubled a hundred times, from crashing or hanging the
+interpreter when it is hashed as a key. So :func:`screen` first looks over the opcodes, and refuses those.
 """
 
 import functools
@@ -21,12 +25,6 @@ from torchstow.index import limits
 from torchstow.index.blocks import FileBlock
 from torchstow.index.nodes import BY_NAME, PLAIN, QUANTIZED, STORAGE_CLASSES, Stored, Traits, geometry
 from torchstow.tensors.trees import MAX_DEPTH, too_deep
-
-# Look over a pickle's opcodes before the C unpickler runs them.
-#
-# A closed table of names stops a file from running code. It doesn't stop five bytes from making the
-# unpickler allocate 64 GiB for its memo, nor a tuple nested a million deep, or doubled a hundred times,
-# from crashing or hanging the interpreter when it is hashed as a key. Those are refused here.
 
 _OPCODES = {ord(op.code): op for op in pickletools.opcodes}
 _TUPLES = {"TUPLE", "TUPLE1", "TUPLE2", "TUPLE3"}
@@ -160,8 +158,6 @@ def check_arguments(args: tuple[Any, ...]) -> None:
             raise _too_large()
     raise too_deep()
 
-
-# The restricted unpickler. It imports nothing, and calls nothing that a file names.
 
 # Given a storage's key and size in bytes, a format says where it is.
 Locate = Callable[[str, int], FileBlock]
