@@ -1,24 +1,54 @@
-// Binds the kernels to PyTorch as torch.ops.torchstow.*, through its stable C interface.
+// Gives torch.ops.torchstow.* their CPU kernels, through PyTorch's stable C interface. quant/ops.py defines
+// the ops, and quant/backends/native.py loads this library.
 #include <algorithm>
+#include <memory>
+#include <stdexcept>
+#include <type_traits>
 
-#include "binding.h"
 #include "decoder.h"
 #include "kernels.h"
 #include "scratch.h"
+#include "shim.h"
+
+#if defined(_WIN32)
+#define STOW_EXPORT extern "C" __declspec(dllexport)
+#else
+#define STOW_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace stow {
 namespace {
 
-constexpr uint64_t kBuiltForTorch = uint64_t{2} << 56 | uint64_t{13} << 48;
+constexpr uint64_t kBuiltForTorch = uint64_t{2} << 56 | uint64_t{11} << 48;
+
+#define STOW_DECLARE(name, ...) std::add_pointer_t<__VA_ARGS__> name;
+STOW_TORCH_FUNCTIONS(STOW_DECLARE)
+STOW_NEWER_TORCH_FUNCTIONS(STOW_DECLARE)
+void (*free_for_torch)(void*);  // of PyTorch's C runtime, which on Windows may not be ours
+
+void ok(Error error) {
+  if (!error) return;
+  const auto what = torch_exception_get_what_without_backtrace;
+  throw std::runtime_error(what ? what() : "PyTorch could not allocate or read a tensor");
+}
+
+struct Release {
+  void operator()(Handle tensor) const { aoti_torch_delete_tensor_object(tensor); }
+};
+using Tensor = std::unique_ptr<AtenTensorOpaque, Release>;
 
 // A boxed function owns its arguments. An optional one arrives in a box of its own, or as null.
-Tensor take(StableIValue value) { return Tensor(reinterpret_cast<AtenTensorHandle>(value)); }
+Tensor take(Boxed value) { return Tensor(reinterpret_cast<Handle>(value)); }
 
-Tensor take_optional(StableIValue value) {
-  StableIValue* box = reinterpret_cast<StableIValue*>(value);
+Tensor take_optional(Boxed value) {
+  Boxed* box = reinterpret_cast<Boxed*>(value);
   if (!box) return nullptr;
   Tensor tensor = take(*box);
-  torch_delete_stable_ivalue(box);
+  if (torch_delete_stable_ivalue) {
+    torch_delete_stable_ivalue(box);
+  } else {
+    free_for_torch(box);
+  }
   return tensor;
 }
 
@@ -31,7 +61,7 @@ Tensor empty(const Array& like, int64_t leading, int64_t last, int32_t dtype) {
   for (int64_t i = leading; i > 0; --i) {
     strides[i - 1] = int64_t(uint64_t(strides[i]) * uint64_t(std::max<int64_t>(shape[i], 1)));
   }
-  AtenTensorHandle tensor;
+  Handle tensor;
   ok(aoti_torch_empty_strided(leading + 1, shape, strides, dtype, aoti_torch_device_type_cpu(), 0, &tensor));
   return Tensor(tensor);
 }
@@ -59,11 +89,13 @@ struct Argument : Array {
   int32_t dtype = 0;
   Tensor copy;
 
-  Argument(AtenTensorHandle tensor) {
+  Argument(Handle tensor) {
     if (!tensor) return;
     int64_t* sizes;
     bool contiguous;
-    if (!on_cpu(tensor)) throw std::invalid_argument("all tensors must be on one device");
+    int32_t device;
+    ok(aoti_torch_get_device_type(tensor, &device));
+    if (device != aoti_torch_device_type_cpu()) throw std::invalid_argument("tensors must be on one device");
     ok(aoti_torch_get_dim(tensor, &dims));
     ok(aoti_torch_get_sizes(tensor, &sizes));
     ok(aoti_torch_get_dtype(tensor, &dtype));
@@ -86,86 +118,79 @@ Pool torch_pool() {
           }};
 }
 
-// A rotated op has the input scales as one more argument.
-template <bool Rotated>
-void boxed_linear(StableIValue* stack, uint64_t, uint64_t) {
-  const Tensor x = take(stack[0]), codes = take(stack[1]), scales = take(stack[2]);
-  const Tensor zeros = take_optional(stack[3]), bias = take_optional(stack[4]);
-  const Tensor input_scales = Rotated ? take(stack[9]) : nullptr;
-  Tensor out = linear_op(x.get(), codes.get(), scales.get(), zeros.get(), bias.get(), stack[5], stack[6],
-                         stack[7], stack[8], input_scales.get());
-  stack[0] = reinterpret_cast<StableIValue>(out.release());
+// The three ops. Each returns its result for the arguments on `stack`, in the order of its schema.
+
+Tensor linear_op(const Boxed* stack) {
+  const Tensor owned[] = {take(stack[0]),          take(stack[1]),          take(stack[2]),
+                          take_optional(stack[3]), take_optional(stack[4]), take_optional(stack[9])};
+  const Argument x = owned[0].get(), codes = owned[1].get(), scales = owned[2].get(), zeros = owned[3].get(),
+                 bias = owned[4].get(), input_scales = owned[5].get();
+  const int64_t bits = stack[5], group_size = stack[6], rows = stack[7], columns = stack[8];
+  const Packed weight{codes, scales, zeros, bits, group_size, rows, columns, input_scales};
+  check_linear(x, weight, bias);
+  Tensor out = empty(x, x.dims - 1, rows, x.dtype);
+  linear(x, weight, bias, data_of(out), torch_pool());
+  return out;
 }
 
-template <bool Rotated>
-void boxed_embedding(StableIValue* stack, uint64_t, uint64_t) {
+Tensor embedding_op(const Boxed* stack) {
   const Tensor owned[] = {take(stack[0]), take(stack[1]), take(stack[2]), take_optional(stack[3]),
-                          Rotated ? take(stack[8]) : nullptr};
+                          take_optional(stack[8])};
   const Argument indices = owned[0].get(), codes = owned[1].get(), scales = owned[2].get(),
                  zeros = owned[3].get(), input_scales = owned[4].get();
-  const Packed weight{
-      codes,       scales, zeros, int64_t(stack[4]), int64_t(stack[5]), int64_t(stack[6]), int64_t(stack[7]),
-      input_scales};
+  const int64_t bits = stack[4], group_size = stack[5], rows = stack[6], columns = stack[7];
+  const Packed weight{codes, scales, zeros, bits, group_size, rows, columns, input_scales};
   check_embedding(indices, weight);
-  Tensor out = empty(indices, indices.dims, weight.columns, aoti_torch_dtype_float32());
+  Tensor out = empty(indices, indices.dims, columns, aoti_torch_dtype_float32());
   embedding(indices, weight, static_cast<float*>(data_of(out)), torch_pool());
-  stack[0] = reinterpret_cast<StableIValue>(out.release());
+  return out;
 }
 
-void boxed_search_grids(StableIValue* stack, uint64_t, uint64_t) {
+Tensor search_grids_op(const Boxed* stack) {
   const Tensor owned = take(stack[0]);
   const Argument groups = owned.get();
   const Rounding how{int64_t(stack[1]), bool(stack[2] & 1), bool(stack[3] & 1)};
   check_search(groups, how);
   Tensor out = empty(groups, 2, 2, groups.dtype);
   search_grids(groups, how, static_cast<float*>(data_of(out)), torch_pool());
-  stack[0] = reinterpret_cast<StableIValue>(out.release());
+  return out;
 }
 
-bool register_ops() {
-  const std::string linear = "(Tensor x, Tensor codes, Tensor scales, Tensor? zeros, Tensor? bias, ",
-                    embedding = "(Tensor indices, Tensor codes, Tensor scales, Tensor? zeros, ",
-                    sizes = "int bits, int group_size, int rows, int columns",
-                    rotated = ", Tensor input_scales";
-  const int32_t tag = torch_tag_pt2_compliant_tag();
-  TorchLibraryHandle schemas, cpu;  // never released: the ops last as long as the process
-  const auto define = [&](const char* name, const std::string& arguments, auto function) {
-    return !torch_library_def_with_tags(schemas, (name + arguments + ") -> Tensor").c_str(), &tag, 1) &&
-           !torch_library_impl(cpu, name, function, kBuiltForTorch);
-  };
-  return !aoti_torch_library_init_fragment("torchstow", "binding.cpp", __LINE__, &schemas) &&
-         !aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) &&
-         define("linear", linear + sizes, boxed_linear<false>) &&
-         define("rotated_linear", linear + sizes + rotated, boxed_linear<true>) &&
-         define("embedding", embedding + sizes, boxed_embedding<false>) &&
-         define("rotated_embedding", embedding + sizes + rotated, boxed_embedding<true>) &&
-         define("search_grids", "(Tensor groups, int bits, bool zero_point, bool positive_scales",
-                boxed_search_grids);
+template <Tensor (*Op)(const Boxed*)>
+void boxed(Boxed* stack, uint64_t, uint64_t) {
+#if defined(__MINGW32__)
+  // PyTorch is built with MSVC, which can't catch MinGW's exceptions. So PyTorch throws this one itself.
+  char what[512] = {};
+  try {
+    stack[0] = reinterpret_cast<Boxed>(Op(stack).release());
+    return;
+  } catch (const std::exception& error) {
+    std::string(error.what()).copy(what, sizeof what - 1);
+  }
+  aoti_torch_check(false, "torchstow", "binding.cpp", __LINE__, what);
+#else
+  stack[0] = reinterpret_cast<Boxed>(Op(stack).release());
+#endif
 }
 
 }  // namespace
 
-bool on_cpu(AtenTensorHandle tensor) {
-  int32_t device;
-  ok(aoti_torch_get_device_type(tensor, &device));
-  return device == aoti_torch_device_type_cpu();
-}
+// Looks PyTorch's functions up with `find`, and registers the kernels. Returns null, or the name of the
+// function that is missing or failed.
+STOW_EXPORT const char* torchstow_bind(void* (*find)(const char* name), void (*free)(void*)) {
+#define STOW_FIND(name, ...) name = reinterpret_cast<decltype(name)>(find(#name));
+#define STOW_REQUIRE(name, ...) STOW_FIND(name, ) if (!name) return #name;
+  STOW_TORCH_FUNCTIONS(STOW_REQUIRE)
+  STOW_NEWER_TORCH_FUNCTIONS(STOW_FIND)
+  free_for_torch = free;
 
-Tensor linear_op(AtenTensorHandle x, AtenTensorHandle codes, AtenTensorHandle scales, AtenTensorHandle zeros,
-                 AtenTensorHandle bias, int64_t bits, int64_t group_size, int64_t rows, int64_t columns,
-                 AtenTensorHandle input_scales) {
-  const Argument input = x, addend = bias, parts[] = {codes, scales, zeros, input_scales};
-  const Packed weight{parts[0], parts[1], parts[2], bits, group_size, rows, columns, parts[3]};
-  check_linear(input, weight, addend);
-  Tensor out = empty(input, input.dims - 1, rows, input.dtype);
-  linear(input, weight, addend, data_of(out), torch_pool());
-  return out;
-}
-
-// Defines the ops, once however often it is called. Returns whether that worked.
-STOW_EXPORT bool torchstow_register() {
-  static const bool registered = register_ops();
-  return registered;
+  static Library cpu;  // never released: the kernels last as long as the process
+  if (cpu) return nullptr;
+  const bool failed = aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) ||
+                      torch_library_impl(cpu, "linear", boxed<linear_op>, kBuiltForTorch) ||
+                      torch_library_impl(cpu, "embedding", boxed<embedding_op>, kBuiltForTorch) ||
+                      torch_library_impl(cpu, "search_grids", boxed<search_grids_op>, kBuiltForTorch);
+  return failed ? "torch_library_impl" : nullptr;
 }
 
 // `decode`, for ctypes. It returns false if it runs out of memory: its caller has checked all else.

@@ -1,45 +1,40 @@
-"""C functions can't be overloaded, so a prototype of ours that differs from the real one is an error."""
+"""The binding declares PyTorch's C functions itself, so its declarations must be the real ones."""
 
-import re
 import subprocess
-import sysconfig
 from pathlib import Path
 
 import pytest
 import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.posix]
 
-KERNELS = Path(__file__).parents[2] / "kernels"
-INCLUDES = [Path(torch.__file__).parent / "include", sysconfig.get_path("include")]
+HEADER = (Path(__file__).parents[2] / "kernels" / "shim.h").read_text(encoding="utf-8")
+COMPARISON = """
+#include <torch/csrc/stable/c/shim.h>
+#include <type_traits>
+namespace stow {
+#define SAME(name, ...) static_assert(std::is_same_v<decltype(::name), __VA_ARGS__>, #name " differs");
+STOW_TORCH_FUNCTIONS(SAME)
+#ifdef TORCH_VERSION_2_13_0
+STOW_NEWER_TORCH_FUNCTIONS(SAME)
+#endif
+}
+"""
 
 
-def errors_after(real, names, ours):
-    uses = "".join(f"using ::{name};" for name in re.findall(rf"\b({names})\(", ours))
-    source = f"#include <{real}>\nnamespace known {{ {uses} }}\n{ours}"
-    command = ["c++", "-std=c++20", "-fsyntax-only", *(f"-I{folder}" for folder in INCLUDES), "-xc++", "-"]
-    done = subprocess.run(command, input=source, capture_output=True, text=True)
+def errors(header):
+    command = [
+        "c++",
+        "-std=c++20",
+        "-fsyntax-only",
+        f"-I{Path(torch.__file__).parent / 'include'}",
+        "-xc++",
+        "-",
+    ]
+    done = subprocess.run(command, input=header + COMPARISON, capture_output=True, text=True)
     return done.stderr if done.returncode else ""
 
 
-def errors_after_torch(ours):
-    return errors_after("torch/csrc/stable/c/shim.h", r"(?:aoti_)?torch_\w+", ours)
-
-
-def test_our_prototypes_are_pytorchs():
-    header = (KERNELS / "shim.h").read_text()
-    assert errors_after_torch(header) == ""
-    assert "conflicting" in errors_after_torch(header.replace("num_threads(uint32_t*)", "num_threads(int*)"))
-
-
-def test_our_prototypes_are_pythons():
-    header = (KERNELS / "python_abi.h").read_text()
-    header += """
-        #include <cstddef>
-        static_assert(sizeof(stow::FastMethod) == sizeof(PyMethodDef));
-        static_assert(offsetof(stow::FastMethod, function) == offsetof(PyMethodDef, ml_meth));
-        static_assert(offsetof(stow::FastMethod, flags) == offsetof(PyMethodDef, ml_flags));
-        static_assert(stow::FastMethod{}.flags == (METH_FASTCALL | METH_KEYWORDS));
-    """
-    assert errors_after("Python.h", r"Py\w+", header) == ""
-    assert "conflicting" in errors_after("Python.h", r"Py\w+", header.replace("long long Py", "int Py"))
+def test_our_declarations_are_pytorchs():
+    assert errors(HEADER) == ""
+    assert "torch_get_num_threads differs" in errors(HEADER.replace("Error(uint32_t*)", "Error(int*)"))

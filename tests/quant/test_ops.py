@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,11 +27,12 @@ class Layers(torch.nn.Module):
         return ops.linear(x, self.codes, self.scales, None, self.bias, *self.sizes)
 
 
-@pytest.mark.parametrize("name", ["linear", "embedding"])
-def test_the_native_schema_is_the_fallback_schema(name):
-    assert (
-        str(getattr(torch.ops.torchstow, name).default._schema) == f"torchstow::{name}{ops.SIGNATURES[name]}"
-    )
+def test_a_program_that_the_first_release_exported_still_runs():
+    """It has a plain and a rotated embedding and linear layer."""
+    program = torch.export.load(Path(__file__).parents[1] / "golden" / "program-1.pt2")
+    assert sum("torchstow.rotated_" in str(node.target) for node in program.graph.nodes) == 2
+    expected = [0.55991, -0.089187, 0.344326]
+    torch.testing.assert_close(program.module()(torch.tensor([[0, 15, 7]]))[0, :, 0], torch.tensor(expected))
 
 
 @pytest.mark.slow

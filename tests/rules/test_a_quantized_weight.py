@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -79,8 +80,23 @@ def test_a_collective_cannot_write_into_it(tmp_path):
 def test_nothing_gets_at_memory_that_is_not_there():
     with pytest.raises(RuntimeError, match="data pointer"):
         torch.utils.dlpack.to_dlpack(quantized())
-    with pytest.raises(RuntimeError, match="TorchScript can't save"):
+    with pytest.raises(RuntimeError, match="different device"):
+        torch.empty(0).set_(quantized().untyped_storage())
+    with pytest.raises(RuntimeError, match="different device"):
         torch.jit.save(torch.jit.script(layer()), io.BytesIO())
+    with pytest.raises(RuntimeError, match=r"Use torchstow\.save"):
+        safetensors.torch.save(layer().state_dict())
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_it_cannot_become_the_data_of_a_float_parameter(mode):
+    model = nn.Linear(64, 48)
+    before = model.weight.clone()
+    with mode(), pytest.raises(RuntimeError, match=r"nn\.Parameter\(weight\)"):
+        model.weight.data = quantized()
+    assert torch.equal(model.weight, before)
+    model.weight = nn.Parameter(weight := quantized())
+    assert torch.equal(model(x := torch.randn(64)), nn.functional.linear(x, weight, model.bias))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

@@ -5,9 +5,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from torchstow.quant.backends import direct, native
+from torchstow.quant.backends import native
 
 
 @pytest.mark.slow
@@ -23,15 +22,6 @@ def test_it_works_without_the_names_that_torch_means_to_remove(tmp_path):
             assert stow.load(name)["w"].sum() == 2
     """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
-
-
-def test_direct_calls_are_made_only_on_tested_releases_and_can_be_switched_off(monkeypatch):
-    assert direct.in_front_of(len) is not len
-    with monkeypatch.context() as patch:
-        patch.setenv(direct.SWITCH, "0")
-        assert direct.in_front_of(len) is len
-    monkeypatch.setattr(torch, "__version__", "2.130.0")
-    assert direct.in_front_of(len) is len
 
 
 def test_the_kernels_come_only_from_the_installation(tmp_path, monkeypatch):

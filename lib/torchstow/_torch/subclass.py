@@ -1,6 +1,5 @@
 """What a wrapper tensor subclass needs."""
 
-import traceback
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -12,14 +11,13 @@ T = TypeVar("T", bound=torch.Tensor)
 #: The operator behind ``Tensor.to``.
 TO_COPY = torch.ops.aten._to_copy.default
 
-#: The operator by which native code asks a wrapper for its layout.
-LAYOUT = torch.ops.prim.layout.default
-
 #: What ``F.grouped_mm`` calls, and the operator behind that.
 GROUPED_MM_FUNCTION, GROUPED_MM = torch._grouped_mm, torch.ops.aten._grouped_mm.default
 
 #: A context in which subclasses' ``__torch_function__`` is not called.
 plain_calls = torch._C.DisableTorchFunctionSubclass
+
+_ATEN = torch.library.Library("aten", "IMPL")
 
 
 def as_class(tensor: torch.Tensor, cls: type[torch.Tensor]) -> torch.Tensor:
@@ -37,35 +35,41 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def in_load_state_dict() -> bool:
-    """Whether ``Module.load_state_dict`` is among this call's callers."""
-    loading = torch.nn.Module._load_from_state_dict.__code__
-    return any(frame.f_code is loading for frame, _ in traceback.walk_stack(None))
-
-
-def called_from(package: str, word: str = "") -> bool:
-    """Whether a function of ``package``, with ``word`` in its name, is among this call's callers."""
-    return any(
-        word in frame.f_code.co_name and f"{frame.f_globals.get('__name__')}.".startswith(f"{package}.")
-        for frame, _ in traceback.walk_stack(None)
-    )
-
-
 def make_wrapper(
     cls: type[T], shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> T:
     """A tensor of type ``cls`` with metadata and no data of its own.
 
-    Its storage has a size and no address. Native code that asks for one to write to gets an error.
-    TorchScript's writer asks only to read, and would crash. But first it asks for the layout, so that
-    question goes to ``__torch_dispatch__``, which can refuse.
+    Its storage has a size and no address. Native code that asks for one to write to gets an error. Code that
+    only reads, such as TorchScript's writer, would crash on the CPU. So there the storage is a meta one,
+    which such code refuses: a wrapper's storage becomes that when it is resized.
     """
-    wrapper = torch.Tensor._make_wrapper_subclass(
-        cls, shape, strides, dtype=dtype, device=device, dispatch_layout=True
-    )
+    wrapper = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
+    if device.type == "cpu":
+        with plain_calls():
+            storage = wrapper.untyped_storage()
+        size = storage.nbytes()
+        storage.resize_(0).resize_(size)
     if device.type != "meta":
         torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper  # type: ignore[return-value]
+
+
+def refuse_as_data(cls: type[torch.Tensor], message: str) -> None:
+    """Make ``plain_tensor.data = wrapper`` an error, for wrappers of type ``cls``.
+
+    PyTorch would give the plain tensor the wrapper's empty storage, and crash on its next use. It tells a
+    subclass nothing of the assignment. But first it asks an operator whether the two types go together, and
+    this kernel for that operator is reached only when a subclass or a mode is involved.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def compatible(target: torch.Tensor, source: torch.Tensor) -> bool:
+        if isinstance(source, cls) and not isinstance(target, cls):
+            raise RuntimeError(message)
+        return operator.decompose(target, source)
+
+    _ATEN.impl(operator, compatible, "PythonTLSSnapshot")
 
 
 def inference_like(tensor: torch.Tensor | None) -> AbstractContextManager[Any]:

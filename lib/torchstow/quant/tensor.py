@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchstow._torch import subclass
 from torchstow.errors import PrecisionError, warn
 from torchstow.quant import ops, packing, rotation, rounding
-from torchstow.quant.backends import direct, reference
+from torchstow.quant.backends import reference
 from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES, IntxConfig, needs_calibration
 from torchstow.quant.packing import BLOCK_ROWS, row_slices
 from torchstow.tensors.kinds import identity
@@ -93,7 +93,6 @@ class IntxTensor(Tensor):
     transposed: bool
     # bits, group size, rows, columns: the ops' trailing arguments, kept ready because calls are hot.
     _geometry: tuple[int, int, int, int]
-    _direct_call: Callable[..., Tensor] | None  # the function that kernels/direct.cpp may answer for it
 
     def __new__(
         cls,
@@ -106,14 +105,13 @@ class IntxTensor(Tensor):
         transposed: bool = False,
         input_scales: Tensor | None = None,
     ) -> "IntxTensor":
-        *stack, height, width = shape
+        height, width = shape[-2:]
         rows, columns = (width, height) if transposed else (height, width)
         strides = (max(height * width, 1), max(width, 1), 1)[-len(shape) :]
         self = subclass.make_wrapper(cls, shape, strides, dtype, codes.device)
         self.codes, self.scales, self.zeros, self.input_scales = codes, scales, zeros, input_scales
         self.config, self.transposed = config, transposed
         self._geometry = (config.bits, config.group_size or 0, rows, columns)
-        self._direct_call = None if config.weight_only or stack else torch.addmm if transposed else F.linear
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -282,7 +280,6 @@ class IntxTensor(Tensor):
         return IntxTensor(codes, scales, zeros, config, shape, dtype, transposed, input_scales)
 
     @classmethod
-    @direct.in_front_of
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -385,60 +382,26 @@ def batched_product(first: Tensor, second: Tensor) -> Tensor | None:
     return torch.stack([multiply(x, matrix) for x, matrix in zip(first, second.matrices(), strict=True)])
 
 
-# What happens when someone asks to train or to change a quantized weight.
-#
-# Codes can't learn, so in general the answer is no. PEFT is the exception. It asks to train a weight only for
-# a copy that is meant to be trained in full, such as a new head, and changes one only to merge an adapter
-# into it. It offers no hook for either, so its calls are recognised on the stack, and the weight turns into
-# floats.
-
-
-def _become(weight: Tensor, values: Tensor) -> None:
-    """Give a parameter other contents, and another class. It stays the same object."""
-    with torch.inference_mode(weight.is_inference()):
-        torch.utils.swap_tensors(weight, nn.Parameter(values, requires_grad=False))
-
-
-def _is_merging(weight: Tensor) -> bool:
-    if not isinstance(weight, IntxTensor) or not isinstance(weight, nn.Parameter):
-        return False
-    if not subclass.called_from("peft", "merge"):
-        return False
-    warn(
-        "Merging an adapter turns the quantized weights under it into floats, so that none of its small "
-        "changes is rounded away. Quantizing them again as before can undo most of those changes, so use "
-        "8 bits for that. To keep the model small and exact, leave the adapter unmerged."
-    )
-    return True
-
-
-def set_requires_grad(weight: IntxTensor, requires_grad: bool = True) -> Tensor | None:
+def set_requires_grad(weight: IntxTensor, requires_grad: bool = True) -> Tensor:
     """The flag of a quantized weight stays off. With it on, ``torch.export`` would fail."""
-    # ``load_state_dict`` only copies the flag of the float weight that this one replaces.
-    if not requires_grad or subclass.in_load_state_dict():
-        return weight if requires_grad else None
-    if isinstance(weight, nn.Parameter) and subclass.called_from("peft.utils.other"):
-        _become(weight, weight.dequantize())
-        return weight.requires_grad_()
-    warn(
-        "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave it "
-        "out of the recipe, as in {'*': config, 'head': None}, or give it a float weight again with "
-        "torchstow.dequantize_(layer)."
-    )
+    # ``nn.Parameter(weight)`` asks too, before the weight is a parameter, as in ``load_state_dict``.
+    if requires_grad and isinstance(weight, nn.Parameter):
+        warn(
+            "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave "
+            "it out of the recipe, as in {'*': config, 'head': None}, or give it a float weight again with "
+            "torchstow.dequantize_(layer)."
+        )
     return weight
-
-
-def get_data(weight: IntxTensor) -> None:
-    if _is_merging(weight):
-        _become(weight, weight.dequantize())
 
 
 def set_data(weight: Tensor, value: Tensor) -> Tensor:
     """PyTorch would change the wrapper, and keep the old codes."""
-    recast = isinstance(weight, IntxTensor) and isinstance(value, IntxTensor) and weight.shape == value.shape
-    if not (_is_merging(weight) or (recast and isinstance(weight, nn.Parameter))):
+    if not (
+        isinstance(weight, nn.Parameter) and isinstance(value, IntxTensor) and weight.shape == value.shape
+    ):
         raise read_only("assigning to .data")
-    _become(weight, value)
+    with torch.inference_mode(weight.is_inference()):
+        torch.utils.swap_tensors(weight, nn.Parameter(value, requires_grad=False))
     return weight
 
 
@@ -556,15 +519,6 @@ def _refuse(operation: str) -> Callable[..., None]:
     return handler
 
 
-def _layout(self: Tensor) -> Any:
-    if subclass.called_from("torch.jit", "save"):
-        raise RuntimeError(
-            "TorchScript can't save a quantized weight. Ship the model with torchstow.export, or save its "
-            "weights with torchstow.save."
-        )
-    return torch.strided
-
-
 def _share_memory(self: IntxTensor) -> Tensor:
     # The wrapper's own storage has a size and no data. PyTorch would copy it, and crash.
     for part in self.parts().values():
@@ -632,12 +586,11 @@ def _attention(*args: Any, **options: Any) -> Any:
 
 
 def _storage(self: Tensor) -> None:
-    if subclass.called_from("transformers", "save_pretrained") or subclass.called_from("safetensors", "save"):
-        raise RuntimeError(
-            "This saver can't write a quantized weight. Use torchstow.save. Or, for a transformers model, "
-            "call torchstow.hf.quantize_(model) once: that keeps the weights as they are, and lets "
-            "save_pretrained write them."
-        )
+    raise RuntimeError(
+        "A quantized weight has no float storage, so this saver can't write it. Use torchstow.save. Or, for "
+        "a transformers model, call torchstow.hf.quantize_(model) once: that keeps the weights as they are, "
+        "and lets save_pretrained write them."
+    )
 
 
 FUNCTIONS |= {
@@ -650,7 +603,6 @@ FUNCTIONS |= {
     subclass.GROUPED_MM_FUNCTION: grouped_product,
     torch.bmm: lambda *args, **options: None if options else batched_product(*args),
     torch.equal: _equal,
-    Tensor.untyped_storage: _storage,
     Tensor.storage: _storage,  # which safetensors tries next
     Tensor.__setitem__: _set_item,
     # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
@@ -658,14 +610,12 @@ FUNCTIONS |= {
     Tensor.requires_grad_: set_requires_grad,
     Tensor.requires_grad.__set__: set_requires_grad,  # type: ignore[attr-defined]
     Tensor.data_ptr: lambda self: 0,
-    Tensor.layout.__get__: lambda self: torch.strided,  # type: ignore[attr-defined]
     # These reach for memory, or write through a view of their own, where no operator of ours would see it.
     **{
         getattr(Tensor, name): _refuse(name) for name in ("apply_", "map_", "map2_", "set_", "fill_diagonal_")
     },
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda self: self.codes.is_shared(),
-    Tensor.data.__get__: get_data,  # type: ignore[attr-defined]
     Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
     Tensor.__array__: lambda self, *args, **options: self.dequantize().__array__(*args, **options),
     Tensor.__dlpack__: lambda self, **options: self.dequantize().__dlpack__(**options),
@@ -682,7 +632,6 @@ OPERATORS |= {
     aten.detach.default: lambda self: self._remade(torch.detach),
     aten.alias.default: lambda self: self._remade(torch.detach),
     aten.clone.default: lambda self, **options: self._remade(torch.clone),
-    subclass.LAYOUT: _layout,
     aten.select.int: _select,
     aten.slice.Tensor: _slice,
     aten.index.Tensor: _index,
@@ -694,3 +643,9 @@ OPERATORS |= {
     subclass.TO_COPY: _to_copy,
     aten.copy_.default: _copy,
 }
+
+subclass.refuse_as_data(
+    IntxTensor,
+    "A quantized weight can't be another tensor's .data. Replace the parameter, as in "
+    "layer.weight = nn.Parameter(weight), or assign weight.dequantize().",
+)

@@ -15,7 +15,7 @@ import torch
 from torchstow.errors import TorchstowWarning
 from torchstow.text import listing
 
-LIBRARY_NAME = "libtorchstow_kernels.so"
+LIBRARY_NAME = "libtorchstow_kernels" + (".dll" if sys.platform == "win32" else ".so")
 PATH_VARIABLE = "TORCHSTOW_KERNEL_PATH"
 
 
@@ -32,27 +32,32 @@ def library_file() -> Path:
     raise FileNotFoundError(f"this installation has no {LIBRARY_NAME}")
 
 
-def torch_library(stem: str, mode: int = ctypes.RTLD_LOCAL) -> ctypes.CDLL:
-    """One of PyTorch's own shared libraries."""
-    name = stem + (".dylib" if sys.platform == "darwin" else ".so")
+def _bind(library: ctypes.CDLL) -> None:
+    """Hand the kernels PyTorch's C functions, with which they register themselves. See kernels/shim.h."""
+    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform, "libtorch_cpu.so")
     beside_torch = Path(torch.__file__).parent / "lib" / name
-    return ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name, mode=mode)
+    libtorch = ctypes.CDLL(str(beside_torch) if beside_torch.exists() else name)
+    c_runtime = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+
+    @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+    def find(function: bytes) -> int | None:
+        return ctypes.cast(getattr(libtorch, function.decode(), None), ctypes.c_void_p).value  # type: ignore[arg-type]
+
+    library.torchstow_bind.restype = ctypes.c_char_p
+    if failed := library.torchstow_bind(find, c_runtime.free):
+        raise OSError(f"PyTorch {torch.__version__} has no working {failed.decode()}")
 
 
 @functools.cache
 def load() -> ctypes.CDLL | OSError:
-    """Load the kernels and let them define the ops. If that can't be done, return the reason."""
+    """Load the kernels, which then serve the ops on the CPU. If that can't be done, return the reason."""
     try:
-        file = library_file()
-        # The kernels leave PyTorch's symbols undefined, and Python loaded those privately.
-        torch_library("libtorch_cpu", ctypes.RTLD_GLOBAL)
-        library = ctypes.CDLL(str(file), mode=ctypes.RTLD_GLOBAL)  # for compiled code that calls it directly
+        library = ctypes.CDLL(str(library_file()))
+        _bind(library)
     except OSError as error:
         return error
-    library.torchstow_register.restype = library.torchstow_use_path.restype = ctypes.c_bool
+    library.torchstow_use_path.restype = ctypes.c_bool
     library.torchstow_current_path.restype = library.torchstow_available_path.restype = ctypes.c_char_p
-    if not library.torchstow_register():
-        return OSError(f"PyTorch {torch.__version__} refused to register the ops of {file}")
     if (wanted := os.environ.get(PATH_VARIABLE)) and not library.torchstow_use_path(os.fsencode(wanted)):
         warnings.warn(
             f"{PATH_VARIABLE}={wanted!r} is ignored: this CPU's paths are {listing(_paths(library))}",
