@@ -44,12 +44,13 @@ def make_wrapper(
     only reads, such as TorchScript's writer, would crash on the CPU. So there the storage is a meta one,
     which such code refuses: a wrapper's storage becomes that when it is resized.
     """
-    wrapper = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype, device=device)
-    if device.type == "cpu":
+    on_cpu = device.type == "cpu"
+    wrapper = torch.Tensor._make_wrapper_subclass(  # type: ignore[call-arg]
+        cls, shape, strides, dtype=dtype, device=device, storage_size=0 if on_cpu else None
+    )
+    if on_cpu:
         with plain_calls():
-            storage = wrapper.untyped_storage()
-        size = storage.nbytes()
-        storage.resize_(0).resize_(size)
+            wrapper.untyped_storage().resize_(wrapper.numel() * dtype.itemsize)
     if device.type != "meta":
         torch._C._set_throw_on_mutable_data_ptr(wrapper)
     return wrapper  # type: ignore[return-value]
