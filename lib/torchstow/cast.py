@@ -1,11 +1,17 @@
-"""The one cast, for files and models alike, and what a module remembers of the values before it."""
+"""The one cast, for files and models alike.
 
+It refuses overflow, leaves out the tensors that it would ruin, and says what it rounded. A module remembers
+what its tensors were before a cast, so that quantizing it later can start from the unrounded values.
+"""
+
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchstow.errors import PrecisionError, PrecisionWarning, warn
 from torchstow.quant.config import FLOAT_DTYPES
@@ -15,9 +21,10 @@ from torchstow.tensors.kinds import is_intact, is_mapped
 from torchstow.tensors.slots import Held
 from torchstow.text import listing
 
-# The one cast, for files and models alike. It refuses overflow, and says what it rounded or made zero.
-
 _PIECE = 1 << 18  # values that are examined at once
+# What other libraries call the numbers that give a layer's codes their meaning.
+_SCALE_NAME = re.compile(r"scale|zero|absmax|quant_map|^SCB$|^biases$")
+_SECOND_MOMENT_NAME = re.compile(r"exp_avg_sq|square_avg")
 
 
 def check_target(dtype: object) -> None:
@@ -40,6 +47,44 @@ def _loses_precision(source: torch.dtype, target: torch.dtype) -> bool:
     return new.eps > old.eps or new.max < old.max
 
 
+def foreign_parts(tensors: Mapping[str, Any]) -> list[str]:
+    """The codes and scales of the layers that another library quantized. Only dtypes and shapes are read.
+
+    >>> foreign_parts({"a.qweight": torch.eye(2).int(), "a.scales": torch.ones(2), "a.bias": torch.ones(2)})
+    ['a.qweight', 'a.scales']
+    """
+    scales: dict[str, list[str]] = {}  # by the name of what holds them
+    for name in tensors:
+        owner, _, leaf = name.rpartition(".")
+        if _SCALE_NAME.search(leaf):
+            scales.setdefault(owner, []).append(name)
+    parts = []
+    for name, tensor in tensors.items():
+        layer, _, leaf = name.rpartition(".")
+        beside = scales.get(layer, [])
+        if name in scales:  # bitsandbytes has weight.absmax, and may keep its codes in a float dtype
+            parts += [name, *scales[name]]
+        elif len(tensor.shape) > 1 and _holds_codes(tensor.dtype):
+            # A matrix of integers may also be a mask or a table of positions.
+            scaled = any("weight" in leaf or leaf == "W_q" or scale.startswith(name) for scale in beside)
+            if scaled or tensor.dtype.is_floating_point:
+                parts += [name, *beside]
+    return list(dict.fromkeys(parts))
+
+
+def _holds_codes(dtype: torch.dtype) -> bool:
+    return not (is_castable(dtype) or dtype.is_complex or dtype in (torch.bool, torch.int64))
+
+
+def _norm_layers(tensors: Mapping[str, Any], model: nn.Module | None) -> set[str]:
+    """The layers that keep a running variance, and can run in float32 on half inputs."""
+    if model is None:
+        return {name.rpartition(".")[0] for name in tensors if name.rpartition(".")[2] == "running_var"}
+    # A frozen BatchNorm, as detection models have, is plain arithmetic and would return float32.
+    layers = model.named_modules(remove_duplicate=False)
+    return {name for name, layer in layers if getattr(layer, "track_running_stats", False)}
+
+
 class Cast:
     """Casts tensors to one dtype (or with ``None``, leaves them), and keeps count of what that loses.
 
@@ -53,42 +98,54 @@ class Cast:
             check_target(dtype)
         self.dtype = dtype
         self.rounded: dict[str, torch.dtype] = {}  # the dtype that each had
-        self._scales: dict[str, None] = {}
+        self._scales: dict[str, None] = {}  # left as they are
+        self._wide: dict[str, None] = {}  # need more range than float16 has
         self._seen: Counter[str] = Counter()
         self._vanished: Counter[str] = Counter()
 
-    def keep_scales(self, tensors: Iterable[tuple[str, Any]]) -> None:
-        """Exempt the scales that lie beside 8-bit weights. Rounding one would shift a whole block."""
+    def exempt(
+        self,
+        tensors: Iterable[tuple[str, Any]],
+        model: nn.Module | None = None,
+        optimizer_state: Iterable[str] = (),
+    ) -> None:
+        """Find the tensors that this cast would ruin, by their names in the file or in ``model``.
+
+        Another library's scales stay as they are: rounding one would shift a whole block. Variances and
+        second moments are squares, which overflow or vanish in float16, so they get float32. So does the
+        rest of their layer, as PyTorch wants a BatchNorm all in one dtype.
+        """
         if self.dtype is None:
             return
-        described = {name: (t.dtype, len(t.shape)) for name, t in tensors}
-        coded = [
-            n
-            for n, (dtype, ndim) in described.items()
-            if dtype.itemsize == 1 and dtype != torch.bool and ndim > 1
-        ]
-        owners = {*coded, *(name.rpartition(".")[0] for name in coded)}
-        for name, (dtype, _) in described.items():
-            owner, _, leaf = name.rpartition(".")
-            if (
-                owner in owners
-                and "scale" in leaf
-                and is_castable(dtype)
-                and _loses_precision(dtype, self.dtype)
-            ):
-                self._scales[name] = None
+        named = dict(tensors)
+        self._scales |= {n: None for n in foreign_parts(named) if self.changes(n, named[n].dtype)}
+        if self.dtype == torch.float16:
+            layers, state = _norm_layers(named, model), set(optimizer_state)
+            for name, tensor in named.items():
+                layer, _, leaf = name.rpartition(".")
+                squares = layer in layers or name in state or _SECOND_MOMENT_NAME.search(leaf)
+                if squares and self.changes(name, tensor.dtype):
+                    self._wide[name] = None
+
+    keep_scales = exempt
+
+    def dtype_for(self, name: str, dtype: torch.dtype) -> torch.dtype:
+        """The dtype that a tensor will have."""
+        if self.dtype is None or not is_castable(dtype) or name in self._scales:
+            return dtype
+        return torch.float32 if name in self._wide else self.dtype
 
     def changes(self, name: str, dtype: torch.dtype) -> bool:
-        return self.dtype not in (None, dtype) and is_castable(dtype) and name not in self._scales
+        return self.dtype_for(name, dtype) != dtype
 
     def __call__(self, name: str, tensor: Tensor) -> Tensor:
         """The tensor, or one piece of it, in the new dtype. Integers are returned as they are."""
-        if self.dtype is None or not self.changes(name, tensor.dtype):
+        if (dtype := self.dtype_for(name, tensor.dtype)) == tensor.dtype:
             return tensor
         if isinstance(tensor, IntxTensor):
-            return _relabel(name, tensor, self.dtype)
-        result = tensor.detach().to(self.dtype)
-        if _loses_precision(tensor.dtype, self.dtype) and not tensor.is_meta:
+            return _relabel(name, tensor, dtype)
+        result = tensor.detach().to(dtype)
+        if _loses_precision(tensor.dtype, dtype) and not tensor.is_meta:
             for before, after in zip(_pieces(tensor.detach()), _pieces(result), strict=True):
                 self._examine(name, before, after)
         return result
@@ -116,19 +173,15 @@ class Cast:
         if shares := {name: count / self._seen[name] for name, count in self._vanished.items() if count}:
             worst = sorted(shares, key=lambda name: -shares[name])
             named = ", ".join(f"{name!r} ({100 * shares[name]:.3g}%)" for name in worst[:5])
+            more = f" and {len(worst) - 5} more" if len(worst) > 5 else ""
+            said.append(f"Values too small for {self.dtype} became 0 in {named}{more}. {_remedy(self.dtype)}")
+        if self._wide:
             said.append(
-                f"Values too small for {self.dtype} became 0 in {named}"
-                + f" and {len(worst) - 5} more" * (len(worst) > 5)
-                + ". An optimizer can't resume from such state: cast only the weights (key=), or use a dtype "
-                + (
-                    "with more range, such as torch.bfloat16."
-                    if self.dtype == torch.float16
-                    else "with more range."
-                )
+                f"{listing(self._wide, 2)} are in torch.float32, as BatchNorm and optimizers need its range."
             )
         if self._scales:
             said.append(
-                f"The 8-bit weights were not cast, and nor were their scales ({listing(self._scales, 2)})."
+                f"Quantized weights were not cast, and nor were their scales ({listing(self._scales, 2)})."
             )
         if said:
             warn(" ".join(said), PrecisionWarning)
@@ -167,12 +220,14 @@ def _refuse_overflow(name: str, before: Tensor, after: Tensor) -> None:
     if lost.numel():
         raise PrecisionError(
             f"{name!r} holds {float(lost.abs().max()):.6g}, which overflows {after.dtype} (at most "
-            f"{torch.finfo(after.dtype).max:.6g}). Use a dtype with more range"
-            + (", such as torch.bfloat16." if after.dtype == torch.float16 else ".")
+            f"{torch.finfo(after.dtype).max:.6g}). {_remedy(after.dtype)}"
         )
 
 
-# What a module remembers of its tensors' values before a cast.
+def _remedy(dtype: torch.dtype | None) -> str:
+    example = ", such as torch.bfloat16" if dtype == torch.float16 else ""
+    return f"Use a dtype with more range{example}."
+
 
 _ATTRIBUTE = "_torchstow_origins"
 
@@ -182,11 +237,12 @@ class Origin(NamedTuple):
 
     dtype: torch.dtype  # the checkpoint's
     roundings: tuple[torch.dtype, ...]  # each cast since then that changed values
-    exact: Tensor | None  # the unrounded values; kept only if mapped, when they cost no memory
+    # Reads the unrounded values again. It gives None if their file has changed or gone.
+    exact: Callable[[], Tensor | None] | None
 
 
 class _Origins(dict[str, tuple[Any, ...]]):
-    """A module's origins, by attribute. They pickle as plain values, and without the mapped tensors."""
+    """A module's origins, by attribute. They pickle as plain values, and without the way back to the file."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ([(leaf, (dtype, roundings, None)) for leaf, (dtype, roundings, _) in self.items()],)
@@ -214,11 +270,11 @@ def remember(held: Held, value: Origin | None) -> None:
 
 def exact_values(held: Held) -> Tensor | None:
     """The tensor's values before any override rounded them, or ``None`` if those are gone."""
-    _, roundings, exact = origin(held)
+    _, roundings, read = origin(held)
     current = held.tensor.detach()
     if not roundings:
         return current
-    if exact is None or not is_intact(exact):
+    if read is None or (exact := read()) is None:
         return None
     rounded = exact
     for dtype in (*roundings, current.dtype):
@@ -237,5 +293,11 @@ def override(
     before = before or Origin(tensor.dtype, (), None)
     if name not in cast.rounded:
         return result, before
-    exact = before.exact if before.roundings else tensor.detach() if is_mapped(tensor) else None
+    exact = before.exact
+    if not before.roundings:  # a mapped tensor costs no memory to keep
+        exact = partial(_if_intact, tensor.detach()) if is_mapped(tensor) else None
     return result, Origin(before.dtype, (*before.roundings, result.dtype), exact)
+
+
+def _if_intact(mapped: Tensor) -> Tensor | None:
+    return mapped if is_intact(mapped) else None
