@@ -60,6 +60,12 @@ def test_the_probe_follows_the_callers_folder_and_environment(tmp_path, monkeypa
 def test_failures_are_reported_and_the_next_probe_works():
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         lab.probe(lambda: 1 / 0)
+    with pytest.raises(RuntimeError, match="status 7"):
+        lab.probe(lambda: os._exit(7))
+    assert lab.probe(lambda: 3, report=int).result == 3
+
+
+@pytest.mark.posix
+def test_a_signal_is_named():
     with pytest.raises(RuntimeError, match="killed by signal 9"):
         lab.probe(lambda: signal.raise_signal(signal.SIGKILL))
-    assert lab.probe(lambda: 3, report=int).result == 3

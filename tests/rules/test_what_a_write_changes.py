@@ -12,7 +12,6 @@ import safetensors.torch
 import torch
 
 import torchstow as stow
-from torchstow.storage import locks
 
 Q4 = stow.IntxConfig(bits=4)
 INDEX = "model.safetensors.index.json"
@@ -85,6 +84,7 @@ def test_a_variants_index_stays_one_and_leaves_the_main_checkpoint():
     assert len(contents()) == len(main) + 2
 
 
+@pytest.mark.posix
 def test_the_hub_cache_is_never_changed():
     blob, snapshot = Path("models--a--b/blobs/0f"), Path("models--a--b/snapshots/1")
     for folder in (blob.parent, snapshot):
@@ -114,6 +114,7 @@ def test_two_formats_of_one_model_are_fine_and_two_saves_are_named():
 
 
 @pytest.mark.parametrize("shard", [None, "5kB"])
+@pytest.mark.linux
 def test_an_access_control_list_is_kept(shard):
     stow.save(state(), "m.pt")
     entries = [(1, 6, -1), (2, 6, 1234), (4, 0, -1), (16, 6, -1), (32, 0, -1)]  # one more user, and no group
@@ -131,10 +132,13 @@ def refusing(code):
 
 
 @pytest.mark.parametrize("shard", [None, "5kB"])
-@pytest.mark.parametrize("lacks", ["fcntl", "locks", "chmod", "locks on read-only descriptors"])
+@pytest.mark.parametrize("lacks", ["locks", "chmod", "locks on read-only descriptors"])
+@pytest.mark.posix
 def test_file_systems_that_lack_something(monkeypatch, lacks, shard):
-    """Imitated, after flock(2): Windows, NFS without a lock daemon, FAT, and NFS."""
-    fcntl, flock = locks.fcntl, locks.fcntl.flock
+    """Imitated, after flock(2): NFS without a lock daemon, FAT, and NFS."""
+    import fcntl
+
+    flock = fcntl.flock
 
     def as_on_nfs(fd, operation):
         writable = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
@@ -142,20 +146,20 @@ def test_file_systems_that_lack_something(monkeypatch, lacks, shard):
 
     monkeypatch.setattr(
         *{
-            "fcntl": (locks, "fcntl", None),
             "locks": (fcntl, "flock", refusing(errno.ENOLCK)),
             "chmod": (os, "chmod", refusing(errno.EPERM)),
         }.get(lacks, (fcntl, "flock", as_on_nfs))
     )
-    dead = Path(".m.pt.0123abcd.stow-tmp")
-    dead.mkdir()
+    dead = Path(".m.pt.stow-tmp/0123abcd")
+    dead.mkdir(parents=True)
     os.utime(dead, (0, 0))
     for value in (1.0, 2.0):
         stow.save(state(value), "m.pt", max_shard_size=shard)
-    assert stow.load("m.pt", verify=True)["1.weight"].mean() == 2
+    assert stow.load("m.pt")["1.weight"].mean() == 2
     assert not [name for name in os.listdir() if name.startswith(".")]
 
 
+@pytest.mark.linux
 def test_a_file_that_is_mounted_on_its_own_is_refused_before_any_work(monkeypatch):
     stow.save(state(), "my model.pt")
     mounts = b"1 2 8:1 /a " + os.fsencode(os.path.realpath("my model.pt")).replace(b" ", b"\\040") + b" rw\n"

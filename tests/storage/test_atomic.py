@@ -3,10 +3,10 @@
 import itertools
 import os
 import random
-import resource
 import signal
 import stat
 import time
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ import torch
 import torchstow as stow
 from sample_trees import SUFFIXES
 from torchstow.formats import registry
-from torchstow.storage import atomic
+from torchstow.storage import atomic, system
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 KINDS = [(suffix, shard) for suffix in SUFFIXES for shard in (None, 200_000)]
@@ -25,7 +25,7 @@ def generation(number):
 
 
 def whole(path):
-    tree = stow.load(path, verify=True)
+    tree = stow.load(path)
     number = tree.pop("number")
     assert len(tree) == 6
     assert all((tensor == number).all() for tensor in tree.values())
@@ -54,6 +54,7 @@ def visible_only(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("suffix", "shard"), KINDS)
+@pytest.mark.posix
 def test_fifty_kills(tmp_path, suffix, shard):
     path, rng, interrupted = tmp_path / f"x{suffix}", random.Random(0), 0
     stow.save(generation(0), path, max_shard_size=shard)
@@ -83,6 +84,7 @@ def test_fifty_kills(tmp_path, suffix, shard):
 @pytest.mark.parametrize(
     ("old", "new"), [(None, None), (None, 200_000), (200_000, None), (200_000, 200_000), (100_000, 200_000)]
 )
+@pytest.mark.posix
 def test_a_kill_before_each_step(tmp_path, old, new):
     path, outcomes = tmp_path / "x.safetensors", []
     for step in itertools.count():
@@ -110,11 +112,14 @@ def test_a_kill_before_each_step(tmp_path, old, new):
 
 
 @pytest.mark.parametrize(("suffix", "shard"), KINDS)
+@pytest.mark.posix
 def test_a_full_disk(tmp_path, suffix, shard):
     path = tmp_path / f"x{suffix}"
     stow.save(generation(0), path, max_shard_size=shard)
 
     def save_under_a_limit():
+        import resource
+
         resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))
         with pytest.raises(OSError, match="was not changed"):
             stow.save(generation(1), path, max_shard_size=shard)
@@ -128,7 +133,7 @@ def test_a_full_disk(tmp_path, suffix, shard):
 def test_saving_over_a_mapped_file(tmp_path, suffix, shard):
     path = tmp_path / f"x{suffix}"
     stow.save(generation(1), path, max_shard_size=shard)
-    mapped = stow.load(path)
+    mapped = stow.load(path, mmap=True)
     stow.save(mapped, path, max_shard_size=shard)
     assert whole(path) == 1
     stow.save(generation(2), path, max_shard_size=shard)
@@ -138,6 +143,7 @@ def test_saving_over_a_mapped_file(tmp_path, suffix, shard):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shard", [None, 200_000])
+@pytest.mark.posix
 def test_two_writers_and_a_reader(tmp_path, shard):
     path = tmp_path / "x.pt"
     stow.save(generation(0), path, max_shard_size=shard)
@@ -174,6 +180,7 @@ def test_without_hard_links_the_interim_names_stay(tmp_path, monkeypatch):
         assert (whole(tmp_path), len(os.listdir(tmp_path))) == (number, 4)
 
 
+@pytest.mark.posix
 def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeypatch):
     steps, replace = [], os.replace
     monkeypatch.setattr(
@@ -184,6 +191,7 @@ def test_data_is_synced_before_the_rename_and_the_folder_after(tmp_path, monkeyp
     assert steps == ["file", "rename", "folder"]
 
 
+@pytest.mark.posix
 def test_mode_and_link_are_kept(tmp_path):
     real, link = tmp_path / ("long" * 62 + ".pt"), tmp_path / "link.pt"
     (tmp_path / "usual").touch()
@@ -195,6 +203,7 @@ def test_mode_and_link_are_kept(tmp_path):
     assert (link.is_symlink(), whole(real), stat.S_IMODE(real.stat().st_mode)) == (True, 1, 0o640)
 
 
+@pytest.mark.posix
 def test_a_pipe_is_not_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(stow.CheckpointError, match="pipe"):
@@ -205,7 +214,7 @@ def test_a_pipe_is_not_replaced(tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_replacing_a_folder(tmp_path, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr(atomic, "_exchange", lambda a, b: False)
+        monkeypatch.setattr(system, "swap", lambda a, b: False)
     for number in range(2):
         with atomic.replace_folder(tmp_path / "run") as new:
             stow.save(generation(number), new)
@@ -214,3 +223,24 @@ def test_replacing_a_folder(tmp_path, monkeypatch, can_exchange):
     assert (whole(tmp_path / "run"), os.listdir(tmp_path)) == (1, ["run"])
     (tmp_path / "run").rename(atomic.previous(tmp_path / "run"))  # as if killed between two renames
     assert whole(tmp_path / "run") == 1
+
+
+def test_a_save_does_not_list_the_folder_that_it_goes_to(tmp_path, monkeypatch):
+    listed = []
+    for name in ("listdir", "scandir"):
+        real = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda path, real=real: listed.append(str(path)) or real(path))
+    atomic.replace_bytes(tmp_path / "x", b"1")
+    assert listed
+    assert str(tmp_path) not in listed
+
+
+@pytest.mark.posix
+def test_a_forked_child_that_unwinds_leaves_its_parents_work(tmp_path):
+    with ExitStack() as held:
+        stage = held.enter_context(atomic.staging(tmp_path / "x"))
+        assert finish(fork(held.close)) == 0
+        assert atomic.unfinished_in(tmp_path) == {"x"}
+        atomic.remove_leftovers(tmp_path / "x")
+        assert stage.is_dir()
+    assert not os.listdir(tmp_path)

@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import torchstow as stow
 from torchstow.checkpoint import reader
 from torchstow.storage import read_ahead
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux reads ahead")
+pytestmark = pytest.mark.linux
 
 
 def build():
@@ -39,8 +38,8 @@ def moved(monkeypatch):
     [
         (lambda path: stow.load_model(build, path, key="model"), 48),
         (lambda path: stow.restore({"model": build(), "other": None}, path), 96),
-        (lambda path: stow.load(path, mmap=False, key="other"), 48),
-        (stow.load, 0),
+        (lambda path: stow.load(path, key="other"), 48),
+        (lambda path: stow.load(path, mmap=True, verify=False), 0),
         (stow.inspect, 0),
     ],
 )

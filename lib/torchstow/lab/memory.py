@@ -1,20 +1,20 @@
 """Measure what a function costs in memory, in a process that has done nothing else.
 
 Measuring in place misleads: the allocator reuses what earlier work freed. Starting Python and importing
-torch for every measurement is slow, so one idle server does that once and forks a child for each.
+torch for every measurement is slow, so on Linux one idle server does that once and forks a child for each.
+Windows can't fork, and on macOS it isn't safe.
 """
 
 import atexit
 import contextlib
-import ctypes
 import gc
 import inspect
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
@@ -24,7 +24,8 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from torchstow.lab.needs import Unavailable
+from torchstow.lab import resident
+from torchstow.storage import system
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Reading:
     anonymous: int
     """Memory that belongs to this process alone, and that the system cannot drop."""
     file_backed: int
-    """Resident pages of mapped files, program code aside. The system can drop and share these."""
+    """Resident pages of mapped files, which the system can drop and share. Linux leaves out program code."""
     peak: int
-    """The most that the two together ever reached."""
+    """The most that the two together ever reached. On Windows and macOS, a very brief peak is missed."""
     seconds: float
     """Time spent in the function so far."""
 
@@ -57,7 +58,7 @@ def probe(
     setup: Callable[[], Any] | None = None,
     report: Callable[[Any], Any] | None = None,
 ) -> Usage:
-    """Run ``work(*args)`` in a fresh process and return how much its memory grew. Linux only.
+    """Run ``work(*args)`` in a fresh process and return how much its memory grew.
 
     What ``work`` returns is kept alive for the last reading, and then passed to ``report``, whose value
     comes back as ``result``. If ``work`` is a generator function, each ``yield label`` takes a reading
@@ -67,25 +68,8 @@ def probe(
     Raises:
         RuntimeError: with the traceback if the function fails, or the signal if its process is killed.
     """
-    global _server
-    if sys.platform != "linux":
-        raise Unavailable("The memory probe reads /proc, so it needs Linux.")
-    job = cloudpickle.dumps((work, args, setup, report))
-    if _server is None or _server.poll() is not None:
-        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()"]
-        # In a session of its own, or Jupyter's interrupt would end it just as the next call begins.
-        _server = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
-    assert _server.stdin
-    assert _server.stdout
-    try:
-        pickle.dump((job, os.getcwd(), sys.path, dict(os.environ)), _server.stdin)
-        _server.stdin.flush()
-        status, answer = pickle.load(_server.stdout)
-    except BaseException:  # after an interrupt, the next call would read this call's answer
-        _stop()
-        raise
+    request = cloudpickle.dumps((work, args, setup, report)), os.getcwd(), sys.path, dict(os.environ)
+    status, answer = _in_forked_process(request) if sys.platform == "linux" else _in_new_process(request)
     if status < 0:
         cause = signal.strsignal(-status)
         raise RuntimeError(f"The probed function was killed by signal {-status}: {cause}.")
@@ -95,7 +79,38 @@ def probe(
     return pickle.loads(answer)
 
 
+def _in_new_process(request: tuple[Any, ...]) -> tuple[int, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        (answer := Path(folder, "answer")).touch()
+        program = f"from {__name__} import _run_once; _run_once()"
+        child = subprocess.run([sys.executable, "-c", program, answer], input=pickle.dumps(request))
+        return child.returncode, answer.read_bytes()
+
+
+def _run_once() -> NoReturn:
+    _run_child(sys.argv[1], *pickle.load(sys.stdin.buffer))
+
+
 _server: subprocess.Popen[bytes] | None = None
+
+
+def _in_forked_process(request: tuple[Any, ...]) -> tuple[int, bytes]:
+    global _server
+    if _server is None or _server.poll() is not None:
+        command = [sys.executable, "-c", f"from {__name__} import _serve; _serve()"]
+        # In a session of its own, or Jupyter's interrupt would end it just as the next call begins.
+        _server = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+        )
+    assert _server.stdin
+    assert _server.stdout
+    try:
+        pickle.dump(request, _server.stdin)
+        _server.stdin.flush()
+        return pickle.load(_server.stdout)
+    except BaseException:  # after an interrupt, the next call would read this call's answer
+        _stop()
+        raise
 
 
 @atexit.register
@@ -129,7 +144,9 @@ def _serve() -> None:
         answers.flush()
 
 
-def _run_child(pipe: int, job: bytes, cwd: str, path: list[str], environ: dict[str, str]) -> NoReturn:
+def _run_child(
+    answer_to: int | str, job: bytes, cwd: str, path: list[str], environ: dict[str, str]
+) -> NoReturn:
     status = 1
     try:
         try:
@@ -140,7 +157,7 @@ def _run_child(pipe: int, job: bytes, cwd: str, path: list[str], environ: dict[s
             answer, status = cloudpickle.dumps(_measure(*pickle.loads(job))), 0
         except BaseException:
             answer = traceback.format_exc().encode()
-        with os.fdopen(pipe, "wb") as file:
+        with open(answer_to, "wb") as file:
             file.write(answer)
         sys.stdout.flush()
     finally:
@@ -156,49 +173,28 @@ def _measure(
     if setup is not None:
         setup()
     gc.collect()
-    # Free pages that glibc still holds would be reused without showing up as growth.
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda pad: 0)(0)
-    Path("/proc/self/clear_refs").write_text("5")  # restart the high-water mark from here
-    anonymous, files, _, _ = _resident()
-    seconds = 0.0
+    system.trim()  # free pages that the allocator still holds would be reused without showing up as growth
+    steps, seconds = {}, 0.0
+    with resident.gauge() as gauge:
+        anonymous, files, _ = gauge()
 
-    def read() -> Reading:
-        anonymous_now, files_now, code_now, highest = _resident()
-        grown = anonymous_now - anonymous, files_now - files
-        return Reading(*grown, max(highest - code_now - anonymous - files, sum(grown)), seconds)
+        def read() -> Reading:
+            anonymous_now, files_now, highest = gauge()
+            grown = anonymous_now - anonymous, files_now - files
+            return Reading(*grown, max(highest - anonymous - files, sum(grown)), seconds)
 
-    steps = {}
-    started = time.perf_counter()
-    value = work(*args)
-    if inspect.isgenerator(value):
-        generator = value
-        try:
-            while True:
-                label = next(generator)
-                seconds += time.perf_counter() - started
-                steps[label] = read()
-                started = time.perf_counter()
-        except StopIteration as stop:
-            value = stop.value
-    seconds += time.perf_counter() - started
-    return Usage(**vars(read()), steps=steps, result=report(value) if report else None)
-
-
-_MAPPING = re.compile(
-    r"^[0-9a-f]+-[0-9a-f]+ \S+ \S+ \S+ \S+ *(.*)\n(?:.*\n)*?Rss: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+) kB",
-    re.MULTILINE,
-)
-_CODE = re.compile(r"\.so(\.\d+)*( \(deleted\))?$|/python[\d.]*$")
-
-
-def _resident() -> tuple[int, int, int, int]:
-    """Resident bytes: anonymous, of data files, of program code, and the high-water mark of all three."""
-    status = Path("/proc/self/status").read_text(errors="replace")
-    kib = {name: int(value) for name, value in re.findall(r"^(\w+):\s+(\d+) kB", status, re.MULTILINE)}
-    files = code = 0
-    for name, resident, private in _MAPPING.findall(Path("/proc/self/smaps").read_text(errors="replace")):
-        if _CODE.search(name):
-            code += int(resident) - int(private)
-        else:
-            files += int(resident) - int(private)
-    return kib["RssAnon"] * 1024, files * 1024, code * 1024, kib["VmHWM"] * 1024
+        started = time.perf_counter()
+        value = work(*args)
+        if inspect.isgenerator(value):
+            generator = value
+            try:
+                while True:
+                    label = next(generator)
+                    seconds += time.perf_counter() - started
+                    steps[label] = read()
+                    started = time.perf_counter()
+            except StopIteration as stop:
+                value = stop.value
+        seconds += time.perf_counter() - started
+        last = read()
+    return Usage(**vars(last), steps=steps, result=report(value) if report else None)

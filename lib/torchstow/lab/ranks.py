@@ -7,42 +7,48 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 import torch
 import torch.distributed as dist
 
 from torchstow.lab.memory import Usage, _measure
 
 _LOOPBACK = "127.0.0.1"
+_ENVIRONMENT = {
+    "linux": {"GLOO_SOCKET_IFNAME": "lo"},
+    "darwin": {"GLOO_SOCKET_IFNAME": "lo0"},
+    "win32": {"USE_LIBUV": "0"},  # PyTorch is built without libuv there
+}
 
 
 def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 600) -> list[Any]:
     """Call ``work(*args)`` in ``count`` new processes, and return what each returned.
 
-    They are in one gloo process group, over the loopback interface. What they print is dropped unless
-    one of them fails.
+    They are in one gloo process group, which on Linux and macOS uses only the loopback interface. What they
+    print is dropped unless one of them fails.
 
     Raises:
         RuntimeError: with the ranks' output, if one fails.
     """
-    interface = "lo" if sys.platform == "linux" else "lo0"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, **_ENVIRONMENT.get(sys.platform, {}), "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((sys.path, cloudpickle.dumps((work, args)))))
-        (folder / "rank.py").write_text(f"from {__name__} import _rank\n_rank({name!r})\n")
+        (folder / "rank.py").write_text(f"from {__name__} import _rank\n_rank({name!r})\n", "utf-8")
         command = [sys.executable, "-c", f"from {__name__} import _torchrun; _torchrun({name!r}, {count})"]
         with subprocess.Popen(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
         ) as launcher:
             try:
                 output, _ = launcher.communicate(timeout=timeout)
             except BaseException:
-                launcher.terminate()  # it then ends the ranks, which a kill would leave running
+                _kill_tree(launcher.pid)
                 launcher.communicate()
                 raise
         if launcher.returncode:
@@ -50,8 +56,15 @@ def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
 
 
+def _kill_tree(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for process in [(top := psutil.Process(pid)), *top.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
 def measure(work: Callable[..., Any], *args: Any) -> Usage:
-    """Like :func:`probe`, but in this process, as a rank needs. Linux only."""
+    """Like :func:`probe`, but in this process, as a rank needs."""
     return _measure(work, args, None, None)
 
 

@@ -1,16 +1,14 @@
 """Replace a file or a folder so that a crash at any moment leaves the old one or the new one, whole.
 
-Work goes into a hidden folder beside the target, in which the writer holds a lock. The system drops the lock
-when a process dies, so the next save can tell a dead writer's leftovers from a live writer's work.
+Each writer works in a stage of its own, ``.NAME.stow-tmp/<token>/`` beside the target, and holds a lock
+there. The system drops the lock when a process dies, so the next save can tell a dead writer's leftovers
+from a live writer's work.
 """
 
-import ctypes
 import errno
 import os
-import re
 import secrets
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -18,31 +16,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from torchstow.errors import UnsupportedError
-from torchstow.storage import locks, remote
+from torchstow.storage import system
 from torchstow.storage.locations import Location, PathLike, Url, locate, resolved
-from torchstow.storage.locks import Lock
-from torchstow.storage.system import check_replaceable, inherit, mounted_file
+from torchstow.storage.system import sync as sync
+from torchstow.storage.upload import check_writable, upload
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-_STAGE_SUFFIX, _STAGE_LOCK = ".stow-tmp", ".lock"
+_STAGES, _STAGE_LOCK = ".stow-tmp", ".lock"
 _ABANDONED = 24 * 3600  # where there are no locks, work that is this many seconds old is a dead writer's
-
-
-def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
-    folder = path.is_dir()
-    try:
-        fd = os.open(path, os.O_RDWR if sys.platform == "win32" and not folder else os.O_RDONLY)
-        try:
-            os.fsync(fd)
-            if full_sync := getattr(locks.fcntl, "F_FULLFSYNC", None):
-                with suppress(OSError):  # on macOS, fsync leaves the data in the drive's own cache
-                    locks.fcntl.fcntl(fd, full_sync)
-        finally:
-            os.close(fd)
-    except OSError as error:
-        if not folder or error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EACCES):
-            raise
 
 
 def _hidden(target: Path, ending: str) -> Path:
@@ -56,66 +36,82 @@ def committing(target: Location) -> Iterator[None]:
     if isinstance(target, Url):
         yield
         return
-    lock = _hidden(target, ".stow-lock")
-    with locks.locked(lock) as outcome:
+    with system.locked(_hidden(target, ".stow-lock"), wait=True):
         yield
-    if outcome is Lock.UNAVAILABLE:
-        lock.unlink(missing_ok=True)
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+def _remove_folder(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
 
 
-def _is_abandoned(work: Path) -> bool:
-    last_change = max(entry.stat().st_mtime for entry in (work, *work.rglob("*")))
+def _is_abandoned(stage: Path) -> bool:
+    work = [entry for entry in stage.rglob("*") if entry.name != _STAGE_LOCK]  # trying the lock is no work
+    last_change = max(entry.stat().st_mtime for entry in work or [stage])
     return time.time() - last_change > _ABANDONED
 
 
 def remove_leftovers(target: Path) -> None:
     """Remove the hidden work of writers that died while they saved to ``target``."""
-    ours = re.compile(re.escape(_hidden(target, ".").name) + "[0-9a-f]{8}" + re.escape(_STAGE_SUFFIX))
+    stages = _hidden(target, _STAGES)
     with suppress(OSError):
-        for name in filter(ours.fullmatch, os.listdir(target.parent)):
-            work = target.with_name(name)
-            with suppress(OSError):
-                old = _is_abandoned(work)
-                # The first release worked in a single file, which was its own lock.
-                with locks.locked(work / _STAGE_LOCK if work.is_dir() else work, wait=False) as outcome:
-                    dead = outcome is Lock.TAKEN or (outcome is Lock.UNAVAILABLE and old)
-                    if dead:
-                        _remove(work)
-                if dead:
-                    _remove(work)  # NFS and Windows keep a file for as long as it is open
+        system.empty_trash(target.parent)
+        for stage in [] if stages.is_symlink() else list(stages.iterdir()):
+            with suppress(OSError):  # such as that its writer holds the lock
+                old = _is_abandoned(stage)
+                with system.locked(stage / _STAGE_LOCK, wait=False) as taken:
+                    if not (taken or old):
+                        continue
+                    _remove_folder(stage)
+                stage.rmdir()  # NFS and Windows keep the lock's file for as long as it is open
+        stages.rmdir()
+
+
+def unfinished_in(folder: Path) -> set[str]:
+    """The names in a folder for which hidden work exists."""
+    return {name[1:].removesuffix(_STAGES) for name in os.listdir(folder) if name.endswith(_STAGES)}
+
+
+@contextmanager
+def _removed_after(stage: Path) -> Iterator[Path]:
+    process = os.getpid()
+    try:
+        yield stage
+    finally:
+        if os.getpid() == process:  # not in a forked child that unwinds
+            _remove_folder(stage)
 
 
 @contextmanager
 def _local_stage(target: Path) -> Iterator[Path]:
-    if not target.parent.is_dir():
-        raise FileNotFoundError(errno.ENOENT, "No such folder; create it first", str(target.parent))
     remove_leftovers(target)
-    while True:
-        stage = _hidden(target, f".{secrets.token_hex(4)}{_STAGE_SUFFIX}")
-        stage.mkdir()
+    stages = _hidden(target, _STAGES)
+    while target.parent.is_dir():
         with ExitStack() as cleanup:
-            cleanup.callback(_remove, stage)
+            cleanup.callback(remove_leftovers, target)
+            stage = cleanup.enter_context(_removed_after(stages / secrets.token_hex(4)))
+            with suppress(FileExistsError):
+                stages.mkdir()
+                with suppress(OSError):  # whoever may save in the folder may work here too
+                    shutil.copymode(target.parent, stages)
             try:
-                cleanup.enter_context(locks.locked(stage / _STAGE_LOCK))
-            except FileNotFoundError:  # another writer swept it away before it was locked
-                continue
+                stage.mkdir()
+                cleanup.enter_context(system.locked(stage / _STAGE_LOCK, wait=True))
+            except FileNotFoundError:
+                if stages.is_symlink():
+                    raise
+                continue  # another writer swept it away before it was locked
             yield stage
             return
+    raise FileNotFoundError(errno.ENOENT, "No such folder; create it first", str(target.parent))
 
 
 @contextmanager
 def staging(target: Location) -> Iterator[Path]:
     """A local folder to write in, which is removed afterwards. For a URL it is in ``TMPDIR``."""
+    stage = _local_stage(target) if isinstance(target, Path) else _removed_after(Path(tempfile.mkdtemp()))
     try:
-        with tempfile.TemporaryDirectory() if isinstance(target, Url) else _local_stage(target) as stage:
-            yield Path(stage)
+        with stage as folder:
+            yield folder
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             other = "set TMPDIR to a larger disk" if isinstance(target, Url) else "save somewhere else"
@@ -132,30 +128,47 @@ def new_file(path: Path, like: Location) -> Path:
 def finish_file(path: Path, like: Location) -> None:
     """Make a written file ready for :func:`publish`: durable, and with the permissions of ``like``."""
     if isinstance(like, Path):
-        inherit(path, like)
+        system.inherit(path, like)
         sync(path)
+
+
+def previous(target: Path) -> Path:
+    """Where a file or a folder waits while it is replaced, if that takes two steps. Readers look there."""
+    return _hidden(target, ".stow-old")
+
+
+def _keep_beside(new: Path, target: Path, error: OSError) -> UnsupportedError:
+    """A finished checkpoint may be hours of work, so it is not thrown away when its name is taken."""
+    kept = new.rename(target.with_name(f"new-{secrets.token_hex(2)}-{target.name}"))
+    return UnsupportedError(f"{target} can't be replaced: {error.strerror}. The new checkpoint is in {kept}.")
 
 
 def publish(new: Path, target: Location) -> None:
     """Put a finished file in the place of ``target``, in one step."""
     if isinstance(target, Url):
-        remote.upload(new, target)
+        upload(new, target)
         new.unlink()
         return
     try:
-        os.replace(new, target)
+        system.replace(new, target, aside=previous(target))
     except OSError as error:
-        if error.errno != errno.EBUSY:
-            raise
-        kept = target.with_name(f"new-{secrets.token_hex(2)}-{target.name}")
-        os.rename(new, kept)
-        raise UnsupportedError(f"{mounted_file(target)} The new checkpoint is in {kept}.") from error
+        if error.errno == errno.EBUSY:
+            raise _keep_beside(new, target, error) from error
+        raise
+
+
+def remove(file: Location) -> None:
+    """Remove a file, if there is one. Whoever is reading it, or has mapped it, can go on doing so."""
+    if isinstance(file, Url):
+        file.unlink()
+    else:
+        system.remove(file)
 
 
 def discard(file: Location) -> None:
     """Remove what a failed save had published. If that fails too, the next save removes it."""
     with suppress(Exception):
-        file.unlink(missing_ok=True)
+        remove(file)
 
 
 def sync_names(folder: Location) -> None:
@@ -165,10 +178,19 @@ def sync_names(folder: Location) -> None:
 
 
 def check_target(target: Location) -> None:
+    """Refuse, before anything is written, a file that could not or should not be replaced."""
     if isinstance(target, Url):
-        remote.check_writable(target)
-    else:
-        check_replaceable(target)
+        check_writable(target)
+        return
+    system.check_replaceable(target)
+    if not target.exists():
+        return
+    if target.is_dir():
+        raise IsADirectoryError(errno.EISDIR, "A folder is in the way", str(target))
+    if not target.is_file():
+        raise UnsupportedError(f"{target} is a device or a pipe, which can't be replaced. Save to a file.")
+    if not os.access(target, os.W_OK):
+        raise PermissionError(errno.EACCES, "The file is read-only", str(target))
 
 
 @contextmanager
@@ -189,22 +211,6 @@ def replace_bytes(path: Location, data: bytes) -> None:
         new.write_bytes(data)
 
 
-def unfinished_in(folder: Path) -> set[str]:
-    """The names in a folder for which hidden work exists."""
-    work = re.compile(r"\.(.*)\.[0-9a-f]{8}" + re.escape(_STAGE_SUFFIX))
-    return {found[1] for found in map(work.fullmatch, os.listdir(folder)) if found}
-
-
-def previous(target: Path) -> Path:
-    """Where a folder waits while it is replaced, on systems that can't swap two names at once."""
-    return _hidden(target, ".stow-old")
-
-
-def _exchange(a: Path, b: Path) -> bool:
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return bool(rename and rename(_AT_FDCWD, bytes(a), _AT_FDCWD, bytes(b), _RENAME_EXCHANGE) == 0)
-
-
 @contextmanager
 def replace_folder(path: PathLike) -> Iterator[Path]:
     """Yield an empty folder; if the block succeeds, it replaces ``path`` and ALL that was in it."""
@@ -213,7 +219,7 @@ def replace_folder(path: PathLike) -> Iterator[Path]:
         raise NotADirectoryError(errno.ENOTDIR, "A file is in the way", str(target))
     with staging(target) as stage:
         (new := stage / "new").mkdir()
-        inherit(new, target)
+        system.inherit(new, target)
         yield new
         for entry in (*new.rglob("*"), new):
             if not entry.is_symlink():
@@ -221,9 +227,12 @@ def replace_folder(path: PathLike) -> Iterator[Path]:
         with committing(target):
             if not target.exists():
                 new.rename(target)
-            elif not _exchange(new, target):
-                _remove(previous(target))
-                target.rename(previous(target))  # readers look there if the folder is missing
+            elif not system.swap(new, target):
+                _remove_folder(previous(target))
+                try:
+                    target.rename(previous(target))
+                except OSError as error:  # it is a mount point, or on Windows a file in it is open
+                    raise _keep_beside(new, target, error) from error
                 new.rename(target)
             sync(target.parent)
-            _remove(previous(target))
+            _remove_folder(previous(target))

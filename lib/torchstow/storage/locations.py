@@ -172,6 +172,7 @@ class Url:
         fs = self.fs
         while fs is not self.store:
             fs.pop_from_cache(self.path)
+            Path(fs.storage[-1], fs.hash_name(self.path)).unlink(missing_ok=True)  # simplecache lists none
             fs = fs.fs
 
 

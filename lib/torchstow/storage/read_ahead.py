@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from torchstow.storage import system
 from torchstow.storage.remote import merged
 from torchstow.storage.source import Range
 
@@ -43,12 +44,12 @@ def _fetch(pieces: deque[tuple[Path, Range]]) -> None:
 
 
 def read_ahead(wanted: dict[Path, list[Range]]) -> list[threading.Thread]:
-    """Start fetching these ranges, in order. It stops at a quarter of the machine's memory, since more could
+    """Start fetching these ranges, in order. It stops at a quarter of the free memory, since more could
     push out what has not been used yet."""
     total = sum(count for ranges in wanted.values() for _, count in ranges)
     if total < _WORTHWHILE or not hasattr(os, "splice"):
         return []
-    room = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    room = system.available_memory() // 4
     cold: deque[tuple[Path, Range]] = deque()
     for path, ranges in wanted.items():
         with suppress(OSError), open(path, "rb", buffering=0) as file:

@@ -1,17 +1,14 @@
-"""Reading and writing through fsspec: ranges that are merged and fetched ahead, and whole uploads."""
+"""Reading a file at a URL, in ranges that are merged and fetched ahead."""
 
 import bisect
 import errno
-import secrets
 from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 from typing import IO
 
-from torchstow.errors import MissingFileError, UnsupportedError, truncated
-from torchstow.storage.locations import Location, Url, version_of
+from torchstow.errors import MissingFileError, truncated
+from torchstow.storage.locations import Location, Url, masking_errors, version_of
 from torchstow.storage.source import LocalSource, Range, Source
 
 _PIECE = 8 << 20  # the most that one request asks for
@@ -19,10 +16,6 @@ _GAP = 256 << 10  # a smaller gap between two ranges is fetched too, which is qu
 _LEAST = 128 << 10  # headers are read a few bytes at a time, so a request fetches at least this
 _AHEAD = 4  # requests in flight
 _KEPT = 2 * _AHEAD  # pieces in memory
-_UPLOAD_PART = 16 << 20
-_MOST_PARTS = 9000  # S3 allows 10,000
-# On these, an object appears whole or not at all. Elsewhere it is uploaded under another name, and moved.
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 
 
 def merged(ranges: Iterable[Range]) -> list[Range]:
@@ -60,7 +53,7 @@ class RemoteSource(Source):
         self._whole: bytes | None = None  # from a server that can't give ranges
         self._requests = 0
         if (size := url.info.get("size")) is None:
-            self._whole = url.fs.cat_file(url.path)
+            self._whole = url.read_bytes()
             size = len(self._whole)
         self.size = size
 
@@ -71,7 +64,8 @@ class RemoteSource(Source):
     def _fetch(self, start: int, count: int) -> bytes:
         if self._whole is None:
             try:
-                data = self.location.fs.cat_file(self.location.path, start=start, end=start + count)
+                with masking_errors():
+                    data = self.location.fs.cat_file(self.location.path, start=start, end=start + count)
             except FileNotFoundError:
                 raise self.replaced() from None
             if len(data) == count:
@@ -127,33 +121,3 @@ class RemoteSource(Source):
 
 def open_source(file: Location | IO[bytes]) -> Source:
     return RemoteSource(file) if isinstance(file, Url) else LocalSource(file)
-
-
-def check_writable(url: Url) -> None:
-    if url.is_web:
-        raise UnsupportedError(
-            f"{url} is on a web server, which can only be read. Save to a path or a bucket."
-        )
-
-
-def upload(file: Path, url: Url) -> None:
-    """Put a local file at a URL. If that is interrupted, whatever was there before is still whole."""
-    fs = url.fs
-    if url.scheme in _OBJECT_STORES:
-        options = {}
-        if url.scheme.startswith("s3"):  # by default, s3fs holds ten parts of 50 MiB at once
-            options = {
-                "chunksize": max(_UPLOAD_PART, file.stat().st_size // _MOST_PARTS),
-                "max_concurrency": _AHEAD,
-            }
-        fs.put_file(str(file), url.path, **options)
-        return
-    hidden = url.with_name(f".{url.name}.{secrets.token_hex(4)}")
-    try:
-        fs.makedirs(url.parent.path, exist_ok=True)
-        fs.put_file(str(file), hidden.path)
-        fs.mv(hidden.path, url.path)
-    except BaseException:
-        with suppress(Exception):
-            hidden.unlink()
-        raise

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchstow.errors import CheckpointError, MissingFileError, truncated
+from torchstow.storage import system
 from torchstow.storage.locations import Location, version_of
-from torchstow.storage.system import map_file
 
 Range = tuple[int, int]  # an offset and a number of bytes
 
@@ -82,12 +82,11 @@ class LocalSource(Source):
 
     def __init__(self, file: Path | IO[bytes]) -> None:
         self._mapping: memoryview | None = None
-        self._mappable = True
         stream: Any = file
         if isinstance(file, Path):
             self.name, self.location = str(file), file
             try:
-                stream = open(file, "rb", buffering=0)  # noqa: SIM115
+                stream = system.open_to_read(file)
             except FileNotFoundError:
                 raise MissingFileError(errno.ENOENT, "No such checkpoint", self.name) from None
             self.version = version_of(file)
@@ -108,10 +107,9 @@ class LocalSource(Source):
         self.size = stream.seek(0, os.SEEK_END) - self.start
         # Not just any fileno(): a gzip stream's is that of the compressed bytes.
         plain = isinstance(stream, io.BufferedReader | io.BufferedRandom | io.FileIO)
-        plain = plain and isinstance(getattr(stream, "raw", stream), io.FileIO) and hasattr(os, "pread")
-        self._fd: int | None = stream.fileno() if plain else None
-        self._spared: Path | None = None
-        self.concurrent = plain
+        self._on_disk = plain and isinstance(getattr(stream, "raw", stream), io.FileIO)
+        self.concurrent = self._mappable = self._on_disk
+        self._spared: Path | None = None  # set once the descriptor has been given up
 
     def close(self) -> None:
         self._mapping = None
@@ -121,40 +119,40 @@ class LocalSource(Source):
             self._stream.seek(self.start)
 
     def spare_descriptor(self) -> None:
-        if self._fd is not None and isinstance(self.location, Path):
+        if self._on_disk and isinstance(self.location, Path):
             self._stream.close()
-            self._fd, self._spared = None, self.location.absolute()
+            self._spared = self.location.absolute()
 
     @contextmanager
-    def _descriptor(self) -> Iterator[int | None]:
-        """The file's descriptor, opened again if it was given up. None for a stream that has none."""
+    def _opened(self) -> Iterator[Any]:
+        """The file, opened again if its descriptor was given up."""
         if self._spared is None:
-            yield self._fd
+            yield self._stream
             return
         try:
-            file = open(self._spared, "rb", buffering=0)  # noqa: SIM115
+            file = system.open_to_read(self._spared)
         except FileNotFoundError:
             raise self.replaced() from None
         with file:
             if version_of(self._spared) != self.version:
                 raise self.replaced()
-            yield file.fileno()
+            yield file
 
     def read(self, offset: int, count: int) -> bytes:
-        if self._fd is not None and 0 <= offset <= offset + count <= self.size:
-            data = os.pread(self._fd, count, self.start + offset)
+        if self._on_disk and not self._spared and 0 <= offset <= offset + count <= self.size:
+            data = system.read_at(self._stream, count, self.start + offset)
             if len(data) == count:
                 return data
         return super().read(offset, count)
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with self._descriptor() as fd:
+        with self._opened() as file:
             while buffer:
-                if fd is not None:
-                    count = os.preadv(fd, [buffer[: 1 << 30]], self.start + offset)
+                if self._on_disk:
+                    count = system.read_into_at(file, buffer[: 1 << 30], self.start + offset)
                 else:
-                    self._stream.seek(self.start + offset)
-                    piece = self._stream.read(min(len(buffer), 1 << 24))
+                    file.seek(self.start + offset)
+                    piece = file.read(min(len(buffer), 1 << 24))
                     count = len(piece)
                     buffer[:count] = piece
                 if not count:
@@ -163,8 +161,8 @@ class LocalSource(Source):
 
     def mapping(self) -> memoryview | None:
         if self._mapping is None and self._mappable:
-            with self._descriptor() as fd:
-                self._mapping = None if fd is None else map_file(fd, self.start + self.size)
+            with self._opened() as file:
+                self._mapping = system.map_file(file, self.start + self.size)
             self._mappable = self._mapping is not None
         return self._mapping
 
@@ -174,5 +172,5 @@ def spare_descriptors(newest: Source, count: int) -> None:
 
     The others are opened for each read, which fails if a save has replaced them meanwhile.
     """
-    if hasattr(os, "sysconf") and count > os.sysconf("SC_OPEN_MAX") // 8 > 0:
+    if count > system.open_file_limit() // 8:
         newest.spare_descriptor()

@@ -1,6 +1,7 @@
 """The least storage that keeps a tree's values and sharing."""
 
 import copy
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from torchstow._torch.serialization import set_lazy_signs
 from torchstow._torch.subclass import as_class
 from torchstow.tensors import slots
-from torchstow.tensors.kinds import inner_tensors, is_dense, storage_bytes
+from torchstow.tensors.kinds import has_storage, inner_tensors, is_dense, memory_place, storage_bytes
 from torchstow.tensors.overlap import View, fill, plan
 from torchstow.tensors.trees import collect, map_tree
 
@@ -32,12 +33,13 @@ def compact(obj: Any) -> Any:
     >>> small["b"]
     tensor([ 3., -1.,  5.,  6.,  7.])
     """
-    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+    by_space: dict[Hashable, dict[int, torch.Tensor]] = {}
     for node in collect(obj, torch.Tensor | nn.Module):
         for tensor in _dense_parts(node):
-            by_device.setdefault(tensor.device, {})[id(tensor)] = tensor
+            space, _ = memory_place(tensor.untyped_storage())
+            by_space.setdefault(space, {})[id(tensor)] = tensor
     moved: dict[int, Any] = {}
-    for tensors in by_device.values():
+    for tensors in by_space.values():
         moved |= _compact_dense(list(tensors.values()))
 
     def replace(node: Any) -> Any:
@@ -64,14 +66,20 @@ def _parts(node: Any) -> list[torch.Tensor]:
 
 
 def _dense_parts(node: Any) -> list[torch.Tensor]:
-    if isinstance(node, torch.Tensor) and is_dense(node):
+    if isinstance(node, torch.Tensor) and is_dense(node) and has_storage(node):
         return [node]
     return [tensor for part in _parts(node) for tensor in _dense_parts(part)]
 
 
+def _view(tensor: torch.Tensor) -> View:
+    _, address = memory_place(tensor.untyped_storage())
+    size = tensor.element_size()
+    return View(address + int(tensor.storage_offset()) * size, tuple(tensor.shape), tensor.stride(), size)
+
+
 def _compact_dense(tensors: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-    # Addresses, not storage objects: two storages can wrap the same NumPy array.
-    views = [View(t.data_ptr(), tuple(t.shape), t.stride(), t.element_size()) for t in tensors]
+    """New tensors for those of one address space that have to move, by the ``id`` of the old."""
+    views = list(map(_view, tensors))
 
     def read(i: int) -> torch.Tensor:
         start = int(tensors[i].storage_offset()) * views[i].itemsize

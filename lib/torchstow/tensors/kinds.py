@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-#: The devices whose tensors have no address.
+#: The devices whose tensors have no storage to look into.
 NO_STORAGE = ("lazy", "xla")
 _MAPPED = "_torchstow_mapped"
 
@@ -26,7 +26,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """Whether a tensor is plain, and has an address."""
+    """Whether a tensor is plain, and has a storage."""
     return is_plain(tensor) and tensor.device.type not in NO_STORAGE
 
 

@@ -1,4 +1,4 @@
-"""The one inventory of the tensors that a module holds, and of the places where it holds them."""
+"""The one inventory of the tensors that a module holds, and how to give them new contents."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -94,9 +94,6 @@ def _is_users_object(value: object) -> bool:
     return package not in ("builtins", "torch", "torchstow") and isinstance(
         getattr(value, "__dict__", 0), dict
     )
-
-
-# Giving a module's tensor new contents, so that whatever already refers to it sees them.
 
 
 def dressed_as(old: Tensor, value: Tensor) -> Tensor:
