@@ -1,5 +1,6 @@
 """The quantized ops in plain PyTorch: the oracle for the kernels, and what runs on other devices."""
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -9,19 +10,24 @@ from torch import Tensor
 from torchstow.quant import packing, rotation
 
 
+#: The most values of a weight that a product holds as floats at a time: 4 MiB of them.
+BAND = 1 << 20
+
+
 def dequantize(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int, rows: int, columns: int
 ) -> Tensor:
     """The float32 matrix (rows, columns) that the packed tensors stand for."""
     codes, scales, zeros = packing.unpack(codes, scales, zeros, bits, group_size, rows, columns)
-    return _scale(codes, scales, zeros, bits, group_size)
+    floats = codes.to(torch.float32, memory_format=torch.contiguous_format)
+    return _scale_(floats, scales, zeros, bits, group_size)
 
 
 def bands(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int, rows: int, columns: int
 ) -> Iterator[tuple[slice, Tensor]]:
     """That matrix, a run of rows at a time. Unpacking all of it at once takes several times its memory."""
-    for band in packing.row_slices(rows, columns, packing.SLICE * (1 if codes.is_cpu else 64)):
+    for band in packing.row_slices(rows, columns, packing.SLICE if codes.is_cpu else BAND):
         parts = packing.blocks_of(band, codes, scales, zeros)
         yield band, dequantize(*parts, bits, group_size, band.stop - band.start, columns)
 
@@ -57,13 +63,57 @@ def linear(
     input_scales: Tensor | None = None,
 ) -> Tensor:
     """``F.linear`` of the rounded activations and the dequantized weight, in float32, cast to x's dtype."""
-    weight = dequantize(codes, scales, zeros, bits, group_size, rows, columns)
+    packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     check_linear(x, bias, rows, columns)
     packing.check_input_scales(input_scales, columns)
     with torch.autocast(x.device.type, enabled=False):
-        inputs = x if input_scales is None else rotation.rotate_inputs(x, input_scales)
-        y = F.linear(quantize_activations(inputs), weight, None if bias is None else bias.float())
-    return y.to(x.dtype).contiguous()
+        inputs = quantize_activations(x if input_scales is None else rotation.rotate_inputs(x, input_scales))
+        shares = _shares(inputs, bits, group_size)
+        bands = list(packing.row_slices(rows, shares[0].shape[-1], BAND))
+        # Every band uses the same memory. Asking for more would take longer than the product.
+        room = inputs.new_empty((bands[0].stop if bands else 0, shares[0].shape[-1]))
+        y = x.new_empty((*x.shape[:-1], rows))
+        for band in bands:
+            parts = packing.blocks_of(band, codes, scales, zeros)
+            product = _band_product(shares, *parts, bits, group_size, room[: band.stop - band.start])
+            y[..., band] = product if bias is None else product + bias[band].float()
+    return y
+
+
+def _shares(inputs: Tensor, bits: int, group_size: int) -> list[Tensor]:
+    """The inputs that each plane of the codes meets, or all of them at once.
+
+    Multiplying by each plane saves putting the planes together. But it cuts each group in as many pieces,
+    and pieces of under 16 values are slow to scale.
+    """
+    count, columns = packing.plane_count(bits), inputs.shape[-1]
+    if group_size % (16 * count) or columns % (4 * count):
+        return [inputs]
+    quads = inputs.unflatten(-1, (columns // (4 * count), count, 4))
+    return [share.flatten(-2) for share in quads.unbind(-2)]
+
+
+def _band_product(
+    shares: list[Tensor],
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    group_size: int,
+    room: Tensor,
+) -> Tensor:
+    """The shares times one band of the weight. ``room`` holds each plane's floats in turn."""
+    rows, columns = room.shape
+    planes = packing.planes(codes, bits) if len(shares) > 1 else [packing.whole(codes, bits)]
+    scales = packing.by_row(scales, rows).float()
+    zeros = None if zeros is None else packing.by_row(zeros, rows).float()
+    products = (
+        F.linear(
+            share, _scale_(room.copy_(plane[:rows, :columns]), scales, zeros, bits, group_size // len(shares))
+        )
+        for share, plane in zip(shares, planes, strict=True)
+    )
+    return functools.reduce(torch.add, products)
 
 
 def embedding(
@@ -82,8 +132,10 @@ def embedding(
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     packing.check_input_scales(input_scales, columns)
     wanted = indices.flatten().long()
-    outside = wanted[(wanted < 0) | (wanted >= rows)]
-    if len(outside):
+    if not wanted.is_cpu:
+        # Looking at the indices would wait for the device. So it checks them, as for a float embedding.
+        wanted = F.embedding(wanted, torch.arange(rows, device=wanted.device)[:, None])[:, 0]
+    elif len(outside := wanted[(wanted < 0) | (wanted >= rows)]):
         raise IndexError(f"index {int(outside[0])} is out of range for an embedding of {rows} rows")
 
     # Gather the wanted rows into blocks of their own, which are a packed weight like any other.
@@ -117,17 +169,18 @@ def check_embedding(indices: Tensor) -> None:
         raise ValueError(f"indices must be int32 or int64, not {indices.dtype}")
 
 
-def _scale(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int) -> Tensor:
-    columns = codes.shape[1]
-
-    def per_column(per_group: Tensor) -> Tensor:
-        if per_group.shape[1] == 1:
-            return per_group
-        return per_group.repeat_interleave(group_size, dim=1)[:, :columns]
-
-    weight = codes.to(torch.float32, memory_format=torch.contiguous_format)
-    if zeros is not None:
-        weight -= per_column(zeros)
-    elif bits == 1:
-        weight += 0.5
-    return weight.mul_(per_column(scales))
+def _scale_(codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int) -> Tensor:
+    """Turn codes that are floats already into the weights that they stand for, in place."""
+    rows, columns = codes.shape
+    width = min(group_size or columns, columns)
+    whole = columns // width if width else 0
+    # First the whole groups, and then the last one if it is partial.
+    for first, count, size in ((0, whole, width), (whole, 1, columns - whole * width)):
+        if size:
+            groups = codes.narrow(1, first * width, count * size).view(rows, count, size)
+            if zeros is not None:
+                groups.sub_(zeros.narrow(1, first, count)[..., None].float())
+            elif bits == 1:
+                groups.add_(0.5)
+            groups.mul_(scales.narrow(1, first, count)[..., None].float())
+    return codes
