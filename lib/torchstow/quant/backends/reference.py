@@ -9,7 +9,6 @@ from torch import Tensor
 
 from torchstow.quant import packing, rotation
 
-
 #: The most values of a weight that a product holds as floats at a time: 4 MiB of them.
 BAND = 1 << 20
 
