@@ -134,11 +134,11 @@ HEADLINES = [
 ]
 
 
-def _machine() -> str:
+def _machine(gpu: str | None) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     name = re.sub(r" \d+-Core Processor", "", model[1]) if model else platform.machine()
-    return f"{name}, {stow.kernel_path()} kernels, torch {torch.__version__.partition('+')[0]}"
+    return f"{gpu or f'{name}, {stow.kernel_path()} kernels'}, torch {torch.__version__.partition('+')[0]}"
 
 
 def read(table: str) -> list[dict[str, str]]:
@@ -148,12 +148,12 @@ def read(table: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def record(table: str, cells: dict[str, str]) -> None:
+def record(table: str, cells: dict[str, str], gpu: str | None = None) -> None:
     """Print a row and keep it. Its first cell is its label. Cells that it doesn't have keep their values."""
     print("  " + "; ".join(f"{column}: {text}" for column, text in cells.items()), flush=True)
     rows = {next(iter(row.values())): row for row in read(table)}
     label = next(iter(cells.values()))
-    rows[label] = rows.get(label, {}) | cells | {MACHINE: _machine()}
+    rows[label] = rows.get(label, {}) | cells | {MACHINE: _machine(gpu)}
     columns = [*dict.fromkeys(name for row in rows.values() for name in row if name != MACHINE), MACHINE]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with open(FOLDER / f"{table}.csv", "w", newline="", encoding="utf-8") as file:

@@ -1,5 +1,6 @@
 """The quantized ops in plain PyTorch: the oracle for the kernels, and what runs on other devices."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 
@@ -65,7 +66,7 @@ def linear(
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     check_linear(x, bias, rows, columns)
     packing.check_input_scales(input_scales, columns)
-    with torch.autocast(x.device.type, enabled=False):
+    with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         inputs = quantize_activations(x if input_scales is None else rotation.rotate_inputs(x, input_scales))
         shares = _shares(inputs, bits, group_size)
         bands = list(packing.row_slices(rows, shares[0].shape[-1], BAND))
