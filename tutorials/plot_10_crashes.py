@@ -6,7 +6,7 @@ Why a failed save destroys the last good checkpoint, and why a damaged one loads
 
 **tl;dr** ``torch.save`` empties the old file before it writes the new one, and ``torch.load`` never looks
 at a checksum. Write to a temporary name, sync, and rename; check the bytes when you resume.
-:func:`torchstow.save` and ``load(verify=True)`` do both.
+:func:`torchstow.save` and :func:`torchstow.load` do both.
 
 .. lesson::
    :track: files
@@ -82,9 +82,10 @@ def save_by_rename(state, path):
         file.flush()
         os.fsync(file.fileno())
     os.replace(temporary, path)
-    parent = os.open(path.parent, os.O_RDONLY)
-    os.fsync(parent)
-    os.close(parent)
+    if os.name == "posix":  # Windows can't open a folder
+        parent = os.open(path.parent, os.O_RDONLY)
+        os.fsync(parent)
+        os.close(parent)
 
 
 by_rename = survives_a_failed_save(save_by_rename)
@@ -113,7 +114,7 @@ assert with_stow and not list(folder.glob("*tmp")), (
     "stow.save should keep the old file, and leave nothing behind"
 )
 
-for save, keeps_them in [(save_by_rename, False), (stow.save, True)]:
+for save, keeps_them in [(save_by_rename, False), (stow.save, True)] if os.name == "posix" else []:
     link = folder / "link.pt"
     link.symlink_to(path)
     save({"step": 1}, link)
@@ -129,6 +130,7 @@ for save, keeps_them in [(save_by_rename, False), (stow.save, True)]:
 # A resume loop maps a checkpoint (see :doc:`plot_01_mmap`) and later saves to the same name. ``torch.save``
 # empties the file that the tensors live in, and the process dies with a bus error, so the next cell tries it
 # in another process. A rename leaves the old file's data in place for as long as anything maps it.
+# Windows refuses to empty a mapped file, so there ``torch.save`` raises an error.
 
 
 def resume_with_torch(path):
@@ -145,7 +147,7 @@ size_after_crash = path.stat().st_size
 print(f"of 4 MB, {lab.human(size_after_crash)} is left")
 
 stow.save(big, path)
-mapped = stow.load(path)
+mapped = stow.load(path, mmap=True)
 stow.save(mapped, path)
 stow.save({"table": torch.zeros(1)}, path)
 print("after two stow.save over it, the mapped values are right:", torch.equal(mapped["table"], big["table"]))
@@ -153,7 +155,9 @@ print("after two stow.save over it, the mapped values are right:", torch.equal(m
 
 # %% checks
 
-assert size_after_crash < big["table"].nbytes, "torch.save over a mapped file should destroy it"
+assert size_after_crash < big["table"].nbytes or os.name == "nt", (
+    "torch.save over a mapped file should destroy it"
+)
 assert torch.equal(mapped["table"], big["table"]), "mapped tensors should keep their values through stow.save"
 
 # %%
@@ -179,18 +183,15 @@ def flip_and_load(save, load, name):
         else:
             same = back.keys() == weights.keys() and all(torch.equal(back[k], weights[k]) for k in weights)
             outcomes["loaded right" if same else "loaded wrong"] += 1
+            del back  # safetensors maps the file, and Windows won't rewrite a mapped file
     return outcomes
-
-
-def load_verified(path):
-    return stow.load(path, verify=True)
 
 
 results = {
     "torch.load": flip_and_load(torch.save, torch.load, "a.pt"),
     "safetensors": flip_and_load(safetensors.torch.save_file, safetensors.torch.load_file, "b.safetensors"),
-    "stow, verify=True\n.pt": flip_and_load(stow.save, load_verified, "c.pt"),
-    "stow, verify=True\n.safetensors": flip_and_load(stow.save, load_verified, "d.safetensors"),
+    "stow.load\n.pt": flip_and_load(stow.save, stow.load, "c.pt"),
+    "stow.load\n.safetensors": flip_and_load(stow.save, stow.load, "d.safetensors"),
 }
 
 
@@ -198,7 +199,7 @@ results = {
 
 fig, ax = lab.figure(
     "Stacked bars of 200 bit flips for each loader. torch.load and safetensors load most of them wrong "
-    "without an error. With verify=True, none loads wrong.",
+    "without an error. With stow.load, none is wrong.",
     height=3.2,
 )
 left = torch.zeros(len(results))
@@ -277,7 +278,7 @@ def check(resume):
     except stow.CheckpointError:
         epoch = None
     assert epoch is not None, "The newest file is cut short. Catch the error, and go on to the next."
-    assert epoch != 3, "That file opens, but one of its tensors is damaged. Pass verify=True."
+    assert epoch != 3, "That file opens, but one of its tensors is damaged. Use stow.load, which checks."
     assert epoch == 2, "A newer one is whole. Begin with the newest."
 
 
@@ -298,7 +299,7 @@ check(resume)
 def resume(folder):
     for candidate in sorted(folder.glob("epoch-*.pt"), reverse=True):
         try:
-            return stow.load(candidate, verify=True)
+            return stow.load(candidate)
         except stow.CheckpointError:
             print("skipped", candidate.name)
     raise FileNotFoundError("no whole checkpoint")

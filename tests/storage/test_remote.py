@@ -4,17 +4,26 @@ import functools
 import http.server
 import io
 import os
+import signal
 import threading
+import traceback
+import zipfile
+from concurrent.futures import Future
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 from torch import nn
 
 import torchstow as stow
 from sample_trees import SUFFIXES, assert_same
 from torchstow import cli
+from torchstow.storage import upload
+from torchstow.storage.locations import locate
+from torchstow.text import masked
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 
@@ -37,7 +46,7 @@ def test_every_verb_takes_a_url(url, name, shard, capsys):
     for value in range(2):
         stow.save(state(value), path, max_shard_size=shard)
     assert len(names(url)) == (4 if shard else 1)
-    assert_same(stow.load(path, verify=True), state(1))
+    assert_same(stow.load(path), state(1))
     assert stow.verify(path)
     assert stow.inspect(path).elements == 3000
     half = stow.convert(path, f"{url}/half.pt", dtype=torch.float16)
@@ -81,7 +90,7 @@ def test_an_interrupted_upload_leaves_the_old_checkpoint(s3, server, old, new):
         )
         with pytest.raises(PermissionError):
             stow.save(state(1), path, max_shard_size=new)
-        assert_same(stow.load(path, verify=True), state(0))
+        assert_same(stow.load(path), state(0))
     server.fails = lambda method, path: None
     stow.save(state(2), path, max_shard_size=new)
     assert len(names(s3)) == (4 if new else 1)
@@ -130,3 +139,120 @@ def test_saving_to_an_open_file(tmp_path):
     assert stow.inspect(tmp_path / "x.safetensors").format == "safetensors"
     with pytest.raises(ValueError, match="several files"):
         stow.save(state(0), buffer, max_shard_size=10)
+
+
+class Hosts(MemoryFileSystem):
+    """As with SFTP, the host and the password are options of the file system, and no part of a path."""
+
+    protocol, stores = "hosts", {}
+
+    def __init__(self, host, password):
+        super().__init__()
+        if password != "hunter2":
+            raise PermissionError(f"hosts://me:{password}@{host} refused the password")
+        self.store, self.pseudo_dirs = self.stores.setdefault(host, ({}, [""]))
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(urlsplit(path).path if "://" in path else path)
+
+    @staticmethod
+    def _get_kwargs_from_urls(path):
+        return {"host": urlsplit(path).hostname, "password": urlsplit(path).password}
+
+
+@pytest.mark.parametrize("chain", ["", "simplecache::", "filecache::"])
+def test_a_host_and_a_chain_are_kept(chain):
+    fsspec.register_implementation("hosts", Hosts)
+    folder = f"{chain}hosts://me:hunter2@host{len(chain)}/run"
+    with stow.Run(folder, keep_last=1) as run:
+        for step in (1, 2):
+            run.save(step, state(step))
+    assert run.path(2).startswith(f"{folder}/")
+    assert "hunter2" not in repr(run)
+    assert_same(stow.load(run.path(2)), state(2))
+    for value in (3, 4):  # a cache must not answer with the file that was replaced
+        stow.save(state(value), f"{folder}/last.pt")
+        assert_same(stow.load(f"{folder}/last.pt"), state(value))
+    assert stow.convert(f"{folder}/last.pt", f"{folder}/out/") == f"{folder}/out/model.safetensors"
+
+
+def test_a_file_in_an_archive_finds_its_neighbours(url):
+    stow.save(state(0), "set.pt", max_shard_size=5000)
+    with fsspec.open(f"{url}/all.zip", "wb") as file, zipfile.ZipFile(file, "w") as archive:
+        for name in os.listdir():
+            archive.write(name)
+            os.unlink(name)
+    address = f"zip://set.pt::{url}/all.zip"
+    assert locate(address).with_name("b").address == f"zip://b::{url}/all.zip"
+    assert_same(stow.load(address), state(0))
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("sftp://me:p/@ss@host/a.pt: gone", "sftp://me:***@host/a.pt: gone"),
+        ("'https://token@host:80/a?sig=1&b=2'.", "'https://***@host:80/a?***'."),
+        ("zip://a.pt::ftp://me:secret@host/all.zip", "zip://a.pt::ftp://me:***@host/all.zip"),
+        *[
+            (text, text)
+            for text in ("hf://a/b@main/c", "http://host:80/a@b", "abfs://box@account/a", "C:/a?b")
+        ],
+    ],
+)
+def test_only_secrets_are_masked(text, shown):
+    assert masked(text) == masked(shown) == shown
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "hosts://me:hunter2@host/missing.pt",
+        "hosts://me:hunter2-mistyped@host/a.pt",
+        "nosuch://me:hunter2@host/a.pt",
+        Path("https://me:hunter2@host/a.pt"),
+    ],
+)
+def test_no_error_shows_a_password(address):
+    fsspec.register_implementation("hosts", Hosts)
+    with pytest.raises((OSError, ValueError, stow.CheckpointError)) as caught:
+        stow.load(address)
+    assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+@pytest.mark.parametrize("shard", [None, 5000])
+def test_a_name_is_no_pattern(url, shard):
+    stow.save(state(9), f"{url}/lr0/x.pt")  # what the pattern would match
+    for value in range(2):
+        stow.save(state(value), f"{url}/lr[0.1]/x.pt", max_shard_size=shard)
+    assert_same(stow.load(f"{url}/lr[0.1]/x.pt"), state(1))
+    assert_same(stow.load(f"{url}/lr0/x.pt"), state(9))
+    assert len(names(url)) == (5 if shard else 2)
+
+
+@pytest.mark.parametrize("slash", ["", "/"])
+def test_a_folder_made_in_the_s3_console_is_a_folder(s3, slash):
+    for key in ("model/", "run/"):
+        fsspec.filesystem("s3").call_s3("put_object", Bucket=s3.removeprefix("s3://"), Key=key)
+    assert list(locate(f"{s3}/model{slash}").iterdir()) == []
+    stow.save(state(0), f"{s3}/model{slash}")
+    assert_same(stow.load(f"{s3}/model{slash}"), state(0))
+    with stow.Run(f"{s3}/run{slash}") as run:
+        run.save(1, state(1))
+    assert_same(stow.load(run.path(1)), state(1))
+
+
+@pytest.mark.parametrize("failure", [PermissionError, KeyboardInterrupt])
+def test_a_failed_upload_leaves_no_parts(s3, server, monkeypatch, failure):
+    monkeypatch.setattr(upload, "_PART", 5 << 20)  # the least that S3 takes
+    stow.save(old := state(0, size=1 << 20), path := f"{s3}/x.pt")
+    with monkeypatch.context() as patch:
+        if failure is PermissionError:
+            puts = iter(range(100))
+            server.fails = lambda method, _: method == "PUT" and next(puts) and ("403 No", "AccessDenied")
+        else:
+            patch.setattr(Future, "result", lambda *args: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(failure):
+            stow.save(state(1, size=1 << 20), path)
+    assert "Uploads" not in fsspec.filesystem("s3").call_s3("list_multipart_uploads", Bucket=s3[5:])
+    assert_same(stow.load(path), old)

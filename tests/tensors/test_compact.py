@@ -70,7 +70,7 @@ def test_a_write_shows_in_the_same_places(before):
 def test_files_keep_the_same_sharing_and_no_other_values(tmp_path_factory, before, suffix):
     path = tmp_path_factory.getbasetemp() / f"views{suffix}"
     stow.save(before, path)
-    after = stow.load(path, verify=True)
+    after = stow.load(path)
     assert_same(after, before)
     assert sharing(after) == sharing(before)
     if suffix == ".pt":

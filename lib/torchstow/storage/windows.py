@@ -108,7 +108,7 @@ def sync(path: Path) -> None:
 
 def _patiently(step: Callable[[], None], file: Path) -> None:
     for pause in (*_PAUSES, 0):
-        with suppress(PermissionError):
+        with suppress(PermissionError, FileExistsError):  # the second, in a race with another writer
             return step()
         time.sleep(pause)
     raise OSError(
@@ -129,7 +129,7 @@ def replace(new: Path, target: Path, aside: Path) -> None:
             remove(aside)
             try:
                 os.rename(target, aside)
-                os.rename(new, target)
+                os.replace(new, target)
             finally:
                 if not target.exists():
                     os.rename(aside, target)
