@@ -118,14 +118,16 @@ def _is_fsdps(hook: Any) -> bool:
 
 
 def prefixes_with_load_hooks(model: nn.Module) -> tuple[str, ...]:
-    """The key prefixes of the modules that may rewrite a state dict before they load it."""
+    """The key prefixes of the modules whose own code runs while they load a state dict."""
     if type(model).load_state_dict is not nn.Module.load_state_dict or "load_state_dict" in vars(model):
         return ("",)
     return tuple(
         f"{name}." if name else ""
         for name, module in model.named_modules(remove_duplicate=False)
         if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        or type(module).set_extra_state is not nn.Module.set_extra_state
         or not all(map(_is_fsdps, module._load_state_dict_pre_hooks.values()))
+        or not all(map(_is_fsdps, module._load_state_dict_post_hooks.values()))
     )
 
 
