@@ -1,8 +1,10 @@
-"""Run a function on several ranks of this machine, from a script or a notebook, through ``torchrun``."""
+"""Run a function on several ranks of this machine, from a script or a notebook.
+
+They are started by ``torch.multiprocessing`` and meet through a file, since ``torchrun`` fails on Windows.
+"""
 
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,12 +21,7 @@ import torch.distributed as dist
 
 from torchstow.lab.memory import Usage, _measure
 
-_LOOPBACK = "127.0.0.1"
-_ENVIRONMENT = {
-    "linux": {"GLOO_SOCKET_IFNAME": "lo"},
-    "darwin": {"GLOO_SOCKET_IFNAME": "lo0"},
-    "win32": {"USE_LIBUV": "0"},  # PyTorch is built without libuv there
-}
+_LOOPBACK = {"linux": "lo", "darwin": "lo0"}
 
 
 def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 600) -> list[Any]:
@@ -36,12 +33,13 @@ def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 
     Raises:
         RuntimeError: with the ranks' output, if one fails.
     """
-    environment = {**os.environ, **_ENVIRONMENT.get(sys.platform, {}), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
+    if sys.platform in _LOOPBACK:
+        environment["GLOO_SOCKET_IFNAME"] = _LOOPBACK[sys.platform]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps((sys.path, cloudpickle.dumps((work, args)))))
-        (folder / "rank.py").write_text(f"from {__name__} import _rank\n_rank({name!r})\n", "utf-8")
-        command = [sys.executable, "-c", f"from {__name__} import _torchrun; _torchrun({name!r}, {count})"]
+        command = [sys.executable, "-c", f"from {__name__} import _launch; _launch({name!r}, {count})"]
         with subprocess.Popen(
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
         ) as launcher:
@@ -52,7 +50,7 @@ def on_ranks(count: int, work: Callable[..., Any], *args: Any, timeout: float = 
                 launcher.communicate()
                 raise
         if launcher.returncode:
-            raise RuntimeError(f"torchrun ended with status {launcher.returncode}.\n{output}")
+            raise RuntimeError(f"A rank failed.\n{output}")
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
 
 
@@ -73,25 +71,23 @@ def _job(name: str) -> Any:
     return pickle.loads(job)
 
 
-def _torchrun(name: str, count: int) -> None:
-    """Imports take longer than most jobs, so on Linux they are done once and torchrun forks the ranks."""
-    from torch.distributed.run import main
-
+def _launch(name: str, count: int) -> None:
+    """Imports take longer than most jobs, so on Linux they are done once and the ranks are forked."""
     forks = sys.platform == "linux"
     if forks:
         _job(name)
         torch.optim.SGD([torch.zeros(1)])  # the first optimizer imports the compiler
-    with socket.socket() as free:
-        free.bind((_LOOPBACK, 0))
-        port = free.getsockname()[1]
-    options = [f"--nproc-per-node={count}", f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
-    options += [f"--log-dir={name}/logs"]
-    main([*options, f"--start-method={'fork' if forks else 'spawn'}", "--run-path", f"{name}/rank.py"])
+    torch.multiprocessing.start_processes(
+        _rank, (name, count), count, start_method="fork" if forks else "spawn"
+    )
 
 
-def _rank(name: str) -> None:
+def _rank(rank: int, name: str, count: int) -> None:
+    os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))  # as torchrun sets them
+    os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
     work, args = _job(name)
-    dist.init_process_group("gloo", timeout=timedelta(minutes=5))
-    Path(name, str(dist.get_rank())).write_bytes(cloudpickle.dumps(work(*args)))
+    store = dist.FileStore(os.path.join(name, "store"), count)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=count, timeout=timedelta(minutes=5))
+    Path(name, str(rank)).write_bytes(cloudpickle.dumps(work(*args)))
     dist.barrier()
     dist.destroy_process_group()
