@@ -11,7 +11,7 @@ from zlib_ng.zlib_ng import crc32
 from torchstow.errors import REFETCH, DamagedFileError, PrecisionError
 from torchstow.progress import Progress, silent
 from torchstow.storage.source import Range, Source
-from torchstow.tensors.kinds import storage_bytes
+from torchstow.tensors.kinds import memory_place, storage_bytes
 
 CHUNK = 4 << 20
 _SMALL = 64 << 10
@@ -180,7 +180,7 @@ class MemoryBlock(Block):
         self.storage, self.nbytes = storage, storage.nbytes()
 
     def place(self) -> tuple[Hashable, int]:
-        return self.storage.device, self.storage.data_ptr()
+        return memory_place(self.storage)
 
     def pieces(self) -> Iterable[bytes | memoryview]:
         storage = self.storage
