@@ -726,3 +726,23 @@ class Devices:
 
 def _is_on(tensor: Tensor, device: torch.device) -> bool:
     return tensor.device.type == device.type and device.index in (None, tensor.device.index)
+
+
+class PendingLoad:
+    def __init__(self, model: nn.Module, saved: StandIns, *, strict: bool = True) -> None:
+        filling = Filling(model, Request(ExitStack(), saved, None, Cast(None), strict=strict, alone=True))
+        filling.check()
+        self._fitting = fitting = filling.fitting
+        fitting.withdraw()
+        self.undo, self.commit, self.missing = fitting.undo, filling.commit, fitting.missing
+
+    def changed_dtypes(self) -> dict[str, tuple[torch.dtype, torch.dtype]]:
+        pairs = ((self._fitting.held[key], value) for key, (value, _) in self._fitting.loaded.items())
+        return {
+            held.name: (value.dtype, held.tensor.dtype)
+            for held, value in pairs
+            if value.dtype != held.tensor.dtype and not held.tensor.is_meta
+        }
+
+
+prepare_load = PendingLoad
