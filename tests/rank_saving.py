@@ -167,7 +167,7 @@ def values_that_differ_between_ranks_are_reported(folder):
 def a_save_replaces_the_checkpoint_and_keeps_other_files(folder):
     target = folder / "new" / "run"
     stow.save({"w": spread(torch.zeros(4), Shard(0))}, target)
-    mapped = stow.load(target)
+    mapped = stow.load(target, mmap=True)
     with first_rank() as first:
         if first:
             (target / "logs").mkdir()

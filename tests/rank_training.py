@@ -77,6 +77,12 @@ def save_and_fail(folder, s3_options):
         for step in (1, 2, 3):
             run.save(step, build(step), score=step)
         seen["run"] = run.steps, run.restore(state := build(0)), values(state)
+        if rank:
+            state["model"].bias.to_local().data.fill_(float("nan"))
+        run.save(4, state)
+        with pytest.warns(stow.TorchstowWarning, match="diverged"):
+            seen["one rank diverges"] = run.restore(state)
+        run.save(3, state)
     return seen
 
 

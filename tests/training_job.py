@@ -19,7 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 import torchstow as stow
 from torchstow.formats.sink import Sink
 from torchstow.storage import atomic
-from torchstow.training import run as ledger
+from torchstow.training import record
 
 EPOCHS, BATCHES = 3, 4
 
@@ -122,7 +122,7 @@ def kill_and_resume(root, trials):
     began = time.perf_counter()
     train(unbroken)
     seconds, wanted = time.perf_counter() - began, outcome(unbroken)
-    in_mid_save = [(Sink, "write_block", 200), (atomic, "publish", 20), (ledger, "_remove", 6)]
+    in_mid_save = [(Sink, "write_block", 200), (atomic, "publish", 20), (record, "_remove", 6)]
     for trial in range(trials):
         folder = root / str(trial)
         if trial % 2:

@@ -77,10 +77,10 @@ def test_a_stock_save_is_read(tmp_path, options):
         "mapped": torch.ones(9),
     }
     dcp.save(tree, storage_writer=dcp.FileSystemWriter(tmp_path, **options))
-    assert_same(stow.load(tmp_path, verify=True), tree)
-    assert_same(stow.load(tmp_path, mmap=False), tree)
+    assert_same(stow.load(tmp_path), tree)
+    assert_same(stow.load(tmp_path, mmap=True), tree)
     if "single_file_per_rank" in options:  # and so it is aligned
-        assert is_mapped(stow.load(tmp_path)["mapped"])
+        assert is_mapped(stow.load(tmp_path, mmap=True)["mapped"])
 
 
 def test_inspect_diff_and_convert(folder, tmp_path):

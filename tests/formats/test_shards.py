@@ -46,6 +46,10 @@ def test_an_index_saved_by_an_editor(index, encoding):
         (lambda names: names.update(a=names["é"]), "'a' in the shard 'm-00002"),
         (lambda names: names.update(a="gone.bin"), "'a' in the shard 'gone.bin', which is missing"),
         (lambda names: names.update(a="../x.bin"), "not a file inside"),
+        *[
+            (lambda names, name=name: names.update(a=name), "not a file inside")
+            for name in ("C:x", "sub/C:x", r"\\host\share\x", r"\x", ".. /x", "NUL", "x::file:///x")
+        ],
         (lambda names: names.update(a=None), "not a file inside"),
         (lambda names: names.clear(), "no tensors"),
     ],
@@ -95,7 +99,7 @@ def test_a_bad_shard_or_a_missing_index_is_named(index):
 def test_any_tree_shards(tmp_path, suffix):
     tree = portable()
     stow.save(tree, tmp_path / f"x{suffix}", max_shard_size=100)
-    back = stow.load(tmp_path, verify=True)
+    back = stow.load(tmp_path)
     assert_same(back, tree)
     for name in ("views", "no base"):
         assert sharing(back[name].values()) == sharing(tree[name].values())

@@ -23,10 +23,11 @@ def test_on_a_disk_and_in_a_bucket(tmp_path, s3):
         "misfit": ("KeyMatchError", False),
         "second writer": "BusyError",
         "run": ([1, 3], 3, [3, 6, 3]),
+        "one rank diverges": 3,
     }
     assert lab.on_ranks(2, both, fsspec.config.conf["s3"]) == [[wanted] * 2] * 2
     fs = fsspec.filesystem("s3")
     fs.invalidate_cache()
     assert len(fs.find(s3)) == 3 * 3 + 1, fs.find(s3)  # three checkpoints, and the run's record
-    assert sorted(os.listdir(tmp_path / "run")) == ["run.json", "step-00000001", "step-00000003"]
+    assert sorted(os.listdir(tmp_path / "run")) == ["run.json", "step-00000001", "step-00000003-2"]
     assert torch.equal(stow.load(f"{s3}/last", key="model.weight"), torch.ones(5, 3))

@@ -13,7 +13,7 @@ import torchstow as stow
 import training_job
 from torchstow import lab
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.posix]
 
 
 def test_twenty_kills(tmp_path):
@@ -37,7 +37,7 @@ def test_twenty_kills(tmp_path):
 @pytest.mark.parametrize("kind", ["fsdp", "ddp"])
 def test_two_ranks_and_one_kill(tmp_path, kind):
     folder = tmp_path / "run"
-    with pytest.raises(RuntimeError, match="torchrun ended"):
+    with pytest.raises(RuntimeError, match="A rank failed"):
         lab.on_ranks(2, rank_training.resume, kind, folder, True)
     assert (tmp_path / "killed").exists()
     for start, resumed, unbroken in lab.on_ranks(2, rank_training.resume, kind, folder, False):

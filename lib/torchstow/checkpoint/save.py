@@ -23,6 +23,7 @@ from torchstow.index.nodes import Composite, is_tensor
 from torchstow.progress import Meter, metering
 from torchstow.quant import stored
 from torchstow.storage.locations import PathLike
+from torchstow.storage.signals import signals_deferred
 from torchstow.tensors.trees import dotted, map_tree, walk
 from torchstow.text import listing
 
@@ -74,32 +75,39 @@ def _for_ranks(tree: Any) -> Any:
     return encode_tree(map_tree(tree, visit))
 
 
+def joint_save(obj: Any, path: Any, max_shard_size: int | str | None, group: Any) -> "JointSave":
+    """Check and plan a save that the ranks of ``group`` share."""
+    from torchstow.distributed.save import JointSave
+
+    return JointSave(lambda: _for_ranks(obj), path, max_shard_size, group)
+
+
+def tree_to_save(obj: Any, replacing: Destination | IO[bytes] | None = None) -> Any:
+    """Check what one process is to save, and describe it. No tensor is copied."""
+    start_loaders(obj)
+    refuse_missing_values(tree := describe(obj), replacing)
+    return tree
+
+
 def prepare(
     obj: Any,
     path: PathLike | IO[bytes],
     max_shard_size: int | str | None,
     group: Callable[[], Any] = lambda: None,
-    *,
-    jointly: bool = False,
 ) -> "Write | JointSave":
-    """Check a save and plan it. With DTensors, or with ``jointly``, the ranks of ``group`` share it."""
+    """Check a save and plan it. With DTensors, the ranks of ``group`` share it."""
     if isinstance(obj, str | os.PathLike) and not (
         isinstance(path, str | os.PathLike) or hasattr(path, "write")
     ):
         raise TypeError("The object comes first and the path second: save(obj, path).")
-    tree, jointly = obj, jointly or has_dtensors(obj)
-    if not jointly:
-        start_loaders(obj)
+    tree, jointly = obj, has_dtensors(obj)
     if not jointly and dtensor_class() is not None:  # an object of the user's own may hold some in its state
+        start_loaders(obj)
         jointly = has_dtensors(tree := encode_tree(obj))
     if jointly:
-        from torchstow.distributed.save import JointSave
-
-        return JointSave(lambda: _for_ranks(obj), path, max_shard_size, group())
-    tree, target = describe(tree), _target_of(path, max_shard_size)
-    write = Write(tree, target, max_shard_size)
-    refuse_missing_values(tree, target)
-    return write
+        return joint_save(obj, path, max_shard_size, group())
+    target = _target_of(path, max_shard_size)
+    return Write(tree_to_save(tree, target), target, max_shard_size)
 
 
 def save(
@@ -143,15 +151,16 @@ def save(
     >>> list(stow.load("run.safetensors")["model"])
     ['weight', 'bias']
     """
-    job = prepare(obj, path, max_shard_size)
-    if not isinstance(job, Write):
-        job.finish()
-        job.warn()
+    with signals_deferred(interruptible=True):  # a handler's own save is newer, so it must come after this
+        job = prepare(obj, path, max_shard_size)
+        if not isinstance(job, Write):
+            job.run()
+            job.warn()
+            warn_of_classes(job.lost)
+            return
         warn_of_classes(job.lost)
-        return
-    warn_of_classes(job.lost)
-    with metering(progress, "saving") as meter:
-        job.run(meter(job.nbytes))
+        with metering(progress, "saving") as meter:
+            job.run(meter(job.nbytes))
 
 
 _FILL_THEM = (
@@ -173,7 +182,7 @@ def _weights(tree: Any) -> dict[str, bool]:
     return {dotted(at): _is_meta(node) for at, node in walk(tree, stored.is_weight) if stored.is_weight(node)}
 
 
-def refuse_missing_values(tree: Any, target: Destination | IO[bytes]) -> None:
+def refuse_missing_values(tree: Any, target: Destination | IO[bytes] | None) -> None:
     """A tree of meta tensors can be meant. A model that is partly so, or one over a good file, is not."""
     if not any(type(node) is Composite and node.kind == "meta" for _, node in walk(tree, is_tensor)):
         return

@@ -9,8 +9,8 @@ import dataclasses
 import os
 import secrets
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ from torchstow.formats.dcp import METADATA, SUFFIX, append_trailer, seal
 from torchstow.formats.destinations import folder_for_ranks, is_from_ranks, warn_of_others
 from torchstow.formats.sink import Sink
 from torchstow.index.live import Describer
-from torchstow.storage import atomic
+from torchstow.storage import atomic, pending
 from torchstow.storage.locations import Location, Url, names_in
 from torchstow.text import listing
 
@@ -142,8 +142,10 @@ def _keep_others(old: Path, new: Path) -> None:
         if is_from_ranks(entry.name):
             continue
         if entry.is_symlink():
-            (new / entry.name).symlink_to(os.readlink(entry))
-        elif entry.is_dir():
+            with suppress(OSError):  # on Windows that takes a privilege; what it leads to is then copied
+                (new / entry.name).symlink_to(os.readlink(entry))
+                continue
+        if entry.is_dir():
             shutil.copytree(entry, new / entry.name, symlinks=True, copy_function=_link)
         else:
             _link(entry, new / entry.name)
@@ -159,7 +161,7 @@ class _Frozen:
 
 
 class JointSave:
-    """Made on every rank, with a function that gives its tree. Then each calls :meth:`finish`."""
+    """Made on every rank, with a function that gives its tree. Then each calls :meth:`run`."""
 
     def __init__(
         self, state: Callable[[], Any], path: Any, max_shard_size: int | str | None, group: Any = None
@@ -168,7 +170,8 @@ class JointSave:
             raise UnsupportedError("The ranks save DTensors together. Save before destroy_process_group().")
         self._group, self._first = group, dist.get_rank() == 0
         with together([group]):
-            self._target, tree = folder_for_ranks(path, max_shard_size), state()
+            self.target, tree = folder_for_ranks(path, max_shard_size), state()
+            pending.wait_for(self.target)
         tree = separate(tree, group)
         with ExitStack() as cleanup:
             names: list[Any] = [None, None]
@@ -186,14 +189,14 @@ class JointSave:
 
     def _make_room(self, cleanup: ExitStack) -> list[Any]:
         """Return the target's name, and the hidden folder beside it or the tag of the new files."""
-        if isinstance(self._target, Url):
-            return [str(self._target), f"_{secrets.token_hex(4)}"]
-        self._target.parent.mkdir(parents=True, exist_ok=True)
-        new = cleanup.enter_context(atomic.replace_folder(self._target))
-        return [self._target.name, new.relative_to(self._target.parent)]
+        if isinstance(self.target, Url):
+            return [str(self.target), f"_{secrets.token_hex(4)}"]
+        self.target.parent.mkdir(parents=True, exist_ok=True)
+        new = cleanup.enter_context(atomic.replace_folder(self.target))
+        return [self.target.name, new.relative_to(self.target.parent)]
 
     def _writer_for(self, path: Any, name: str, new: Any, cleanup: ExitStack) -> Writer:
-        target = self._target
+        target = self.target
         if isinstance(target, Url) and str(target) == name:
             self._stage = cleanup.enter_context(atomic.staging(target))
             return Writer(self._stage, target, new, self._planner)
@@ -209,19 +212,19 @@ class JointSave:
         return {"storage_writer": self._writer, "planner": self._planner, "process_group": self._group}
 
     def start(self, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Copy the tensors, and begin to write in the background. :meth:`finish` may then run in a thread."""
+        """Copy the tensors, and begin to write in the background. :meth:`run` may then be in a thread."""
         with self._cleanup:
             with together([self._group]):
                 self._flat.freeze(copy_of)
             future: Any = dcp.async_save(self._flat.leaves, async_stager=_Frozen(), **self._engine())  # type: ignore[arg-type]
             self._write, self._cleanup = future.result, self._cleanup.pop_all()
 
-    def finish(self, last_check: Callable[[], None] = lambda: None) -> None:
+    def run(self, last_check: Callable[[], None] = lambda: None) -> None:
         """Write, and replace the old checkpoint, unless ``last_check`` raises on some rank."""
         with self._cleanup:
             with ExitStack() as on_failure:
-                if isinstance(self._target, Url):
-                    on_failure.callback(atomic.discard, self._target / self._writer.name)
+                if isinstance(self.target, Url):
+                    on_failure.callback(atomic.discard, self.target / self._writer.name)
                 self._write_files()
                 with together([self._group]):
                     last_check()
@@ -230,10 +233,15 @@ class JointSave:
                 if self._first:
                     self._commit()
 
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """This rank's part of each tensor that is to be written, by its dotted key."""
+        leaves = self._flat.leaves.items()
+        return ((key, private.local(leaf)) for key, leaf in leaves if isinstance(leaf, torch.Tensor))
+
     def warn(self) -> None:
         """Call this last: a warning that is an error must not leave the other ranks waiting."""
         if self._first:
-            warn_of_others(self._target)
+            warn_of_others(self.target)
         if self._first and self._planner.agreed.unequal:
             warn(
                 f"The ranks have different values for {listing(self._planner.agreed.unequal)}, and those of "
@@ -250,11 +258,11 @@ class JointSave:
         raise_from(failures)
 
     def _commit(self) -> None:
-        if isinstance(self._target, Path):
-            _keep_others(self._target, self._stage)
+        if isinstance(self.target, Path):
+            _keep_others(self.target, self._stage)
             self._cleanup.close()  # this swaps the folders
             return
-        atomic.publish(self._stage / METADATA, self._target / METADATA)
-        for name in names_in(self._target):
+        atomic.publish(self._stage / METADATA, self.target / METADATA)
+        for name in names_in(self.target):
             if is_from_ranks(name) and name not in (METADATA, *self._writer.names):
-                atomic.discard(self._target / name)
+                atomic.discard(self.target / name)

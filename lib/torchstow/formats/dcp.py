@@ -23,7 +23,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,7 @@ from torchstow.formats import pt
 from torchstow.formats.guards import reading
 from torchstow.formats.pickle.pickler import dump
 from torchstow.formats.pickle.records import unpickle
+from torchstow.formats.relative import inside
 from torchstow.index import limits
 from torchstow.index.blocks import FileBlock
 from torchstow.index.contents import Index
@@ -234,11 +235,10 @@ class _Folder:
                     self.files[name].require(offset, length)
 
     def _open(self, name: str) -> Source:
-        path = PurePosixPath(name)
-        if path.is_absolute() or ".." in path.parts or "\\" in name:
+        if (file := inside(self._folder, name)) is None:
             raise damaged(f"it refers to {name!r}, which is outside its folder")
         with suppress(MissingFileError):
-            if (file := self._folder / name).is_file():
+            if file.is_file():
                 return open_source(file)
         raise DamagedFileError(
             f"The folder lacks {name!r}. If the ranks saved to disks of their own, copy all their files "

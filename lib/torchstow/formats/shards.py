@@ -10,11 +10,12 @@ import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, damaged
 from torchstow.formats import outline
+from torchstow.formats.relative import inside
 from torchstow.formats.sink import Prepared
 from torchstow.index import limits
 from torchstow.index.blocks import Block
@@ -56,12 +57,11 @@ def _parse(source: Source) -> dict[str, Any]:
 
 
 def _shard_path(folder: Location, key: str, name: Any) -> Location:
-    relative = PurePosixPath(name.replace("\\", "/")) if isinstance(name, str) else PurePosixPath()
-    if not relative.parts or relative.is_absolute() or ".." in relative.parts or "\0" in name:
+    if (path := inside(folder, name)) is None:
         raise DamagedFileError(
             f"It puts {key!r} in {name!r}, which is not a file inside its folder. Correct the index."
         )
-    if not (path := folder / str(relative)).is_file():
+    if not path.is_file():
         raise DamagedFileError(
             f"It puts {key!r} in the shard {name!r}, which is missing. Download or copy that shard too."
         )
@@ -220,16 +220,29 @@ class ShardPlan:
 
     def index(self, names: list[str], checksums: list[list[int]]) -> bytes:
         """The index of the shards, once they are written under these names, with these blocks' checksums."""
-        weight_map = {
-            key: name
-            for name, file, shard in zip(names, self.files, self._shards, strict=True)
-            for key in file.listed or shard  # a shard of views alone must still be named
-        }
-        document = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
-        fingerprints = list(map(_fingerprint, self._shards, checksums))
-        ours = {"version": outline.VERSION, "tree": self._outline, "shards": fingerprints}
-        # One line each for ours, so that the part people read stays readable.
-        tail = (
-            f',\n  "{_OURS}": {json.dumps(ours)},\n  "{_OURS}.crc32": {_checksum(self._tensors, ours)}\n}}\n'
-        )
-        return (json.dumps(document, indent=2).removesuffix("\n}") + tail).encode()
+        shards = [
+            Shard(name, list(shard), file.listed or list(shard), sums)  # one of views alone must be named too
+            for name, file, shard, sums in zip(names, self.files, self._shards, checksums, strict=True)
+        ]
+        return index_of(self._outline, shards, self.nbytes)
+
+
+class Shard(NamedTuple):
+    """What an index says of a shard that has been written."""
+
+    name: str
+    keys: list[str]
+    listed: list[str]  # those of the keys that other programs will find in it
+    checksums: list[int]  # of its blocks
+
+
+def index_of(description: Any, shards: list[Shard], nbytes: int) -> bytes:
+    """The index of a tree with this outline."""
+    weight_map = {key: shard.name for shard in shards for key in shard.listed}
+    document = {"metadata": {"total_size": nbytes}, "weight_map": weight_map}
+    fingerprints = [_fingerprint(shard.keys, shard.checksums) for shard in shards]
+    ours = {"version": outline.VERSION, "tree": description, "shards": fingerprints}
+    checksum = _checksum([key for shard in shards for key in shard.keys], ours)
+    # One line each for ours, so that the part people read stays readable.
+    tail = f',\n  "{_OURS}": {json.dumps(ours)},\n  "{_OURS}.crc32": {checksum}\n}}\n'
+    return (json.dumps(document, indent=2).removesuffix("\n}") + tail).encode()

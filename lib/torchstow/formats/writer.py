@@ -16,7 +16,7 @@ from torchstow.formats.shards import ShardPlan
 from torchstow.formats.sink import Prepared, Sink
 from torchstow.index.nodes import QUANTIZED_MARKER
 from torchstow.progress import Progress, silent
-from torchstow.storage import atomic
+from torchstow.storage import atomic, pending
 from torchstow.storage.locations import Location, Url, exists_now
 from torchstow.text import parse_size
 
@@ -54,6 +54,7 @@ class Write:
                 plan if plan and (indexed or len(plan.files) > 1) else prepare(tree)
             )
         self._to = to
+        self.target = to.file if isinstance(to, Destination) else to
         self.blocks, self.nbytes = self._job.blocks, self._job.nbytes  # the tensor data
         self.lost = self._job.lost  # the classes that a load will not give back
 
@@ -62,6 +63,7 @@ class Write:
     ) -> Location | None:
         """Return the file or the shard index. If ``last_check`` raises, the old checkpoint stays."""
         job, to = self._job, self._to
+        pending.wait_for(self.target)
         if not isinstance(to, Destination):
             assert isinstance(job, Prepared)
             _write_stream(job, to, progress, last_check)
@@ -91,11 +93,19 @@ def _write_stream(
         shutil.copyfileobj(file, stream, 1 << 20)
 
 
+def write_file(
+    job: Prepared, file: Location, progress: Progress = silent, last_check: Callable[[], None] = lambda: None
+) -> list[int]:
+    """Replace one file, and return the checksums of its blocks."""
+    with atomic.replace_path(file) as new:
+        sink = _fill(new, job, progress)
+        last_check()
+    return sink.checksums
+
+
 def _write_single(job: Prepared, to: Destination, progress: Progress, last_check: Callable[[], None]) -> None:
     to.check([to.file])
-    with atomic.replace_path(to.file) as new:
-        _fill(new, job, progress)
-        last_check()
+    write_file(job, to.file, progress, last_check)
     if to.superseded([to.file.name]):
         with atomic.committing(to.file):
             if exists_now(to.file):  # unless another writer's shards have replaced it meanwhile

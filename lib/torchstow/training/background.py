@@ -1,28 +1,27 @@
 """``save_async``: copy the state, and let a thread write the copy."""
 
-import concurrent.futures.thread  # noqa: F401  (its own handler must be registered first, to run later)
-import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from torchstow.checkpoint.save import prepare, warn_of_classes
-from torchstow.distributed.collectives import together
 from torchstow.formats.writer import Write
+from torchstow.index.blocks import Block
 from torchstow.storage.locations import PathLike, locate
+from torchstow.storage.pending import PendingWrite, Target
+from torchstow.storage.signals import signals_deferred
 from torchstow.tensors.kinds import storage_bytes
 
-
-def before_exit(function: Callable[[], None]) -> None:
-    """By the time of ``atexit``, thread pools refuse work, and an upload needs them."""
-    threading._register_atexit(function)  # type: ignore[attr-defined]
+if TYPE_CHECKING:
+    from torchstow.distributed.save import JointSave
 
 
 class Buffers:
@@ -51,100 +50,99 @@ class Buffers:
         copy = storage_bytes(self.take(tensor.nbytes)).view(tensor.dtype).view(tensor.shape)
         return copy.copy_(tensor)
 
-
-_THREAD = "torchstow-save"
-_log = logging.getLogger("torchstow")
-
-
-def _nothing() -> None:
-    pass
+    def freeze(self, blocks: Iterable[Block]) -> None:
+        """Give each block a copy of its bytes."""
+        for block in dict.fromkeys(blocks):
+            block.freeze(self.take(block.nbytes))
 
 
 class Saver:
     """Saves in the background, one at a time and in order, so that there is never more than one copy."""
 
     def __init__(self) -> None:
+        self._process = os.getpid()
         self._buffers = Buffers()
-        self._thread: threading.Thread | None = None
+        self._writes: list[PendingWrite] = []  # those that nobody has waited for yet
         self._group: tuple[Any, Any] | None = None  # the default process group, and ours beside it
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
 
     def group(self) -> Any:
         """A process group of its own, since collectives of two threads in one group would get mixed up."""
-        if not dist.is_initialized():
+        if not (dist.is_available() and dist.is_initialized()):
             return None
         if self._group is None or self._group[0] is not dist.group.WORLD:
             self._group = dist.group.WORLD, dist.new_group(backend="gloo")
         return self._group[1]
 
     def wait(self) -> None:
-        if self._thread is not None and self._thread is not threading.current_thread():
-            self._thread.join()
+        """Return when all has been written. If a write failed and nobody has asked its future, raise that."""
+        if self._process != os.getpid():  # a forked child starts afresh
+            Saver.__init__(self)
+        ended = []
+        while writes := self._writes[:]:  # a signal's handler may add one meanwhile, or wait too
+            for write in writes:
+                write.wait()
+            for write in writes:
+                with suppress(ValueError):
+                    self._writes.remove(write)
+            ended += writes
+        for error in [write.exception() for write in ended if not write.asked]:
+            if error is not None:
+                error.add_note("This is the error of an earlier save, which ran in the background.")
+                raise error
 
     def close(self) -> None:
-        self.wait()
-        self._buffers = Buffers()
+        try:
+            self.wait()
+        finally:
+            self._buffers = Buffers()
 
-    def then(self, work: Callable[[], None], about: object) -> "Future[None]":
-        """Run ``work`` in the background, after whatever is under way."""
-        future: Future[None] = Future()
-        future.set_running_or_notify_cancel()
+    def when_idle(self, function: Callable[[], object]) -> None:
+        """Call ``function`` now, or when the write that is under way has ended."""
+        if self._writes:
+            self._writes[-1].add_done_callback(lambda _: function())
+        else:
+            function()
 
-        def run(before: threading.Thread | None) -> None:
-            if before is not None:
-                before.join()
-            try:
-                work()
-            except BaseException as error:
-                _log.error("Writing %s failed: %r", about, error)  # in case nobody asks the future
-                future.set_exception(error)
-            else:
-                future.set_result(None)
+    @contextmanager
+    def turn(self) -> Iterator[Buffers]:
+        """A block in which to copy a state and :meth:`start` its write. No other save comes in between."""
+        self.wait()  # Ctrl-C may still end this wait
+        with signals_deferred(), self._lock:
+            self.wait()  # for what another thread or a signal's handler has started meanwhile
+            self._buffers.begin()
+            yield self._buffers
 
-        with self._turn:
-            self._thread = threading.Thread(target=run, args=(self._thread,), name=_THREAD, daemon=False)
-            self._thread.start()
-        return future
+    def start(self, target: Target, work: Callable[[], None]) -> PendingWrite:
+        """Run ``work``, which writes to ``target``, in the background."""
+        write = PendingWrite(target, work)
+        write.start()
+        self._writes.append(write)
+        return write
 
     def save(
-        self,
-        obj: Any,
-        path: PathLike | IO[bytes],
-        max_shard_size: int | str | None = None,
-        *,
-        jointly: bool = False,
-        last_check: Callable[[], None] = _nothing,
-        afterwards: Callable[[], None] = _nothing,
-    ) -> "Future[None]":
-        """The two functions run in the background: just before the checkpoint appears, and once it has."""
-        with self._turn:
-            self.wait()
-            job = prepare(obj, _anchored(path), max_shard_size, self.group, jointly=jointly)
-            self._buffers.begin()
+        self, obj: Any, path: PathLike | IO[bytes], max_shard_size: int | str | None = None
+    ) -> PendingWrite:
+        with self.turn() as buffers:
+            job = prepare(obj, _absolute(path), max_shard_size, self.group)
             if isinstance(job, Write):
                 warn_of_classes(job.lost)
-                for block in dict.fromkeys(job.blocks):
-                    block.freeze(self._buffers.take(block.nbytes))
+                buffers.freeze(job.blocks)
             else:
-                job.start(self._buffers.copy_of)
-
-            def write() -> None:
-                if isinstance(job, Write):
-                    job.run(last_check=last_check)
-                    afterwards()
-                    return
-                job.finish(last_check)
-                with together([self.group()]):
-                    afterwards()
-                job.warn()
-
-            future = self.then(write, locate(path) if isinstance(path, str | os.PathLike) else path)
+                job.start(buffers.copy_of)
+            write = self.start(job.target, lambda: _finish(job))
         if not isinstance(job, Write):
-            warn_of_classes(job.lost)
-        return future
+            warn_of_classes(job.lost)  # last: a warning that is an error must not leave other ranks waiting
+        return write
 
 
-def _anchored(path: Any) -> Any:
+def _finish(job: "Write | JointSave") -> None:
+    job.run()
+    if not isinstance(job, Write):
+        job.warn()
+
+
+def _absolute(path: Any) -> Any:
     """The same place, even if the working directory changes before it is written."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         return path
@@ -154,14 +152,7 @@ def _anchored(path: Any) -> Any:
     return str(located.absolute()) + os.sep * os.fspath(path).endswith(("/", os.sep))
 
 
-def _wait_for_all() -> None:
-    for thread in threading.enumerate():
-        if thread.name == _THREAD:
-            thread.join()
-
-
 _shared = Saver()
-before_exit(_wait_for_all)
 
 
 def save_async(
@@ -171,7 +162,7 @@ def save_async(
 
     What training does afterwards never reaches the file. The copy takes as much CPU memory as the
     checkpoint is large, and that memory is kept for the next call. A call waits for the write before it to
-    end, and so does a normal exit.
+    end. So does a :func:`save` to the same path, and so does Python's exit, also after Ctrl-C.
 
     If ``obj`` has DTensors, call this on every rank, and wait for the result before you destroy the process
     group. ``torch.distributed.checkpoint.async_save`` then does the writing.
@@ -183,7 +174,8 @@ def save_async(
 
     Returns:
         A future. Its ``result()`` waits until the checkpoint is durable, and raises if the write failed,
-        which leaves the old checkpoint whole. A failure is also logged.
+        which leaves the old checkpoint whole. If nobody asks the future, the next call raises that error, or
+        else the process exits with status 120.
 
     >>> weights = torch.zeros(3)
     >>> future = stow.save_async({"w": weights}, "run.pt")

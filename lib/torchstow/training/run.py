@@ -1,178 +1,33 @@
-"""``Run``."""
+"""``Run``: a folder of a training run's checkpoints."""
 
-import json
 import math
 import operator
-import re
+import os
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import Any, Literal, Self, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from torchstow.checkpoint.reader import open_checkpoint
-from torchstow.checkpoint.save import has_dtensors
+from torchstow.checkpoint.save import has_dtensors, joint_save, tree_to_save, warn_of_classes
 from torchstow.distributed.collectives import rank_and_count, together
-from torchstow.errors import (
-    CheckpointError,
-    DamagedFileError,
-    MissingFileError,
-    UnsupportedError,
-    warn,
-)
-from torchstow.formats.dcp import METADATA
-from torchstow.formats.destinations import is_from_ranks
+from torchstow.errors import CheckpointError, DamagedFileError, MissingFileError, UnsupportedError, warn
+from torchstow.formats.destinations import destination
+from torchstow.formats.writer import Write
 from torchstow.storage import atomic, locks
-from torchstow.storage.locations import Location, PathLike, exists_now, locate, names_in
-from torchstow.training.background import Saver
+from torchstow.storage.locations import PathLike, as_argument, locate
+from torchstow.text import listing
+from torchstow.training import frozen
+from torchstow.training.background import Buffers, Saver
+from torchstow.training.divergence import Divergence, DivergenceCheck
+from torchstow.training.record import FILE, FOLDER, INDEX, SINGLE, Entry, Record, check_policy, is_whole
 from torchstow.training.restore import restore_with
-
-# What a run's folder holds: its checkpoints, their scores, and which of them the run may delete.
-#
-# `run.json` lists the checkpoints that a run wrote, in the order in which it wrote them. One that is about
-# to appear or to go is listed apart, so that whenever the process dies, the next one knows what is its own.
-
-FILE, MARK, VERSION = "run.json", "torchstow.run", 1
-_NAME = re.compile(r"step-([0-9]+)(\.pt)?")
-
-
-def name_for(step: int, *, by_ranks: bool) -> str:
-    return f"step-{step:08}" + ("" if by_ranks else ".pt")
-
-
-@dataclass
-class Entry:
-    name: str
-    score: float | None = None
-    damaged: bool = False
-
-    def __post_init__(self) -> None:
-        if not _NAME.fullmatch(self.name) or not isinstance(self.score, int | float | None):
-            raise ValueError(f"{self.name!r} is no checkpoint of a run")
-
-    @property
-    def step(self) -> int:
-        return int(self.name.removeprefix("step-").removesuffix(".pt"))
-
-
-class Ledger:
-    """Making one reads the folder, and changes nothing."""
-
-    def __init__(self, folder: Location) -> None:
-        self.folder, self.mode = folder, "min"
-        self.entries: list[Entry] = []  # the newest is last
-        self._coming: list[Entry] = []
-        self._going: list[Entry] = []
-        #: Checkpoints that somebody else put here. They are restored from, and never deleted.
-        self.others: set[str] = set()
-        self._read()
-        for entry in self._coming:
-            whole = folder / entry.name if entry.name.endswith(".pt") else folder / entry.name / METADATA
-            self._add(entry) if exists_now(whole) else self._going.append(entry)
-        self._coming = []
-        present = [name for name in names_in(folder) if _NAME.fullmatch(name) and self._holds_data(name)]
-        for entry in self.entries:
-            entry.damaged |= entry.name not in present
-        self.others = set(present) - {entry.name for entry in (*self.entries, *self._going)}
-        for other in map(Entry, self.others):
-            later = (at for at, entry in enumerate(self.entries) if entry.step > other.step)
-            self.entries.insert(next(later, len(self.entries)), other)
-
-    def _holds_data(self, name: str) -> bool:
-        return name.endswith(".pt") or any(map(is_from_ranks, names_in(self.folder / name)))
-
-    def _read(self) -> None:
-        try:
-            record = json.loads((self.folder / FILE).read_bytes())
-            if record[MARK] <= VERSION:
-                lists = [[Entry(**each) for each in record[key]] for key in ("saved", "coming", "going")]
-                self.mode, (self.entries, self._coming, self._going) = record["mode"], lists
-                return
-        except FileNotFoundError:
-            return
-        except (ValueError, TypeError, KeyError) as error:
-            raise UnsupportedError(
-                f"{self.folder / FILE} is damaged, or is not a run's record ({error!r}). Move it away. The "
-                "checkpoints in the folder are then still restored from, but have no scores, and are kept."
-            ) from None
-        raise UnsupportedError(
-            f"{self.folder / FILE} is in {MARK} format version {record[MARK]}, and this Torchstow reads "
-            f"versions up to {VERSION}. Upgrade Torchstow."
-        )
-
-    def _write(self) -> None:
-        own = [entry for entry in self.entries if entry.name not in self.others]
-        lists = {"saved": own, "coming": self._coming, "going": self._going}
-        record = {MARK: VERSION, "mode": self.mode} | {k: list(map(asdict, v)) for k, v in lists.items()}
-        atomic.replace_bytes(self.folder / FILE, json.dumps(record, indent=1).encode() + b"\n")
-
-    def _add(self, new: Entry) -> None:
-        same_step = [e for e in self.entries if e.step == new.step and e.name not in self.others]
-        self._going = [e for e in (*self._going, *same_step) if e.name != new.name]
-        self.entries = [*(entry for entry in self.entries if entry not in same_step), new]
-
-    @property
-    def sound(self) -> list[Entry]:
-        """The entries that are not known to be damaged or missing."""
-        return [entry for entry in self.entries if not entry.damaged]
-
-    def ranked(self) -> list[Entry]:
-        """Those that have a score, the best first. Of equal ones, the earlier wins."""
-        sign = 1 if self.mode == "min" else -1
-        return sorted((e for e in self.sound if e.score is not None), key=lambda e: sign * (e.score or 0))
-
-    def announce(self, entry: Entry) -> None:
-        """Before a checkpoint appears."""
-        self._coming = [entry]
-        self._write()
-
-    def confirm(self, entry: Entry, keep_last: int | None, keep_best: int) -> None:
-        """Once it is durable. Whatever is then neither recent nor good is deleted."""
-        self._coming = []
-        self._add(entry)
-        last = self.sound[-keep_last:] if keep_last else self.sound
-        # A damaged one doesn't count, and stays for as long as a sound one of its age would.
-        kept = [*self.entries[self.entries.index(last[0]) :], *self.ranked()[:keep_best]]
-        self._going += [e for e in self.entries if e not in kept and e.name not in self.others]
-        self.entries = [e for e in self.entries if e not in self._going]
-        self._write()
-        self._delete()
-
-    def tidy(self) -> None:
-        """Finish what a process that died had begun."""
-        if isinstance(self.folder, Path):
-            for name in atomic.unfinished_in(self.folder):
-                if name == FILE or _NAME.fullmatch(name):
-                    atomic.remove_leftovers(self.folder / name)
-        self._delete()
-
-    def _delete(self) -> None:
-        if not self._going:
-            return
-        for entry in self._going[:]:
-            try:
-                _remove(self.folder / entry.name)
-                self._going.remove(entry)
-            except OSError as error:  # the new checkpoint is safe, so training goes on
-                warn(f"{self.folder / entry.name} could not be deleted ({error}). The next save tries again.")
-        self._write()
-
-
-def _remove(checkpoint: Location) -> None:
-    """Of a folder, only the ranks' files go. ``.metadata`` is the first of them."""
-    if checkpoint.suffix:
-        checkpoint.unlink(missing_ok=True)
-        return
-    for name in filter(is_from_ranks, names_in(checkpoint)):
-        (checkpoint / name).unlink(missing_ok=True)
-    if isinstance(checkpoint, Path):
-        with suppress(OSError):  # somebody put other files in it
-            checkpoint.rmdir()
-
 
 T = TypeVar("T")
 
@@ -180,18 +35,21 @@ T = TypeVar("T")
 class Run:
     """A folder of a training run's checkpoints, which keeps the newest and the best.
 
-    Each is an ordinary file that ``torch.load`` opens, named for its step. An old one is deleted only once
-    a newer one is durable, and nothing is deleted that the run did not write.
+    An old checkpoint is deleted only once a newer one is durable, and nothing is deleted that the run did not
+    write. If training diverges, the last checkpoint with finite weights is kept too. The folder remembers
+    ``keep_last``, ``keep_best`` and ``mode``: whichever you leave out stays as it was.
+
+    Each checkpoint is an ordinary file that ``torch.load`` opens, named for its step. If much of the state is
+    frozen, as under LoRA, it is an index of shards instead, and those weights are written only once.
 
     In a distributed job, make it and call its methods on every rank. Each checkpoint is then a
     ``torch.distributed.checkpoint`` folder, with each rank's own random state and data loader.
 
     Args:
         folder: A path or a URL. It is created if need be.
-        keep_last: How many of the newest checkpoints to keep, or None for all.
-        keep_best: How many of the best to keep as well.
-        mode: ``"min"`` if the lowest score is best, ``"max"`` if the highest is. By default it is what the
-            folder was begun with, and ``"min"`` for a new one.
+        keep_last: How many of the newest checkpoints to keep, or None for all. A new folder keeps 3.
+        keep_best: How many of the best to keep as well. A new folder keeps 1.
+        mode: ``"min"`` if the lowest score is best, as in a new folder, or ``"max"`` if the highest is.
         read_only: Only look and restore, which is allowed while another process is saving.
         all_ranks: If false, this process uses the run alone, as under ``if rank == 0``.
 
@@ -209,34 +67,33 @@ class Run:
     def __init__(
         self,
         folder: PathLike,
-        keep_last: int | None = 3,
-        keep_best: int = 1,
+        keep_last: int | EllipsisType | None = ...,
+        keep_best: int | EllipsisType = ...,
         *,
         mode: Literal["min", "max"] | None = None,
         read_only: bool = False,
         all_ranks: bool = True,
     ) -> None:
-        if (keep_last is not None and operator.index(keep_last) < 1) or operator.index(keep_best) < 0:
-            raise ValueError("keep_last must be at least 1, or None to keep all, and keep_best at least 0.")
-        if mode not in ("min", "max", None):
-            raise ValueError(f"mode is 'min' or 'max', for the score that is best, and not {mode!r}.")
+        last = keep_last if keep_last is None or keep_last is ... else operator.index(keep_last)
+        best = keep_best if keep_best is ... else operator.index(keep_best)
+        check_policy(None if last is ... else last, 0 if best is ... else best, mode or "min")
         located = locate(folder)
         self._folder = located.absolute() if isinstance(located, Path) else located
-        self._keep, self._writes = (keep_last, keep_best), not read_only
+        self._writes, self._process = not read_only, os.getpid()
         self._saver = Saver()
         self._groups = [self._saver.group()] if all_ranks and rank_and_count()[1] > 1 else []
-        self._pending: Future[None] | None = None
-        self._own: Ledger | None = None  # only in the one process that writes the record
-        self._restored = False
+        self._own: Record | None = None  # only in the one process that writes the record
+        self._step = 0  # the last that was saved or restored
+        self._intact_shards: dict[str, Hashable] = {}
         held = ExitStack()
-        self._release = weakref.finalize(self, held.close)
+        self._release = weakref.finalize(self, _release, held, self._process)
         try:
-            self._on_first(lambda: self._open(held, mode))
+            self._on_first(lambda: self._open(held, last, best, mode))
         except BaseException:
             self._release()
             raise
 
-    def _open(self, held: ExitStack, mode: str | None) -> None:
+    def _open(self, held: ExitStack, keep_last: Any, keep_best: Any, mode: str | None) -> None:
         if not self._writes:
             if not self._folder.is_dir():
                 raise MissingFileError(2, "No such run", str(self._folder))
@@ -245,14 +102,18 @@ class Run:
             self._folder.mkdir(parents=True, exist_ok=True)
         atomic.check_target(self._folder / FILE)
         self._confirm_hold = held.enter_context(locks.sole_writer(self._folder))
-        self._own = ledger = Ledger(self._folder)
-        if mode not in (None, ledger.mode) and ledger.ranked():
+        record = Record(self._folder)
+        if mode not in (None, record.mode) and record.best():
             raise ValueError(
-                f"The scores in {self._folder} were saved with mode={ledger.mode!r}. With {mode!r} its best "
+                f"The scores in {self._folder} were saved with mode={record.mode!r}. With {mode!r} its best "
                 "checkpoint would be deleted. Keep the mode, or use another folder."
             )
-        ledger.mode = mode or ledger.mode
-        ledger.tidy()
+        record.take_over(
+            record.keep_last if keep_last is ... else keep_last,
+            record.keep_best if keep_best is ... else keep_best,
+            mode or record.mode,
+        )
+        self._own, self._step = record, next((entry.step for entry in reversed(record.sound)), 0)
 
     def _on_first(self, work: Callable[[], T]) -> T:
         """The first rank works, and all get its result or its error."""
@@ -264,79 +125,122 @@ class Run:
             dist.broadcast_object_list(result, src=0, group=group)
         return result[0]
 
-    def _ledger(self) -> Ledger:
+    def _record(self) -> Record:
+        """The writer's own. Anybody else, a forked child too, reads the folder as it is now."""
         self.wait()
-        return self._own or Ledger(self._folder)
-
-    def _place(self, name: str) -> Path | str:
-        return self._folder / name if isinstance(self._folder, Path) else str(self._folder / name)
+        return self._own if self._own and self._process == os.getpid() else Record(self._folder)
 
     @property
     def steps(self) -> list[int]:
         """The steps that have a checkpoint, in rising order. It waits for a save that is under way."""
-        return sorted({entry.step for entry in self._ledger().sound})
+        return sorted({entry.step for entry in self._record().sound})
 
     @property
     def scores(self) -> dict[int, float]:
         """The score of each of those that has one."""
-        return {entry.step: entry.score for entry in self._ledger().sound if entry.score is not None}
+        record = self._record()
+        return {e.step: e.score for e in record.sound if e.score is not None and record.at(e.step) is e}
 
     @property
     def best(self) -> int | None:
         """The step with the best score, or None if none has one."""
-        return next((entry.step for entry in self._ledger().ranked()), None)
+        entry = self._record().best()
+        return entry.step if entry else None
 
     def path(self, step: int) -> Path | str:
-        """Where a step's checkpoint is, for :func:`load_model` or :func:`convert`."""
-        return self._place(self._entry(step).name)
+        """Where a step's checkpoint is, for :func:`load`, :func:`load_model` or :func:`convert`."""
+        return as_argument(self._folder / self._entry(self._record(), step).name)
 
-    def _entry(self, step: int) -> Entry:
-        for entry in reversed(self._ledger().sound):
-            if entry.step == step:
-                return entry
-        raise CheckpointError(f"{self._folder} has no checkpoint of step {step!r}, only of {self.steps}.")
+    def _entry(self, record: Record, step: int | None) -> Entry:
+        if step is None:
+            raise CheckpointError(
+                f"The step is None, which is what run.best gives when, as in {self._folder}, no checkpoint "
+                "has a score. Save with score=, or name a step. To restore the newest, leave the step out."
+            )
+        if (entry := record.at(step)) is None:
+            steps = listing(map(str, sorted({entry.step for entry in record.sound}, reverse=True)), 10)
+            raise CheckpointError(
+                f"{self._folder} has no checkpoint of step {step!r}. It has {steps or 'none'}."
+            )
+        return entry
 
-    def restore(self, state: Any, step: int | None = None) -> int:
+    def restore(self, state: Any, step: int | EllipsisType | None = ...) -> int:
         """:func:`restore` the newest checkpoint, and return its step. If there has never been one, return 0.
 
-        A damaged checkpoint is passed over with a warning, and if all are damaged, that is an error.
+        A checkpoint that is damaged, or whose weights have diverged, is passed over with a warning. If all
+        are damaged, that is an error.
 
         Args:
             state: The dict of what to fill.
-            step: Restore this one instead, such as ``run.best``.
+            step: Restore this one instead, such as ``run.best``. If that is None because no checkpoint has a
+                score, it is refused.
         """
         self.wait()
-        entries = self._on_first(lambda: self._ledger().entries if step is None else [self._entry(step)])
-        faults: list[str] = []
-        for entry in reversed(entries):
+        entries = self._on_first(lambda: self._candidates(step))
+        faults: dict[str, str] = {}
+        while entry := next((entry for entry in entries if entry.name not in faults), None):
             try:
-                restore_with(state, self._place(entry.name), self._groups)
+                restore_with(state, as_argument(self._folder / entry.name), self._groups)
             except CheckpointError as error:
-                if step is not None or not self._is_damage(error, entry):
+                if fresh := self._on_first(partial(self._instead_of, entry, entries, step)):
+                    entries = fresh
+                    continue
+                if step not in (None, ...) or not self._is_damage(error, entry):
                     raise
-                entry.damaged = True  # on the first rank, this is the ledger's own entry
-                faults.append(str(error))
+                faults[entry.name] = str(error)
+                self._mark(entry, damaged=True)
                 continue
-            entry.damaged, self._restored = False, True
-            if faults:
-                warn(f"Resuming from step {entry.step}, as the later ones can't be read. {' '.join(faults)}")
+            self._mark(entry, damaged=False)
+            self._step = entry.step
+            self._warn_of_later(entry, entries, faults)
             return entry.step
         if faults:
             raise DamagedFileError(
                 f"None of the checkpoints in {self._folder} can be read. To start from the beginning, use "
-                "another folder, or delete this one.\n  " + "\n  ".join(faults)
+                "another folder, or delete this one.\n  " + "\n  ".join(faults.values())
             )
         return 0
+
+    def _candidates(self, step: int | EllipsisType | None) -> list[Entry]:
+        record = self._record()
+        if step is ... or (step is None and record.best()):
+            return record.to_resume_from()
+        return [self._entry(record, step)]
+
+    def _instead_of(self, entry: Entry, entries: list[Entry], step: Any) -> list[Entry]:
+        """What to try next if the writer has pruned ``entry`` under this reader. Nothing if it hasn't."""
+        if is_whole(self._folder / entry.name):
+            return []
+        fresh = self._candidates(step)
+        return fresh if {each.name for each in fresh} - {each.name for each in entries} else []
 
     def _is_damage(self, error: CheckpointError, entry: Entry) -> bool:
         """Whether the fault is the file's. If it is the state's, an older checkpoint is no remedy."""
         if not isinstance(error, UnsupportedError):
             return isinstance(error, DamagedFileError | MissingFileError)
         try:
-            with open_checkpoint(self._place(entry.name)):
+            with open_checkpoint(as_argument(self._folder / entry.name)):
                 return False
         except CheckpointError as refusal:  # as of a file that a crash left full of zeros
             return "Upgrade" not in str(refusal)
+
+    def _mark(self, entry: Entry, *, damaged: bool) -> None:
+        if self._own:
+            self._own.mark(entry.name, damaged=damaged)
+        if damaged:
+            self._intact_shards.clear()
+
+    def _warn_of_later(self, resumed: Entry, entries: list[Entry], faults: dict[str, str]) -> None:
+        if faults:
+            causes = " ".join(faults.values())
+            warn(f"Resuming from step {resumed.step}, as the later ones can't be read. {causes}")
+        if diverged := [e.step for e in entries if e.order > resumed.order and e.name not in faults]:
+            warn(
+                f"Resuming from step {resumed.step}, as training diverged after it: the model or optimizer "
+                f"of step {diverged[0]} holds NaN or infinities. To restore that anyway, pass step=."
+            )
+        elif resumed.divergence == Divergence.NAN and len(entries) > 1:
+            warn(f"Step {resumed.step} holds NaN, and so does every other checkpoint in {self._folder}.")
 
     def save(self, step: int, state: Any, score: Any = None) -> None:
         """Copy ``state`` and return. It is written in the background, as by :func:`save_async`.
@@ -344,64 +248,114 @@ class Run:
         If that write fails, the run's next call raises its error.
 
         Args:
-            step: A whole number that names the checkpoint. :meth:`restore` returns it.
+            step: A whole number that names the checkpoint, and that :meth:`restore` returns. It must not be
+                less than the last that was saved or restored.
             state: Any tree of tensors, plain values and objects that have a state dict.
-            score: A number that says how good it is, such as a validation loss. NaN is never best.
+            score: A number that says how good it is, such as a validation loss. NaN counts as no score. An
+                infinity that nothing could beat is refused.
         """
         if not (self._writes and self._release.alive):
             raise ValueError("This Run is closed or read-only. To save, make another for the folder.")
-        self.wait()
-        if operator.index(step) < 0:
+        if self._process != os.getpid():
+            raise CheckpointError(
+                f"{self._folder} belongs to the process that this one was forked from. Save there, or make "
+                "a Run with another folder here."
+            )
+        if (step := operator.index(step)) < 0:
             raise ValueError(f"A step is 0 or more, not {step}.")
-        number = math.nan if score is None else float(score.detach() if hasattr(score, "detach") else score)
-        jointly = bool(self._groups) or has_dtensors(state)
-        entry = Entry(name_for(int(step), by_ranks=jointly), None if math.isnan(number) else number)
-        self._on_first(lambda: self._refuse_loss(entry))
+        number = None if score is None else float(score.detach() if hasattr(score, "detach") else score)
+        with self._saver.turn() as buffers:
+            self._on_first(lambda: self._check(step, number))
+            jointly = self._groups or has_dtensors(state)
+            lost = (self._save_jointly if jointly else self._save_alone)(step, state, number, buffers)
+            self._step = step
+        warn_of_classes(lost)  # last: a warning that is an error must not leave other ranks waiting
 
-        def announce() -> None:
-            if self._own:
-                self._confirm_hold()
-                self._own.announce(entry)
-
-        def confirm() -> None:
-            if self._own:
-                self._own.confirm(entry, *self._keep)
-
-        self._pending = self._saver.save(
-            state, self._place(entry.name), jointly=jointly, last_check=announce, afterwards=confirm
-        )
-
-    def _refuse_loss(self, new: Entry) -> None:
-        ledger = self._ledger()
-        known = any(entry.name == new.name for entry in ledger.entries) and new.name not in ledger.others
-        if not known and isinstance(self._folder, Path) and (self._folder / new.name).is_file():
-            ledger.others.add(new.name)  # it was put there since the run was opened
-        if new.name in ledger.others:
-            raise CheckpointError(
-                f"{self._place(new.name)} was not written by this run, which never replaces such a file. "
-                "Move it away, or save under another step."
+    def _check(self, step: int, score: float | None) -> None:
+        assert self._own
+        if score == (-math.inf if self._own.mode == "min" else math.inf):
+            raise ValueError(
+                f"With mode={self._own.mode!r}, a score of {score} would be the best for ever. Check how it "
+                "is computed. If there is no score yet, pass None."
             )
-        if not self._restored and ledger.sound and new.step < ledger.sound[-1].step:
+        if step < self._step:
             raise CheckpointError(
-                f"{self._folder} has reached step {ledger.sound[-1].step}, and saving step {new.step} would "
-                "push its checkpoints out. Call run.restore first, or start again in another folder."
+                f"{self._folder} has reached step {self._step}, and saving step {step} would push its "
+                "checkpoints out. Count on from the step that run.restore returns. To go back on purpose, "
+                "restore an earlier step; to start again, use another folder."
             )
+
+    def _announce(self, entry: Entry) -> None:
+        if self._own:
+            self._confirm_hold()
+            self._own.announce(entry)
+
+    def _save_alone(self, step: int, state: Any, score: float | None, buffers: Buffers) -> set[str]:
+        record, tree, check = self._own, tree_to_save(state), DivergenceCheck(state)
+        assert record
+        shared = frozen.plan(tree, frozen.frozen_parameters(state))
+        entry = Entry(record.free_name(step, INDEX if shared else SINGLE), score)
+        file = self._folder / entry.name
+        job = shared or Write(tree, destination(as_argument(file)))
+        of_views, copies = check.split(tree, job.blocks)
+        buffers.freeze(job.blocks)
+
+        def announce(shards: list[str]) -> None:
+            entry.shards, entry.divergence = shards, max(of_views, check.of(copies))
+            self._announce(entry)
+
+        def write() -> None:
+            if isinstance(job, Write):
+                announce([])
+                job.run(last_check=self._confirm_hold)
+            else:
+                job.run(file, self._intact_shards, announce, self._confirm_hold)
+            record.confirm(entry)
+
+        self._saver.start(file, write)
+        return job.lost
+
+    def _save_jointly(self, step: int, state: Any, score: float | None, buffers: Buffers) -> set[str]:
+        def begin() -> Entry:
+            assert self._own
+            self._announce(entry := Entry(self._own.free_name(step, FOLDER), score))
+            return entry
+
+        entry, check = self._on_first(begin), DivergenceCheck(state)
+        job = joint_save(state, as_argument(self._folder / entry.name), None, self._saver.group())
+        job.start(buffers.copy_of)
+
+        def last_check() -> None:
+            with together(self._groups):
+                worst = torch.tensor(int(check.of(job.tensors())), device="cpu")
+            for group in self._groups:
+                dist.all_reduce(worst, dist.ReduceOp.MAX, group=group)
+            entry.divergence = Divergence(int(worst))
+            self._announce(entry)
+
+        def write() -> None:
+            job.run(last_check)
+            self._on_first(lambda: self._own and self._own.confirm(entry))
+            job.warn()
+
+        self._saver.start(job.target, write)
+        return job.lost
 
     def wait(self) -> None:
         """Return when the last save is durable. If it failed, raise its error."""
         self._saver.wait()
-        pending, self._pending = self._pending, None
-        if pending is not None:
-            pending.result()
 
     def close(self) -> None:
         """:meth:`wait`, and leave the folder to the next writer. Leaving a ``with`` block does this."""
         try:
-            self.wait()
-        finally:
             self._saver.close()
-            self._release()
-            self._own = None
+        finally:
+            self._writes = False
+            self._saver.when_idle(self._let_go)  # after Ctrl-C, the write goes on and still needs the folder
+
+    def _let_go(self) -> None:
+        self._own = None
+        self._release()
 
     def __enter__(self) -> Self:
         return self
@@ -411,3 +365,8 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self._folder)!r})"
+
+
+def _release(held: ExitStack, process: int) -> None:
+    if process == os.getpid():  # a forked child leaves its parent's lock alone
+        held.close()
