@@ -99,6 +99,7 @@ def _on_a_rank(folder: Path, count: int, rounds: int) -> Readings:
         pending.pop().result()
     loaders: dict[str, tuple[Callable[..., Any], Path]] = {
         "file: stow.load_model": (stow.load_model, file),
+        "file: stow.load_model(verify=False)": (partial(stow.load_model, verify=False), file),
         "file: torch.load(mmap=True) on each rank": (partial(_stock_file, broadcast=False), file),
         "file: rank 0 loads and broadcasts": (partial(_stock_file, broadcast=True), file),
         "folder: stow.load_model": (stow.load_model, ours),

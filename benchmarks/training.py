@@ -1,6 +1,6 @@
-"""What saving costs a training loop, and loading from a cold disk, on 1 GiB.
+"""What saving costs a training loop, and loading from a cold disk.
 
-python -m benchmarks.training [stall] [cold]
+python -m benchmarks.training [stall] [growth] [cold]
 """
 
 import os
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -22,8 +23,10 @@ from torch import nn
 import torchstow as stow
 from benchmarks import results
 from benchmarks.files import race, synced
+from torchstow.storage import atomic
 
 ROUNDS, COUNT, SHAPE = 7, 256, (1024, 1024)
+KEPT, SAVES = (100, 10_000), 200
 
 
 def bench_stall(folder: Path) -> None:
@@ -54,6 +57,31 @@ def bench_stall(folder: Path) -> None:
         results.record("stall", {"Method": name, **figures, "Times the copy": f"{ratio:.2f}"})
 
 
+def bench_growth(folder: Path) -> None:
+    """The state is tiny, so that all the time is the run's own. Each timed save also deletes the oldest."""
+    state = {"w": torch.zeros(16)}
+    runs = {kept: stow.Run(folder / str(kept), keep_last=kept) for kept in KEPT}
+    with mock.patch.object(atomic, "sync"):  # only while the runs are filled
+        for kept, run in runs.items():
+            for step in range(kept):
+                run.save(step, state, score=1 / (step + 1))
+            run.wait()
+    os.sync()
+    times: dict[int, list[float]] = {kept: [] for kept in KEPT}
+    for step in range(max(KEPT), max(KEPT) + SAVES):
+        for kept, run in runs.items():
+            start = time.perf_counter()
+            run.save(step, state, score=1 / (step + 1))
+            run.wait()
+            times[kept].append(time.perf_counter() - start)
+    for kept, run in runs.items():
+        run.close()
+        mean = statistics.mean(times[kept])
+        figures = {"Save (ms)": f"{mean * 1e3:.1f}", "Slowest (ms)": f"{max(times[kept]) * 1e3:.1f}"}
+        ratio = mean / statistics.mean(times[KEPT[0]])
+        results.record("growth", {"Steps kept": f"{len(run.steps):,}", **figures, "Ratio": f"{ratio:.2f}"})
+
+
 def evict(folder: Path) -> None:
     """Take the folder's files out of the page cache."""
     for path in folder.glob("cold.*"):
@@ -81,7 +109,7 @@ def bench_cold(folder: Path) -> None:
         "load_file": partial(safetensors.torch.load_file, flat),
         "stow.load (zip)": partial(stow.load, zipped),
         "stow.load (safetensors)": partial(stow.load, flat),
-        "stow.load(mmap=False)": partial(stow.load, zipped, mmap=False),
+        "stow.load(mmap=True)": partial(stow.load, zipped, mmap=True),
         "stow.load_model": partial(stow.load_model, build, zipped),
     }
     runners: dict[str, Callable[[], Any]] = {name: partial(one_pass, load) for name, load in loads.items()}
@@ -91,6 +119,6 @@ def bench_cold(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["stall", "cold"]:
+    for part in sys.argv[1:] or ["stall", "growth", "cold"]:
         with tempfile.TemporaryDirectory() as name:
-            {"stall": bench_stall, "cold": bench_cold}[part](Path(name))
+            {"stall": bench_stall, "growth": bench_growth, "cold": bench_cold}[part](Path(name))

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import resource
 import signal
 import threading
 from argparse import Namespace
@@ -90,8 +89,8 @@ def resume(folder):
     for name in ("ours", "named", "stock", "stock-named", "truth.pt"):
         model = shard(on_meta())
         optimizer = adam(model, lr=1.0)  # made before the load, and with another rate
-        stow.load_model(model, folder / name, verify=True)
-        stow.load_optimizer(optimizer, folder / name, verify=True)
+        stow.load_model(model, folder / name)
+        stow.load_optimizer(optimizer, folder / name)
         assert_resumed(model, optimizer, folder)
     assert stow.load(folder / "ours", key="step") == 3
 
@@ -134,7 +133,7 @@ def a_tree_comes_back_as_it_was_saved(folder):
         "column": values[:, 2],
     }
     stow.save(tree, folder / "tree")
-    back = stow.load(folder / "tree", verify=True)
+    back = stow.load(folder / "tree")
     assert_same(back, gathered(tree))
     assert back["state"]._metadata == versioned._metadata
     assert back["state"]["z"].data_ptr() == back["state"]["a"].data_ptr()
@@ -226,7 +225,7 @@ def a_save_error_on_one_rank_is_raised_on_all(folder):
         with pytest.raises(kind, match=pattern):
             stow.save({"w": weight * 2, "extra": extra}, path, **options)
         dist.barrier()
-        assert torch.equal(stow.load(target, verify=True)["w"], torch.ones(1 << 16))
+        assert torch.equal(stow.load(target)["w"], torch.ones(1 << 16))
         assert os.listdir(target.parent) == ["run"]
         dist.barrier()
 
@@ -244,6 +243,8 @@ def a_save_error_on_one_rank_is_raised_on_all(folder):
     fails(UnsupportedError, "working directory", path=".")
     fails(ValueError, "max_shard_size", max_shard_size="1GB")
     fails(NotADirectoryError, "in the way", path=target / ".metadata")
+    import resource
+
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)
     if last:  # its disk fills up in the middle of a tensor
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limit[1]))

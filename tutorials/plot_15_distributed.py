@@ -29,9 +29,9 @@ of ranks can resume from it, and one process can merge it.
 #
 # .. diagram:: shards
 #
-# The ranks on this page are real processes on this machine. ``lab.on_ranks`` starts them with ``torchrun``,
-# and calls a function on each. That takes some seconds, so we write the steps as functions first and then run
-# them in one job. The model starts as an ordinary file.
+# The ranks on this page are real processes on this machine. ``lab.on_ranks`` starts them, as ``torchrun``
+# would, and calls a function on each. That takes some seconds, so we write the steps as functions first and
+# then run them in one job. The model starts as an ordinary file.
 
 import matplotlib.pyplot as plt
 import torch
@@ -122,7 +122,8 @@ def compare_loading():
 
 # %% helper: Functions that train, sample a weight, and fill a disk
 
-import resource
+import errno
+from unittest import mock
 
 
 def train(model, optimizer, steps):
@@ -144,17 +145,22 @@ def sample(model, optimizer):
 
 
 def errors_on_a_full_disk(saves):
-    """Call each save while rank 1 can't write more than 1 MB to a file."""
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-    if dist.get_rank() == 1:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1_000_000, limit[1]))
+    """Call each save while rank 1 can open its file, which empties it, but can't write to it."""
+    real_open = open
+
+    def full(file, mode="r", *args, **kwargs):
+        if dist.get_rank() == 1 and str(file).endswith(".distcp") and "w" in mode:
+            real_open(file, mode).close()
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real_open(file, mode, *args, **kwargs)
+
     errors = {}
-    for name, save in saves.items():
-        try:
-            save()
-        except BaseException as error:  # what dcp.save raises is not an Exception
-            errors[name] = type(error).__name__
-    resource.setrlimit(resource.RLIMIT_FSIZE, limit)
+    with mock.patch("builtins.open", full), mock.patch("io.open", full):
+        for name, save in saves.items():
+            try:
+                save()
+            except BaseException as error:  # what dcp.save raises is not an Exception
+                errors[name] = type(error).__name__
     return errors
 
 
@@ -377,7 +383,7 @@ def check(share):
     report = stow.inspect(checkpoint)
     moments = sum(tensor.nbytes for tensor in report.tensors if "exp_avg" in tensor.name)
     assert abs(share - moments / report.memory_bytes) < 0.01, (
-        "AdamW keeps two numbers for each weight. Gradients aren't saved."
+        "AdamW keeps two numbers for each weight. The gradients were cleared before the save."
     )
 
 

@@ -15,7 +15,7 @@ path or a URL.
    :read-first: plot_18_resume
 
    - why a save in a thread silently mixes two steps, and how to do it right
-   - how to keep a run in object storage
+   - how to write frozen weights once, and keep a run in object storage
    - when to read a file, rather than map it
 """
 
@@ -161,9 +161,50 @@ lab.bars(
 plt.show()
 
 # %%
-# A new save waits for the one before, so leave a write's time between two. When Python exits normally, it
-# waits for the last. ``Run.save`` works in the same way, and raises a failed write at the run's next call.
+# A new save waits for the one before, so leave a write's time between two. Python's exit waits for the last,
+# also after Ctrl-C. ``Run.save`` works in the same way.
 #
+# A thread has one more trap: its error reaches nobody, and a job can train for days on a full disk. So if you
+# don't ask the future, the next call raises the error, or else the process ends with a failing exit status.
+
+stow.save_async(state, folder / "no such folder" / "last.pt")
+try:
+    failure = stow.save_async(state, folder / "last.pt")
+except FileNotFoundError as error:
+    failure = error
+    print("the next call raised:", error.strerror)
+
+
+# %% checks
+
+assert isinstance(failure, FileNotFoundError), "the next call should raise the failure"
+
+# %%
+# Frozen weights
+# --------------
+# In fine-tuning with LoRA, nearly all weights are frozen, and a plain save writes them again every time. A
+# ``Run`` writes each frozen layer to a file that is named for a hash of its bytes, and later checkpoints
+# refer to that file. A frozen weight that does change gets a new name, so no checkpoint is ever out of date.
+
+model = torch.nn.Sequential(torch.nn.Linear(1000, 1000).requires_grad_(False), torch.nn.Linear(1000, 10))
+
+with stow.Run(folder / "tuning", keep_last=None) as run:
+    for step in range(1, 11):
+        model[1].weight.data += 1
+        run.save(step, {"model": model})
+
+one = sum(parameter.nbytes for parameter in model.parameters())
+ten = sum(file.stat().st_size for file in (folder / "tuning").rglob("*") if file.is_file())
+print(f"the model is {lab.human(one)}, and its ten checkpoints take {lab.human(ten)}")
+print("each gives all of it:", list(stow.load(run.path(10))["model"]))
+
+
+# %% checks
+
+assert ten < 1.2 * one, "the frozen layer should be written once"
+assert torch.equal(stow.load(run.path(1))["model"]["0.weight"], model[0].weight), "step 1 should be whole"
+
+# %%
 # In a bucket
 # -----------
 # A rented machine takes its disk with it, so checkpoints go to :term:`object storage` such as S3. Uploading
@@ -201,8 +242,8 @@ assert run.steps == [3, 4] and torch.equal(elsewhere["layer0"], small["layer0"])
 # people report loads that take 30 to 50 times as long as plain reading.
 #
 # So map when you need only a part of a file, or when processes share it. When you need all of it from a
-# network disk, read it, with ``mmap=False``. :func:`torchstow.restore` and :func:`torchstow.load_model` know
-# that every byte will be needed, so they fetch ahead, several pieces at once. The
+# network disk, read it. :func:`torchstow.load`, :func:`torchstow.restore` and :func:`torchstow.load_model` do
+# so by default, and fetch ahead, several pieces at once. The
 # :doc:`benchmarks </benchmarks>` compare the ways on a cold local disk.
 #
 # .. unverified:: Reading ahead removes most of what mapping loses on a network disk.

@@ -18,5 +18,5 @@ thirds of the stock recipes' growth from one file is mapped pages, which the sys
 a merge is 256 MiB plus the largest tensor.
 
 Both sides are equally durable. The stock save goes into a new folder, which then replaces the old one, and
-the stock merge is synced to the disk. Torchstow also compares what it reads from a folder with its checksums,
+the stock merge is synced to the disk. Torchstow also compares what it reads with its checksums,
 which the stock tools don't. A *stall* is the time until a background save returns.

@@ -16,12 +16,24 @@ the system. The target is 1.3 times the plain copy.
 
 .. results:: stall
 
+A long run
+~~~~~~~~~~
+
+``Run.save`` of one tiny tensor until it is durable and the oldest checkpoint is deleted: the mean of 200, with
+the two runs taking turns. The target for the ratio is under 2.
+
+.. code-block:: bash
+
+   python -m benchmarks.training growth
+
+.. results:: growth
+
 A cold disk
 ~~~~~~~~~~~
 
 A load and one pass over every weight, after the file has been taken out of the page cache. The last row also
-builds a model. This is a virtual machine's local disk: no network disk was tried. A mapped ``stow.load``
-doesn't read ahead, so it waits on the disk just as the other mapped loads do.
+builds a model. This is a virtual machine's local disk: no network disk was tried. Torchstow's loads also
+compare every byte with its checksum.
 
 .. results:: cold
 

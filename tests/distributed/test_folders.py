@@ -52,7 +52,7 @@ def edited(folder, change):
 
 
 def test_the_first_release_s_folder_opens():
-    tree = stow.load(GOLDEN, verify=True)
+    tree = stow.load(GOLDEN)
     assert_same(tree, TREE)
     assert tree["model"]["head.weight"].data_ptr() == tree["model"]["embed.weight"].data_ptr()
     assert_same(stow.load(GOLDEN, key="model.columns"), TREE["model"]["columns"])
@@ -130,7 +130,7 @@ def test_no_flipped_bit_or_cut_loads_wrong(folder):
         else:
             file.write_bytes(whole[: choose.randrange(len(whole))])
         try:
-            assert_same(stow.load(folder, verify=True), TREE)
+            assert_same(stow.load(folder), TREE)
         except stow.CheckpointError:
             refused += 1
         file.write_bytes(whole)

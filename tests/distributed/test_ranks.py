@@ -1,4 +1,4 @@
-"""Real ranks, started by torchrun. A launch costs seconds, so each runs many checks."""
+"""Real ranks. A launch costs seconds, so each runs many checks."""
 
 import os
 import shutil
@@ -14,7 +14,7 @@ import torchstow as stow
 from rank_tools import assert_holds, assert_same, reference, run
 from torchstow.lab import on_ranks
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.linux]
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "distributed-1"
 
@@ -79,8 +79,8 @@ def test_meshes_of_two_dimensions(tmp_path):
 def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, tmp_path_factory, victim):
     folder = shutil.copytree(GOLDEN, tmp_path / "run")
     last_words = tmp_path_factory.mktemp("victim") / "last-words"
-    # torchrun reports whichever it notices first: the kill, or the survivor's lost connection.
-    with pytest.raises(RuntimeError, match="torchrun ended"):
+    # The launcher reports whichever it notices first: the kill, or the survivor's lost connection.
+    with pytest.raises(RuntimeError, match="A rank failed"):
         on_ranks(2, saving.die_in_mid_save, folder, victim, last_words)
     assert last_words.read_text() == f"rank {victim}"
     assert {file.name: file.read_bytes() for file in folder.iterdir()} == {
@@ -89,4 +89,5 @@ def test_killing_a_rank_in_mid_save_leaves_the_previous_checkpoint(tmp_path, tmp
     assert stow.verify(folder)
     if victim == 0:  # nobody was left to clean up, so the half-written folder shows when it died
         (leftover,) = set(os.listdir(tmp_path)) - {"run"}
-        assert 0 < (tmp_path / leftover / "new" / "__0_0.distcp").stat().st_size < 2 << 17
+        (file,) = (tmp_path / leftover).rglob("__0_0.distcp")
+        assert 0 < file.stat().st_size < 2 << 17

@@ -293,8 +293,8 @@ def test_a_reader_moves_on_from_what_is_pruned_under_it(folder, monkeypatch):
         writer.save(1, state(1))
         writer.wait()
         monkeypatch.setattr(run_module, "restore_with", overtaken)
-        reader = stow.Run(folder, read_only=True)
-        assert (reader.restore(live := state()), live["w"][0]) == (3, 3)
+        reader, live = stow.Run(folder, read_only=True), state()
+        assert (reader.restore(live), live["w"][0]) == (3, 3)
         with pytest.raises(stow.CheckpointError, match="no checkpoint of step 3"):
             reader.restore(live, 3)
 
