@@ -1,6 +1,5 @@
 """What ``convert`` needs from transformers, to quantize a model's folder."""
 
-import itertools
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,17 +11,15 @@ import transformers
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from torchstow.checkpoint.load import load
 from torchstow.checkpoint.reader import Reader
-from torchstow.checkpoint.save import save
-from torchstow.checkpoint.verify import insist
+from torchstow.checkpoint.verify import check_all
 from torchstow.errors import KeyMatchError, UnsupportedError, warn
 from torchstow.formats.model_folder import CONFIG, ModelFolder
-from torchstow.hf import quantizer
+from torchstow.hf.quantizer import TorchstowConfig
 from torchstow.hf.samples import writes_text
 from torchstow.quant.config import Recipe, needs_calibration
 from torchstow.quantize.selection import rotates
-from torchstow.storage.locations import Location
+from torchstow.storage.locations import Location, masking_errors
 from torchstow.text import listing
 
 
@@ -35,7 +32,7 @@ def read(
     Usually the file has the model's own keys, and the caller quantizes it as it writes. The state dict is
     made only if transformers must load the model: to rename and fuse its keys, or to run it for calibration.
     """
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         model = _on_meta(folder)
         if rotates(recipe) and not writes_text(model):
             raise needs_calibration()
@@ -43,7 +40,7 @@ def read(
             yield model, None
         else:
             if any(block.crc is not None for block in reader.index.blocks):
-                insist(reader)  # transformers reads the files itself, and knows no checksums
+                check_all(reader)  # transformers reads the files itself
             yield model, _load(type(model), folder, reader, recipe, Path(temporary))
 
 
@@ -79,7 +76,8 @@ def _local(folder: ModelFolder, reader: Reader, scratch: Path) -> Path:
     ]
     for file in files:
         if file is not None and not isinstance(file, Path) and file.parent == folder.location:
-            file.fs.get_file(file.path, str(scratch / file.name))
+            with masking_errors():
+                file.fs.get_file(file.path, str(scratch / file.name))
     return scratch
 
 
@@ -88,21 +86,11 @@ def _load(kind: Any, folder: ModelFolder, reader: Reader, recipe: Recipe, scratc
         raise UnsupportedError(
             f"{folder.location} is quantized already. Start from the float model's folder."
         )
-    numbers = itertools.count()
-
-    def on_disk(weight: Tensor) -> Tensor:
-        save(weight, path := scratch / f"weight-{next(numbers)}.pt")
-        return load(path)
-
-    token = quantizer.keep.set(on_disk)
-    try:
-        model, found = kind.from_pretrained(
-            _local(folder, reader, scratch),
-            quantization_config=quantizer.TorchstowConfig(recipe),
-            output_loading_info=True,
-        )
-    finally:
-        quantizer.keep.reset(token)
+    config = TorchstowConfig(recipe)
+    config.spill_to = scratch
+    model, found = kind.from_pretrained(
+        _local(folder, reader, scratch), quantization_config=config, output_loading_info=True
+    )
     if missing := sorted(found["missing_keys"]):
         raise KeyMatchError(
             f"{folder.location} lacks {listing(missing)}, which a {kind.__name__} needs. Correct "

@@ -1,81 +1,44 @@
-"""The quantizer that ``from_pretrained`` and ``save_pretrained`` call, and its config.
+"""The quantizer that ``from_pretrained`` calls, and its config.
 
 transformers does all the loading, so it also renames, fuses and ties as it always does. It shows the
 quantizer each weight that is asked for, and takes back a quantized one. For a float checkpoint that is the
-weight, rounded. For a quantized one it is only a placeholder, and the answer comes from the mapped file.
+weight, rounded. For a quantized one it is only a placeholder, and the answer comes from our own reader.
 """
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+import shutil
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from torchstow.cast import Cast
-from torchstow.checkpoint.reader import StandIns, open_checkpoint
+from torchstow.checkpoint.load import load
+from torchstow.checkpoint.save import save
+from torchstow.checkpoint.verify import verify
 from torchstow.formats.model_folder import METHOD
+from torchstow.hf import peft
 from torchstow.hf.samples import default_calibration
-from torchstow.importers import manifest
-from torchstow.quant import stored
+from torchstow.hf.wrapping import by_name, wrap
 from torchstow.quant.config import IntxConfig, Recipe, recipe_as_json, recipe_from_json
 from torchstow.quant.tensor import PARTS, IntxTensor
-from torchstow.quantize import model as core
-from torchstow.quantize.model import report_on
-from torchstow.quantize.report import QuantizationReport
-from torchstow.quantize.selection import Choice, Filter, plan_model, rotates, survey, warn_of_floats
+from torchstow.quantize.driver import quantize_weight
+from torchstow.quantize.model import dequantize_, quantize_
+from torchstow.quantize.selection import Choice, check_recipe, plan_model, rotates, survey, warn_of_floats
 from torchstow.tensors import slots
-
-# Finding a folder's quantized weights, and the parameters of a transformers model that they belong to.
-
-
-def read_quantized(files: Sequence[str] | None) -> dict[str, Tensor]:
-    """The quantized weights in the files that transformers has found, mapped. Tied ones are one object."""
-    if not files or not str(files[0]).endswith(".safetensors"):
-        return {}
-    first = Path(files[0])
-    indexes = (index for index in sorted(first.parent.glob("*.index*.json")) if len(files) > 1)
-    path = next((index for index in indexes if f'"{first.name}"'.encode() in index.read_bytes()), first)
-    with open_checkpoint(path) as reader:
-        tree = reader.index.tree if isinstance(reader.index.tree, dict) else {}
-        saved = StandIns(reader, {key: node for key, node in tree.items() if stored.is_encoded(node)})
-        if saved.tree:
-            reader.begin()
-        return saved.read(saved.tree)
-
-
-def own_key(model: Any, saved_key: str, own: Collection[str]) -> str | None:
-    """The model's name for a key that a model with another head, or with none, has saved."""
-    prefix = f"{model.base_model_prefix}."
-    spellings = (saved_key.removeprefix(prefix), prefix + saved_key, saved_key)
-    return next((key for key in spellings if key in own), None)
-
-
-@contextmanager
-def tied(model: Any) -> Iterator[None]:
-    """transformers ties weights only after it has loaded them. Tied ones must get the same config before."""
-    before = slots.registered(model).values()
-    try:
-        for target, source in model.all_tied_weights_keys.items():
-            layer, _, leaf = target.rpartition(".")
-            setattr(model.get_submodule(layer), leaf, model.get_parameter_or_buffer(source))
-        yield
-    finally:
-        for held in before:
-            held.put(held.tensor)
-
-
-# The quantizer that `from_pretrained` and `save_pretrained` call, and its config.
-
-#: Is given each weight as it is made, and returns what the model keeps. A conversion moves it to disk.
-keep: ContextVar[Callable[[Tensor], Tensor]] = ContextVar("keep", default=lambda weight: weight)
+from torchstow.tensors.kinds import is_plain
 
 
 @register_quantization_config(METHOD)
@@ -83,8 +46,8 @@ class TorchstowConfig(QuantizationConfigMixin):
     """Pass it as ``from_pretrained(..., quantization_config=...)`` to quantize a model as it is loaded.
 
     Only one weight at a time is in float. ``save_pretrained`` then writes a folder that ``from_pretrained``
-    maps, wherever ``torchstow.hf`` has been imported. A weight that the checkpoint lacks, such as a new
-    head, stays in float, so that it can be trained.
+    checks and loads, wherever ``torchstow.hf`` has been imported. A weight that the checkpoint lacks, such
+    as a new head, stays in float, so that it can be trained.
 
     Args:
         recipe: An :class:`~torchstow.IntxConfig`, or a dict from name pattern to config or to ``None``.
@@ -103,10 +66,24 @@ class TorchstowConfig(QuantizationConfigMixin):
         recipe = IntxConfig() if recipe is None else recipe
         self.quant_method = quant_method
         self.recipe = recipe_from_json(recipe) if isinstance(recipe, dict) else recipe
-        rotates(self.recipe)  # which refuses anything but a recipe
+        check_recipe(self.recipe)
+        self.spill_to: Path | None = None  # a folder in which every weight waits, mapped, once it is made
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": self.quant_method, "recipe": recipe_as_json(self.recipe)}
+
+
+def quantized_weights(model: nn.Module) -> dict[str, IntxTensor]:
+    weights = model.named_parameters(remove_duplicate=False)
+    return {key: weight for key, weight in weights if isinstance(weight, IntxTensor)}
+
+
+def recipe_of(model: nn.Module) -> Recipe:
+    """The recipe that describes a quantized model as it is: its commonest config, and the exceptions."""
+    configs: dict[str, IntxConfig | None] = {key: w.config for key, w in quantized_weights(model).items()}
+    usual = Counter(configs.values()).most_common(1)[0][0]
+    configs |= {each.held.name: None for each in survey(model, {"*": usual}) if each.choice}
+    return {"*": usual} | {key: config for key, config in configs.items() if config != usual}
 
 
 class _Replace(ConversionOps):
@@ -128,28 +105,44 @@ class TorchstowQuantizer(HfQuantizer):
     def __init__(self, quantization_config: TorchstowConfig, **options: Any) -> None:
         # transformers shows a quantizer the weights only if it is told that they are not quantized yet.
         super().__init__(quantization_config, pre_quantized=False)
+        self.is_float_source = False
+        self._has_own_keys = False
         self._pending: dict[str, Tensor | Choice] = {}  # by the model's key: its weight, or how to make it
-        self._rounds = self._has_own_keys = False
+        self._on_disk: dict[str, Tensor] = {}  # the weights that the device map puts there, mapped
+        self._device_map: dict[str, Any] | None = None
+        self._spill_to = quantization_config.spill_to
+
+    def validate_environment(self, *args: Any, device_map: Any = None, **options: Any) -> None:
+        """It is called again when "auto" has become a map."""
+        self._device_map = device_map if isinstance(device_map, dict) else None
 
     def _process_model_before_weight_loading(
-        self, model: Any, checkpoint_files: list[str] | None = None, **options: Any
+        self, model: Any, checkpoint_files: list[str] | None = None, device_map: Any = None, **options: Any
     ) -> None:
-        recipe, saved = self.quantization_config.recipe, read_quantized(checkpoint_files)
+        recipe = self.quantization_config.recipe
+        saved = _read_quantized(checkpoint_files, mmap=device_map is not None)  # they may not fit in memory
         own = dict(model.named_parameters(remove_duplicate=False))
-        keys = {key: own_key(model, key, own) for key in saved}
-        self._rounds, self._has_own_keys = not saved, bool(saved) and all(keys.values())
+        keys = {key: _own_key(model, key, own) for key in saved}
+        self.is_float_source, self._has_own_keys = not saved, bool(saved) and all(keys.values())
         self._pending = {name: saved[key] for key, name in keys.items() if name}
-        if self._rounds and not rotates(recipe):
-            with tied(model):
+        if self.is_float_source and not rotates(recipe):
+            with _tied(model):
                 self._pending |= plan_model(model, recipe)
         # transformers would report the parts as keys that the model lacks, and also a tied head's second key.
         used = set(map(id, self._pending.values()))
-        ours = [rf"\.({'|'.join(PARTS)})$"] * bool(saved)
+        ours = [rf"\.({'|'.join(PARTS)})$"] if saved else []
         ours += [f"^{re.escape(key)}$" for key in saved if not keys[key] and id(saved[key]) in used]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def update_weight_conversions(self, weight_conversions: list[Any], *context: Any) -> list[Any]:
         return [] if self._has_own_keys else weight_conversions
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """What ``device_map`` counts."""
+        weight = self._pending.get(param_name)
+        if isinstance(weight, Choice):
+            weight = IntxTensor.blank(torch.empty_like(param, device="meta"), *weight)
+        return param.element_size() if weight is None else weight.nbytes / max(param.numel(), 1)
 
     def param_needs_quantization(self, model: Any, param_name: str, **options: Any) -> bool:
         # Once a weight has been made this is false, so transformers checks its shape as it does any other's.
@@ -159,21 +152,38 @@ class TorchstowQuantizer(HfQuantizer):
         return _Replace(self._weight)
 
     def _weight(self, name: str, value: Tensor) -> Tensor:
-        source = self._pending.pop(name, None)
+        """The weight for a key, given what transformers has read for it, in its dtype and on its device."""
+        source, on_disk = self._pending.pop(name, None), get_device(self._device_map, name) == "disk"
         if isinstance(source, Choice) and value.ndim in (2, 3):
-            weight = keep.get()(IntxTensor.from_float(value, *source, name=name))
+            weight: Tensor = quantize_weight(name, value, source)
+            if on_disk or self.quantization_config.spill_to:
+                weight = self._spilled(weight)
         elif isinstance(source, Tensor):
             weight = Cast(value.dtype)(name, source)
-            weight = weight if weight.device == value.device else weight.to(value.device)
+            if self._device_map is not None and not on_disk:
+                weight = weight.to(value.device, copy=True)
         else:
             return value
+        if on_disk:
+            self._on_disk[name] = weight
+            return value.new_empty(0)  # transformers may write this to its offload folder
         return nn.Parameter(weight, requires_grad=False)
 
+    def _spilled(self, weight: Tensor) -> Tensor:
+        """The weight, mapped from a temporary file."""
+        if self._spill_to is None:
+            self._spill_to = Path(tempfile.mkdtemp(prefix="torchstow-"))
+            weakref.finalize(self, shutil.rmtree, self._spill_to, ignore_errors=True)
+        save(weight, path := self._spill_to / f"weight-{len(self._pending)}.pt")
+        return load(path, mmap=True, verify=False)
+
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
-        recipe, absent, self._pending = self.quantization_config.recipe, self._pending, {}
-        if self._rounds and rotates(recipe):
-            core.quantize_(model, recipe, calibration=default_calibration(model))
-        if self._rounds:
+        recipe, absent, on_disk = self.quantization_config.recipe, self._pending, self._on_disk
+        self._pending, self._on_disk = {}, {}
+        _offload(model, on_disk)
+        if self.is_float_source and rotates(recipe):
+            quantize_(model, recipe, calibration=default_calibration(model))
+        if self.is_float_source:
             warn_of_floats(dict(model.named_parameters(remove_duplicate=False)), absent, recipe)
         return model
 
@@ -185,73 +195,90 @@ class TorchstowQuantizer(HfQuantizer):
     def is_serializable(self) -> bool:
         return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any] | None, dict[str, str]]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
-            return None, {}
-        # Packed weights can't be split or renamed back to an older layout, so they keep the model's keys.
-        model._weight_conversions = []
-        state, metadata = manifest.flatten(model.state_dict())
-        if not metadata:
-            self.on_dequantized(model)
-        return state, metadata
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Any], dict[str, str]]:
+        """Only a model that saves just its adapter gets this far. See ``saving.py``."""
+        return peft.adapter_state(model, None), {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
-        core.dequantize_(model)
+        dequantize_(model)
         return model if dtype in (None, model.dtype) else model.to(dtype)
 
-    def on_dequantized(self, model: Any) -> None:
-        """:func:`torchstow.dequantize_` calls this. The model is an ordinary one again."""
-        self.remove_quantization_config(model)
+
+def _read_quantized(files: Sequence[str] | None, mmap: bool) -> dict[str, Tensor]:
+    """The quantized weights in the files that transformers has found. Every tensor in those is checked."""
+    if not files or not any(key.endswith(".codes") for file in files for key in _header(file)[0]):
+        return {}
+    first = Path(files[0])
+    indexes = (index for index in sorted(first.parent.glob("*.index*.json")) if len(files) > 1)
+    path = next((index for index in indexes if f'"{first.name}"'.encode() in index.read_bytes()), first)
+    return {key: value for key, value in load(path, mmap=mmap).items() if isinstance(value, IntxTensor)}
 
 
-# `quantize_` for a transformers model that is loaded already.
+def _header(file: str) -> tuple[list[str], dict[str, str]]:
+    """A safetensors file's keys and metadata. Any other file has none."""
+    if not str(file).endswith(".safetensors"):
+        return [], {}
+    with safe_open(file, framework="pt") as opened:
+        return opened.keys(), opened.metadata() or {}
 
 
-def quantize_(
-    model: Any,
-    recipe: Recipe | None = None,
-    *,
-    filter_fn: Filter | None = None,
-    calibration: Iterable[Any] | None = None,
-) -> QuantizationReport:
-    """:func:`torchstow.quantize_`, after which ``save_pretrained`` works.
+def _own_key(model: Any, saved_key: str, own: Collection[str]) -> str | None:
+    """The model's name for a key that a model with another head, or with none, has saved."""
+    prefix = f"{model.base_model_prefix}."
+    spellings = (saved_key.removeprefix(prefix), prefix + saved_key, saved_key)
+    return next((key for key in spellings if key in own), None)
 
-    Args:
-        model: A transformers model. It is changed in place.
-        recipe: An :class:`~torchstow.IntxConfig`, or a dict from name pattern to config. Leave it out for a
-            model that is quantized already, which then only learns how to save itself.
-        filter_fn: Called with each layer and its name. False leaves the layer in float.
-        calibration: Sample inputs. If a config has ``rotate`` and there are none, a language model writes
-            its own, with :func:`sample_batches`.
 
-    Returns:
-        A report of what was quantized, and what was left and why.
+@contextmanager
+def _tied(model: Any) -> Iterator[None]:
+    """transformers ties weights only after it has loaded them. Tied ones must get the same config before."""
+    before = slots.registered(model).values()
+    try:
+        for target, source in model.all_tied_weights_keys.items():
+            layer, _, leaf = target.rpartition(".")
+            setattr(model.get_submodule(layer), leaf, model.get_parameter_or_buffer(source))
+        yield
+    finally:
+        for held in before:
+            held.put(held.tensor)
 
-    >>> import torchstow.hf, transformers
-    >>> config = transformers.GPT2Config(vocab_size=100, n_embd=32, n_layer=1, n_head=2)
-    >>> model = transformers.GPT2LMHeadModel(config)
-    >>> report = torchstow.hf.quantize_(model, stow.IntxConfig(bits=4, rotate=True))
-    >>> model.save_pretrained("small")
-    >>> transformers.GPT2LMHeadModel.from_pretrained("small").lm_head.weight
-    IntxTensor(shape=(100, 32), 4-bit, group 32, rotated, dtype=torch.float32, 2,144 bytes)
+
+def _offload(model: Any, on_disk: dict[str, Tensor]) -> None:
+    """Show accelerate the mapped weights, where it would read placeholders or floats from the checkpoint."""
+    ties = model.all_tied_weights_keys.items()
+    on_disk = on_disk | {target: on_disk[source] for target, source in ties if source in on_disk}
+    for module in model.modules() if on_disk else ():
+        hook = getattr(module, "_hf_hook", None)
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "offload", False):
+                each.weights_map.dataset.state_dict.update(on_disk)
+    for held in slots.registered(model).values():
+        if held.name in on_disk:
+            held.put(nn.Parameter(on_disk[held.name].to("meta"), requires_grad=False))
+
+
+def _load_checked(load_weights: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """transformers knows no checksums, and leaves float tensors mapped from their files.
+
+    It tells only a quantizer which files it reads, and a float model has none. Hence this wrapper.
     """
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            f"torchstow.hf.quantize_ takes a transformers model, not {type(model).__name__}. Merge a PEFT "
-            "model's adapters first, and use torchstow.quantize_ for any other module."
-        )
-    if recipe is None:
-        report = report_on(model)
-        if not report.quantized:
-            raise ValueError("The model has no quantized weight. Pass a config, such as IntxConfig(bits=4).")
-        configs = {layer.name: layer.config for layer in report.quantized}
-        distinct = {config for config in configs.values() if config}
-        recipe = distinct.pop() if len(distinct) == 1 else configs
-    else:
-        chosen = [each.choice for each in survey(model, recipe, filter_fn) if each.choice]
-        if calibration is None and any(choice.config.rotate for choice in chosen):
-            calibration = default_calibration(model)
-        report = core.quantize_(model, recipe, filter_fn=filter_fn, calibration=calibration)
-    if report.quantized:
-        TorchstowQuantizer(TorchstowConfig(recipe)).adopt(model)
-    return report
+    arguments = by_name(load_weights, *args, **kwargs)
+    quantizer = getattr(arguments.get("load_config"), "hf_quantizer", None)
+    quantizes = isinstance(quantizer, TorchstowQuantizer)
+    ours = [
+        file
+        for file in arguments.get("checkpoint_files") or ()
+        if any(key.startswith("torchstow") for key in _header(file)[1])
+    ]
+    if not quantizes or quantizer.is_float_source:
+        for file in ours:
+            verify(file)
+    result = load_weights(*args, **kwargs)
+    if ours or (quantizes and not quantizer.quantization_config.spill_to):
+        for held in slots.registered(arguments["model"]).values():
+            if is_plain(held.tensor) and held.tensor.is_cpu:
+                held.tensor.data = held.tensor.data.clone()
+    return result
+
+
+wrap(PreTrainedModel, "_load_pretrained_model", _load_checked)

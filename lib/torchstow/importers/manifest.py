@@ -1,48 +1,23 @@
-"""Quantized weights for a writer that takes only a flat dict of tensors and some text, as transformers' does.
+"""Quantized weights that are listed in a ``torchstow.manifest``. Such files are read, and never written.
 
-A weight's tensors go under ``key.codes``, ``key.scales`` and so on, with a placeholder under ``key``. The
-rest of its stored form goes in the metadata string ``torchstow.manifest``, as JSON::
+A weight's tensors lie under ``key.codes``, ``key.scales`` and so on, with a placeholder under ``key``. The
+rest of its stored form is in that metadata string, as JSON::
 
     {"version": 1, "weights": {key: {...}}, "ties": {other key: key}}
 """
 
 import json
-from collections.abc import Mapping
-from typing import Any
-
-from torch import Tensor
 
 from torchstow.errors import UnsupportedError, damaged
-from torchstow.formats.safetensors import placeholder, to_json
 from torchstow.index.contents import Index
-from torchstow.quant import stored
-from torchstow.quant.tensor import IntxTensor
-from torchstow.tensors.kinds import identity
 from torchstow.text import listing
 
 KEY = "torchstow.manifest"
 VERSION = 1
 
 
-def flatten(state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
-    """A state dict as plain tensors, and the metadata that goes with them. Nothing is copied."""
-    flat: dict[str, Any] = {}
-    weights, ties, first = {}, {}, dict[object, str]()
-    for key, value in state.items():
-        flat[key] = placeholder() if isinstance(value, IntxTensor) else value
-        if not isinstance(value, IntxTensor):
-            continue
-        if (owner := first.setdefault(identity(value), key)) != key:
-            ties[key] = owner
-            continue
-        flat |= {f"{key}.{name}": part for name, part in value.parts().items()}
-        settings = {name: v for name, v in stored.encode(value).items() if not isinstance(v, Tensor)}
-        weights[key] = settings | {"parts": list(value.parts())}
-    return flat, {KEY: to_json({"version": VERSION, "weights": weights, "ties": ties})} if weights else {}
-
-
 def adopt(index: Index) -> None:
-    """Undo :func:`flatten` in an index, which then has its quantized weights in the stored form."""
+    """Put the quantized weights of an index's tree in the stored form."""
     if KEY not in index.metadata or not isinstance(tree := index.tree, dict):
         return
     manifest = json.loads(index.metadata.pop(KEY))

@@ -18,14 +18,19 @@ from torchstow.quant.packing import row_slices
 from torchstow.quant.rounding import Grid
 from torchstow.quant.tensor import IntxTensor, as_matrices
 
-# What calibration keeps of a layer's inputs, and the input scales that follow from it.
-
 # A language model parks huge values on a few tokens. None counts for more than this many typical ones.
 _LOUDEST = 8
 # An input that the samples left near zero may not always be. None is taken for less than this of the median.
 _QUIETEST = 0.03
 # The powers, in an input's scale, of its own size and of its column's; and of the column's alone.
 _INPUT_POWER, _COLUMN_POWER, _TABLE_POWER = 0.5, 0.25, 0.5
+# Added to the diagonal, as a share of its mean, against overfitting a few thousand tokens.
+_DAMPING = 0.05
+# For rotated weights, as a share of each input's own entry. Their samples may be on any subject, hence more.
+_ROTATED_DAMPING = 0.3
+# How much of the correction for earlier layers' errors is applied.
+_REFIT = 0.5
+_BLOCK = 128
 
 
 @dataclass(frozen=True)
@@ -79,17 +84,6 @@ def _relative(squares: Tensor) -> Tensor:
     return (squares / squares[squares > 0].median()).sqrt().clamp(_QUIETEST, 1e4)
 
 
-# Error-compensating rounding: choosing codes that keep a layer's outputs rather than its weights.
-
-# Added to the diagonal, as a share of its mean, against overfitting a few thousand tokens.
-_DAMPING = 0.05
-# For rotated weights, as a share of each input's own entry. Their samples may be on any subject, hence more.
-_ROTATED_DAMPING = 0.3
-# How much of the correction for earlier layers' errors is applied.
-_REFIT = 0.5
-_BLOCK = 128
-
-
 def quantize(
     weight: Tensor,
     config: IntxConfig,
@@ -141,14 +135,15 @@ def _damped_and_rotated(gram: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
 
 def _compensate(result: IntxTensor, matrix: Tensor, statistics: Statistics) -> None:
     config, columns, scales = result.config, matrix.shape[1], result.input_scales
-    energy, gram = (
-        _damped(statistics.gram) if scales is None else _damped_and_rotated(statistics.gram, scales)
-    )
+    # The CPU inverts the Gram matrix: that takes float64, which some devices lack and most are slow at.
+    gram = statistics.gram.cpu()
+    energy, gram = _damped(gram) if scales is None else _damped_and_rotated(gram, scales.cpu())
     order = energy.argsort(descending=True, stable=True)
-    gram = gram[order][:, order]
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))
     spread = torch.linalg.cholesky(inverse, upper=True).float()  # row i: where column i's error goes
-    refit = None if statistics.drift is None else _REFIT * statistics.drift[:, order] @ inverse.float()
+    order, spread = order.to(matrix.device), spread.to(matrix.device)
+    drift = statistics.drift
+    refit = None if drift is None else _REFIT * drift[:, order] @ inverse.float().to(matrix.device)
     restore = order.argsort()
     weights = spread.diagonal().pow(-2)[None, restore]
     importance = rounding.grouped(weights if scales is None else torch.ones_like(weights), config)

@@ -1,35 +1,22 @@
 """``quantize_`` and ``dequantize_``. Every new weight is made first, and only then is the model changed."""
 
-import dataclasses
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from torchstow.cast import Cast, Origin, exact_values, origin, remember
-from torchstow.errors import PrecisionWarning, warn
-from torchstow.quant.config import Recipe, needs_calibration
+from torchstow.cast import Origin, origin, remember
+from torchstow.quant.config import Recipe
 from torchstow.quant.packing import row_slices
-from torchstow.quant.tensor import IntxTensor, as_matrices, finite_float32
-from torchstow.quantize import gptq
-from torchstow.quantize.calibration import calibrate
+from torchstow.quant.tensor import IntxTensor, as_matrices
+from torchstow.quantize.adapters import adapters_for
+from torchstow.quantize.driver import Quantized, quantize_weights, warn_of_nothing
 from torchstow.quantize.report import LayerReport, QuantizationReport
-from torchstow.quantize.selection import Candidate, Filter, survey
+from torchstow.quantize.selection import Candidate, Filter, plan_of, survey
 from torchstow.tensors import slots
-from torchstow.tensors import slots as replacing
-from torchstow.tensors.slots import Held
-from torchstow.text import listing
 
-# `quantize_`: every new weight is made first, and only then is the model changed.
-
-
-class Prepared(NamedTuple):
-    """Quantized weights that are not in the model yet."""
-
-    weights: list[tuple[Held, Tensor]]
-    sources: dict[str, Tensor]  # by name, the values that each was made from
-    calibrated: set[str]
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def quantize_(
@@ -45,8 +32,8 @@ def quantize_(
     of transformers' mixture-of-experts models. Tied weights stay one copy, and are quantized only if all
     their layers are selected. If the call fails, the model is as it was.
 
-    Codes depend on the checkpoint's values alone: after a narrowing override of a model from
-    :func:`load_model`, they come from the mapped file. Where the exact values are gone, it warns.
+    Quantize before you cast to a narrower dtype, so that codes come from the checkpoint's own values.
+    Otherwise it warns, unless those values are still at hand in a mapped file.
 
     Args:
         model: Any module, in float32, bfloat16 or float16.
@@ -79,75 +66,28 @@ def quantize_(
             f"IntxTensor.from_float, and for a file use convert."
         )
     candidates = survey(model, config, filter_fn)
-    prepared = prepare(model, candidates, calibration)
-    made = {held.name: weight for held, weight in prepared.weights}
-    report = QuantizationReport(tuple(_describe(each, made.get(each.name), prepared) for each in candidates))
-    for held, weight in prepared.weights:
+    if not (plan := plan_of(model, candidates)):
+        warn_of_nothing(candidates)
+    made = quantize_weights(model, plan, calibration)
+    report = QuantizationReport(tuple(describe(each, made.get(each.held.name)) for each in candidates))
+    for held, weight, *_ in made.values():
         dtype = origin(held).dtype
         remember(held, None if dtype == weight.dtype else Origin(dtype, (), None))
         held.put(nn.Parameter(weight, requires_grad=False))
+    for adapter in adapters_for(model):
+        adapter.weights_changed(model)
     return report
 
 
-def report_on(model: nn.Module) -> QuantizationReport:
-    """The report for a model as it is. The errors of its quantized weights are no longer known."""
-    layers = []
-    for each in survey(model, {}):
-        layer = _describe(each, None, Prepared([], {}, set()))
-        if isinstance(each.weight, IntxTensor):
-            layer = dataclasses.replace(layer, config=each.weight.config, reason="", error=math.nan)
-        layers.append(layer)
-    return QuantizationReport(tuple(layers))
-
-
-def prepare(
-    model: nn.Module, candidates: list[Candidate], calibration: Iterable[Any] | None = None
-) -> Prepared:
-    """Quantize the chosen weights without changing the model."""
-    everything = slots.registered(model)
-    choices = {each.name: each.choice for each in candidates if each.choice}
-    chosen = [everything[id(each.weight)] for each in candidates if each.choice]
-    if not chosen:
-        reasons = sorted({each.reason for each in candidates}) or ["the model has no matrices"]
-        warn(f"Nothing was quantized: {'; '.join(reasons[:3])}.")
-    if calibration is None and any(choice.config.rotate for choice in choices.values()):
-        raise needs_calibration()
-    sources, rounded = {}, []
-    for held in chosen:
-        exact = exact_values(held)
-        sources[held.name] = held.tensor.detach() if exact is None else exact
-        rounded += [held.name] if exact is None else []
-    if rounded:
-        warn(
-            f"{listing(rounded, 2)} were rounded by a dtype override, so their codes may differ from the "
-            f"checkpoint's. Quantize first, then call to_dtype.",
-            PrecisionWarning,
-        )
-    made: dict[str, IntxTensor] = {}
-    if calibration is not None:
-        for name, source in sources.items():  # refuse now, by name, rather than after minutes of work
-            finite_float32(source, name)
-        made = calibrate(model, choices, sources, calibration)
-    calibrated = set(made)
-    for name, (config, transposed) in choices.items():
-        if name not in made and config.rotate:  # such as an embedding, which has no inputs to balance
-            made[name] = gptq.quantize(sources[name], config, transposed, {})
-        elif name not in made:
-            made[name] = IntxTensor.from_float(sources[name], config, transposed, name=name)
-    weights = [(held, Cast(held.tensor.dtype)(held.name, made[held.name])) for held in chosen]
-    return Prepared(weights, sources, calibrated)
-
-
-def _describe(candidate: Candidate, result: Tensor | None, prepared: Prepared) -> LayerReport:
-    name, weight = candidate.name, candidate.weight
-    before = weight.nbytes if isinstance(weight, IntxTensor) else weight.numel() * weight.element_size()
-    names, shape = tuple(candidate.owners), tuple(weight.shape)
-    if not isinstance(result, IntxTensor):
+def describe(candidate: Candidate, made: Quantized | None = None) -> LayerReport:
+    """A weight's line in the report."""
+    old = candidate.held.tensor
+    before = old.nbytes if isinstance(old, IntxTensor) else old.numel() * old.element_size()
+    names, shape = candidate.names, tuple(old.shape)
+    if made is None or not isinstance(new := made.weight, IntxTensor):
         return LayerReport(names, shape, None, candidate.reason, before, before)
-    error = _relative_error(prepared.sources[name], result)
-    return LayerReport(
-        names, shape, result.config, "", before, result.nbytes, error, name in prepared.calibrated
-    )
+    error = _relative_error(made.source, new)
+    return LayerReport(names, shape, new.config, "", before, new.nbytes, error, made.calibrated)
 
 
 def _relative_error(source: Tensor, result: IntxTensor) -> float:
@@ -160,11 +100,6 @@ def _relative_error(source: Tensor, result: IntxTensor) -> float:
             change = math.hypot(change, float(packed.dequantize_rows(rows).sub_(values).norm()))
             size = math.hypot(size, float(values.norm()))
     return change / size if size else 0.0
-
-
-# `dequantize_`.
-
-Model = TypeVar("Model", bound=nn.Module)
 
 
 def dequantize_(model: Model) -> Model:
@@ -191,9 +126,8 @@ def dequantize_(model: Model) -> Model:
     everything = slots.registered(model).values()
     floats = [(held, held.tensor.dequantize()) for held in everything if isinstance(held.tensor, IntxTensor)]
     for held, values in floats:
-        weight = replacing.dressed_as(held.tensor, values)
+        weight = slots.dressed_as(held.tensor, values)
         held.put(weight.requires_grad_(isinstance(weight, nn.Parameter)))
-    for module in model.modules():
-        # The adapter for another library leaves this on a model that it has marked as quantized.
-        getattr(getattr(module, "hf_quantizer", None), "on_dequantized", lambda _: None)(module)
+    for adapter in adapters_for(model):
+        adapter.weights_changed(model)
     return model

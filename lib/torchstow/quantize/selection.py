@@ -1,24 +1,24 @@
-"""Which weights are quantized, with which config and along which axis: for a module, or for a file."""
+"""The plan: which weights are quantized, with which config and along which axis. It reads no values."""
 
-from collections.abc import Callable, Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
-from torchstow.errors import warn
-from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe
+from torchstow.errors import KeyMatchError, warn
+from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe, needs_calibration
 from torchstow.quant.tensor import IntxTensor
+from torchstow.quantize.adapters import Adapter, adapters_for
 from torchstow.tensors import slots
 from torchstow.tensors.kinds import identity
+from torchstow.tensors.slots import Held, Slot
 from torchstow.text import human, listing
 
 #: Called with a layer and its name; false leaves the layer in float.
 Filter = Callable[[nn.Module, str], bool]
 
-# What GPT-2 calls its Conv1D layers. GPT-Neo and StarCoder give the same names to Linear layers.
-_CONV1D_NAMES = ("c_attn", "q_attn", "c_fc", "c_proj")
 _MATRIX_NAMES = ("weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _NEGLIGIBLE = 0.01  # the share of a checkpoint that may stay in float without a warning
 
@@ -30,73 +30,177 @@ class Choice(NamedTuple):
     transposed: bool
 
 
-@dataclass
-class Candidate:
-    """One parameter, under every name it has, and what becomes of it."""
+#: The choice for each key that is to be quantized. Every key of a tie is in it.
+Plan = dict[str, Choice]
 
-    weight: Tensor
-    owners: dict[str, nn.Module] = field(default_factory=dict)
-    choice: Choice | None = None
-    reason: str = ""
+
+class Candidate(NamedTuple):
+    """A parameter of two or more dimensions, with how it is to be quantized, or else why it is not."""
+
+    held: Held
+    choice: Choice | None
+    reason: str
 
     @property
-    def name(self) -> str:
-        return next(iter(self.owners))
+    def names(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.held.slots)
+
+
+# For a module.
+
+
+def plan_model(model: nn.Module, recipe: Recipe) -> Plan:
+    """The plan for a model that is quantized as it is read, and so without calibration."""
+    if rotates(recipe):
+        raise needs_calibration()
+    return plan_of(model, survey(model, recipe))
+
+
+def plan_of(model: nn.Module, candidates: Iterable[Candidate]) -> Plan:
+    """The plan that quantizes the chosen candidates, unless the model's own library objects to it."""
+    plan = {name: each.choice for each in candidates if each.choice for name in each.names}
+    for adapter in adapters_for(model):
+        adapter.check_plan(model, plan)
+    return plan
 
 
 def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) -> list[Candidate]:
     """Decide on every parameter of two or more dimensions. Tied ones are decided together."""
-    candidates = {
-        key: Candidate(held.tensor, {slot.name: slot.module for slot in held.slots})
-        for key, held in slots.registered(model).items()
+    adapters = adapters_for(model)
+    trained = {layer for adapter in adapters for layer in adapter.trained_layers(model)}
+    matrices = [
+        held
+        for held in slots.registered(model).values()
         if isinstance(held.tensor, nn.Parameter)
         and not nn.parameter.is_lazy(held.tensor)
         and held.tensor.ndim >= 2
-    }
-    patterns = _Patterns(recipe, (name for each in candidates.values() for name in each.owners))
-    for candidate in candidates.values():
-        config = patterns.config_for(candidate.owners)
-        candidate.reason = _obstacle(candidate, filter_fn) or ("" if config else "no config selects it")
-        if config and not candidate.reason:
-            candidate.choice = Choice(config, any(map(_is_transposed, candidate.owners.values())))
-    return list(candidates.values())
+    ]
+    check_recipe(recipe, [slot.name for held in matrices for slot in held.slots])
+
+    def obstacle(slot: Slot, transposed: bool | None) -> str:
+        if transposed is None:
+            return f"no kernel for {type(slot.module).__name__}.{slot.leaf}"
+        if getattr(slot.module, "max_norm", None) is not None:
+            return "max_norm rewrites the weight"
+        if slot.module in trained:
+            return "an adapter trains it"
+        if filter_fn is not None and not filter_fn(slot.module, slot.name.rpartition(".")[0]):
+            return "excluded by filter_fn"
+        return ""
+
+    def decide(held: Held) -> Candidate:
+        axes = [_is_transposed(slot, held.tensor, adapters) for slot in held.slots]
+        for slot, transposed in zip(held.slots, axes, strict=True):
+            if reason := obstacle(slot, transposed):
+                return Candidate(
+                    held, None, reason if slot.name == held.name else f"tied to {slot.name}: {reason}"
+                )
+        config = _config_for(recipe, [slot.name for slot in held.slots])
+        if (reason := _weight_obstacle(held.tensor)) or config is None:
+            return Candidate(held, None, reason or "no config selects it")
+        return Candidate(held, Choice(config, any(axes)), "")
+
+    return [decide(held) for held in matrices]
 
 
-def plan_model(model: nn.Module, recipe: Recipe) -> dict[str, Choice]:
-    """The choice for each state dict key that is to be quantized."""
-    return {name: each.choice for each in survey(model, recipe) if each.choice for name in each.owners}
+def _is_transposed(slot: Slot, weight: Tensor, adapters: list[Adapter]) -> bool | None:
+    """Whether a layer's weight is [inputs, outputs]. None if no kernel runs that layer."""
+    if isinstance(slot.module, nn.MultiheadAttention):
+        return False if slot.leaf.endswith("_proj_weight") else None
+    if isinstance(slot.module, nn.Linear | nn.Embedding):
+        return False if slot.leaf == "weight" and weight.ndim == 2 else None
+    answers = (adapter.is_transposed(slot.module, weight) for adapter in adapters)
+    return next((answer for answer in answers if answer is not None), None)
 
 
-def plan_file(tensors: Mapping[str, Tensor], recipe: Recipe) -> dict[str, Choice]:
-    """The same from names and shapes alone: every float matrix called ``weight``, and attention's."""
-    ties: dict[object, list[str]] = {}
-    for name, tensor in tensors.items():
-        if name.rpartition(".")[2] in _MATRIX_NAMES and tensor.ndim == 2 and not _weight_obstacle(tensor):
-            ties.setdefault(identity(tensor), []).append(name)
-    patterns = _Patterns(recipe, (name for name, tensor in tensors.items() if tensor.ndim >= 2))
-    transposed = _conv1d_weights(tensors)
+def _weight_obstacle(weight: Tensor) -> str:
+    if isinstance(weight, IntxTensor):
+        return "already quantized"
+    if weight.dtype not in COMPUTE_DTYPES:
+        return f"{weight.dtype} is not float32, bfloat16 or float16"
+    if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
+        return "not a plain dense tensor"
+    return ""
+
+
+# For a file.
+
+
+def plan_file(
+    saved: Mapping[str, Tensor],
+    recipe: Recipe,
+    model: nn.Module | None = None,
+    saved_names: Mapping[str, str] | None = None,
+) -> Plan:
+    """The plan for a checkpoint, by the file's keys. It warns of the matrices that stay in float.
+
+    Args:
+        saved: A meta tensor for each of the file's tensors. Tied keys have the same one.
+        model: The module that decides. Without it, names and shapes do.
+        saved_names: The file's key for each of the model's.
+    """
+    floats = {name: tensor for name, tensor in saved.items() if not _weight_obstacle(tensor)}
+    if model is None:
+        plan = _plan_by_names(floats, recipe)
+    else:
+        wanted = plan_model(model, recipe)
+        keys = {name: key for key, name in (saved_names or {}).items() if key in wanted and name in floats}
+        if wrong := [
+            name for name, key in keys.items() if saved[name].shape != model.get_parameter(key).shape
+        ]:
+            raise KeyMatchError(
+                f"The shapes of {listing(wrong)} are not the model's. Pass the model that was saved."
+            )
+        plan = {name: wanted[key] for name, key in keys.items()}
+    if plan:
+        warn_of_floats(saved, plan, recipe)
+    else:
+        matrices = [name for name, tensor in saved.items() if _is_float_matrix(tensor)]
+        left = f" All of the checkpoint stays as it is: {listing(matrices)}." if matrices else ""
+        warn(f"Nothing was quantized: the config selects no float matrix named 'weight'.{left}")
+    return plan
+
+
+def _plan_by_names(floats: Mapping[str, Tensor], recipe: Recipe) -> Plan:
+    """Every matrix called ``weight``, and attention's."""
+    if rotates(recipe):
+        raise needs_calibration()
+    check_recipe(recipe, [name for name, tensor in floats.items() if tensor.ndim >= 2])
+    matrices = {n: t for n, t in floats.items() if t.ndim == 2 and n.rpartition(".")[2] in _MATRIX_NAMES}
+    transposed = _transposed_weights(floats)
     return {
         name: Choice(config, not transposed.isdisjoint(names))
-        for names in ties.values()
-        if (config := patterns.config_for(names))
+        for names in _ties(matrices)
+        if (config := _config_for(recipe, names))
         for name in names
+    }
+
+
+def _transposed_weights(tensors: Mapping[str, Tensor]) -> set[str]:
+    """A bias has one entry per output, which tells the axis. A square layer follows siblings that agree."""
+    axes: dict[str, dict[str, bool | None]] = {}  # by parent module, whether each weight is transposed
+    for name, weight in tensors.items():
+        *parents, _, leaf = ["", *name.split(".")]
+        bias = tensors.get(name.removesuffix("weight") + "bias")
+        if leaf == "weight" and weight.ndim == 2 and bias is not None:
+            square = weight.shape[0] == weight.shape[1]
+            axes.setdefault(".".join(parents), {})[name] = None if square else bias.shape == weight.shape[1:]
+    return {
+        name
+        for siblings in axes.values()
+        if (known := set(siblings.values()) - {None})
+        for name, transposed in siblings.items()
+        if transposed or known == {True}
     }
 
 
 def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], recipe: Recipe) -> None:
     """Name the matrices that stay in float though the recipe asks for them, unless they hardly count."""
-    patterns = _Patterns(recipe, None)
-    ties: dict[object, list[str]] = {}
-    for name, tensor in tensors.items():
-        ties.setdefault(identity(tensor), []).append(name)
     left, total = {}, 0
-    for names in ties.values():
+    for names in _ties(tensors):
         tensor = tensors[names[0]]
         total += (nbytes := tensor.numel() * tensor.element_size())
-        is_float_matrix = (
-            tensor.ndim >= 2 and tensor.is_floating_point() and not isinstance(tensor, IntxTensor)
-        )
-        if is_float_matrix and not any(name in quantized for name in names) and patterns.config_for(names):
+        if _is_float_matrix(tensor) and not any(n in quantized for n in names) and _config_for(recipe, names):
             left[names[0]] = nbytes
     if (nbytes := sum(left.values())) > total * _NEGLIGIBLE:
         warn(
@@ -107,99 +211,50 @@ def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], rec
         )
 
 
-def _conv1d_weights(tensors: Mapping[str, Tensor]) -> set[str]:
-    """A bias has one entry per output, which tells the axis; square layers follow their siblings."""
-    family: dict[str, set[str]] = {}
-    transposed_in = set()
-    for name, weight in tensors.items():
-        *parents, layer, leaf = ["", *name.split(".")]
-        if leaf == "weight" and weight.ndim == 2:
-            parent = ".".join(parents)
-            bias = tensors.get(name.removesuffix("weight") + "bias")
-            if bias is not None and bias.shape == weight.shape[1:]:
-                if weight.shape[0] != weight.shape[1]:
-                    transposed_in.add(parent)
-                if weight.shape[0] != weight.shape[1] or layer in _CONV1D_NAMES:
-                    family.setdefault(parent, set()).add(name)
-    return {name for parent in transposed_in for name in family[parent]}
+def _is_float_matrix(tensor: Tensor) -> bool:
+    return tensor.ndim >= 2 and tensor.is_floating_point() and not isinstance(tensor, IntxTensor)
 
 
-def _is_conv1d(module: nn.Module) -> bool:
-    """Whether it is GPT-2's linear layer, ``x @ weight + bias``. Known by name, so as not to import it."""
-    return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
+def _ties(tensors: Mapping[str, Tensor]) -> list[list[str]]:
+    """The names of each distinct tensor."""
+    names: dict[object, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(identity(tensor), []).append(name)
+    return list(names.values())
 
 
-def _is_experts(module: nn.Module) -> bool:
-    """Whether it holds a mixture of experts as transformers does: a stack of matrices in one parameter."""
-    return "Experts" in type(module).__name__ and hasattr(module, "is_transposed")
+# A recipe's patterns.
 
 
-def _is_transposed(module: nn.Module) -> bool:
-    return bool(module.is_transposed) if _is_experts(module) else _is_conv1d(module)
-
-
-def _has_kernel(module: nn.Module, leaf: str, weight: Tensor) -> bool:
-    if weight.ndim != 2:
-        return weight.ndim == 3 and _is_experts(module)
-    if isinstance(module, nn.MultiheadAttention):
-        return leaf.endswith("_proj_weight")
-    return leaf == "weight" and (isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module))
-
-
-def _weight_obstacle(weight: Tensor) -> str:
-    if isinstance(weight, IntxTensor):
-        return "already quantized"
-    if weight.dtype not in COMPUTE_DTYPES:
-        return f"{weight.dtype} is not float32, bfloat16 or float16"
-    if type(weight) not in (Tensor, nn.Parameter) or str(weight.layout) != "torch.strided":
-        return "not a plain dense tensor"
-    return ""
-
-
-def _obstacle(candidate: Candidate, filter_fn: Filter | None) -> str:
-    """Why the parameter stays as it is, or nothing."""
-    for name, module in candidate.owners.items():
-        layer, _, leaf = name.rpartition(".")
-        tie = f"tied to {name}: " if name != candidate.name else ""
-        if not _has_kernel(module, leaf, candidate.weight):
-            return f"{tie}no kernel for {type(module).__name__}.{leaf}"
-        if getattr(module, "max_norm", None) is not None:
-            return f"{tie}max_norm rewrites the weight"
-        if filter_fn is not None and not filter_fn(module, layer):
-            return f"{tie}excluded by filter_fn"
-    return _weight_obstacle(candidate.weight)
+def check_recipe(recipe: Recipe, names: Sequence[str] | None = None) -> None:
+    """Refuse anything but a recipe. With ``names``, a pattern that matches none of them is a typo."""
+    for pattern in _patterns(recipe):
+        if names is not None and pattern != "*" and not any(_matches(name, pattern) for name in names):
+            raise ValueError(f"The pattern {pattern!r} matches no weight. There are {listing(names)}.")
 
 
 def rotates(recipe: Recipe) -> bool:
     """Whether any of a recipe's configs needs calibration."""
-    return any(config and config.rotate for config in _Patterns(recipe, None).configs.values())
+    return any(config and config.rotate for config in _patterns(recipe).values())
 
 
-class _Patterns:
-    """A recipe's patterns. One that matches nothing is a typo, and is refused."""
+def _patterns(recipe: Recipe) -> Mapping[str, IntxConfig | None]:
+    configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
+    if not isinstance(configs, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(config, IntxConfig | None)
+        for pattern, config in configs.items()
+    ):
+        raise TypeError(
+            f"Expected an IntxConfig, or a dict from name pattern to IntxConfig or None, not {recipe!r}"
+        )
+    return configs
 
-    def __init__(self, recipe: Recipe, names: Iterable[str] | None) -> None:
-        self.configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
-        if not isinstance(self.configs, Mapping) or not all(
-            isinstance(pattern, str) and isinstance(config, IntxConfig | None)
-            for pattern, config in self.configs.items()
-        ):
-            raise TypeError(
-                f"Expected an IntxConfig, or a dict from name pattern to IntxConfig or None, not {recipe!r}"
-            )
-        if names is None:
-            return
-        names = list(names)
-        for pattern in self.configs:
-            if pattern != "*" and not any(_matches(name, pattern) for name in names):
-                raise ValueError(f"The pattern {pattern!r} matches no weight. There are {listing(names)}.")
 
-    def config_for(self, names: Iterable[str]) -> IntxConfig | None:
-        """The config of the longest pattern (wildcards not counted) that matches any of the names."""
-        matching = [pattern for pattern in self.configs if any(_matches(name, pattern) for name in names)]
-        if not matching:
-            return None
-        return self.configs[max(matching, key=lambda pattern: len(pattern.replace("*", "")))]
+def _config_for(recipe: Recipe, names: Sequence[str]) -> IntxConfig | None:
+    """The config of the longest pattern (wildcards not counted) that matches any of a weight's names."""
+    configs = _patterns(recipe)
+    matching = [pattern for pattern in configs if any(_matches(name, pattern) for name in names)]
+    return configs[max(matching, key=lambda pattern: len(pattern.replace("*", "")))] if matching else None
 
 
 def _matches(name: str, pattern: str) -> bool:
