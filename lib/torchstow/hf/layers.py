@@ -31,7 +31,7 @@ def check_plan(model: nn.Module, plan: Plan) -> None:
     if hasattr(model, "hf_device_map") and any(model.get_parameter(key).is_meta for key in plan):
         raise UnsupportedError(
             "Some of the model's weights are offloaded, so they can't be quantized in place. Quantize as "
-            "you load, without rotate, by giving from_pretrained a TorchstowConfig as its quantization_config."
+            "you load, without rotate, with from_pretrained(quantization_config=hf.TorchstowConfig())."
         )
     peft.check_updates_survive(model, plan)
 
