@@ -15,6 +15,12 @@ SITE := build/html-$(TORCH)
 SELECT := not site and not torch_bound
 endif
 
+# The oldest torch that we support is Colab's, and is tested beside what Colab has with it.
+ifeq ($(TORCH),2.11.0)
+BESIDE := torchvision==0.26.0 transformers==5.21.1
+FREE := |numpy|transformers|tokenizers|huggingface.hub
+endif
+
 # Absolute, and first on PATH, so that Jupyter kernels and torchrun use this environment too.
 BIN := $(CURDIR)/$(VENV)/bin
 export PATH := $(BIN):$(PATH)
@@ -31,13 +37,13 @@ setup: $(VENV)/.built ## create the environment, and compile the kernels
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	grep -v '^torch==' constraints.txt > $(VENV)/constraints.txt
+	grep -Ev '^(torch$(FREE))==' constraints.txt > $(VENV)/constraints.txt
 	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --upgrade pip
-	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt torch==$(TORCH) --group site --group test $(BOUND)
+	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt torch==$(TORCH) $(BESIDE) --group test $(BOUND)
 	touch $@
 
 $(VENV)/.built: $(VENV)/.installed $(shell find kernels -type f)
-	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt -e '.[lab]'
+	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt -e '.[site]'
 	touch $@
 
 # llama.cpp runs the GGUF files that the tests and a lesson write. It comes as source. Its C++ is slow to
@@ -73,11 +79,7 @@ test-site: docs
 	$(PYTEST) --durations=10 -m site
 
 lab: setup ## open the generated notebooks in JupyterLab
-	TUTORIALS=none $(SPHINX) -q build/lab
-	mkdir -p build/notebooks
-	for notebook in source/tutorials/*.ipynb; do \
-	  test -e "build/notebooks/$${notebook##*/}" || cp "$$notebook" build/notebooks; done
-	"$(BIN)/jupyter" lab --notebook-dir=build/notebooks build/notebooks/00_start.ipynb
+	"$(BIN)/python" notebooks.py
 
 # A fair peer is optimised throughout, and for this machine.
 $(VENV)/.peers: | $(VENV)/.installed

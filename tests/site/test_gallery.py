@@ -1,10 +1,16 @@
 """Which tutorials run, what their pages say, and what their notebooks hold."""
 
+import importlib.util
+from importlib import metadata
+from unittest import mock
+
 import huggingface_hub
 import nbformat
 import pytest
+from IPython import InteractiveShell
 
 from stowsite import gallery
+from stowsite.repository import install_cell
 
 pytestmark = pytest.mark.slow
 
@@ -132,7 +138,31 @@ def test_the_repository_setting_drives_binder_and_installation(tutorial, tmp_pat
     )
     assert "git+https://github.com/owner/name" in result.page("index.html")
     cells = nbformat.read(tmp_path / "source/tutorials/plot_a.ipynb", 4).cells
-    assert '%pip install "torchstow[lab] @ git+https://github.com/owner/name" numpy' in cells[1].source
+    assert pip_commands(cells[1].source) == []
+    (command,) = pip_commands(cells[1].source, lacking="torchstow")
+    assert '"torchstow[lab] @ git+https://github.com/owner/name"' in command
+    assert f"torch=={metadata.version('torch')}" in command.split()
+    assert "--upgrade" not in command
+
+
+@pytest.mark.parametrize("address", ["", "owner/name"])
+def test_the_first_cell_installs_a_missing_extra_that_suits_the_torch_at_hand(address):
+    cell = install_cell(address, {"executorch": "executorch", "numpy": "numpy"})
+    (command,) = pip_commands(cell, lacking="executorch", torch="2.11.0+cu128")
+    assert command.split()[:4] == ["install", "--quiet", "executorch~=1.2.0", "torch==2.11.0+cu128"]
+
+
+def pip_commands(cell, lacking=None, **versions):
+    """Run a cell in IPython as if one package were missing, and give what it asks of pip."""
+    shell, commands = InteractiveShell(), []
+    shell.register_magic_function(lambda line: commands.append(line), magic_name="pip")
+    find_spec, version = importlib.util.find_spec, metadata.version
+    with (
+        mock.patch("importlib.util.find_spec", lambda name: None if name == lacking else find_spec(name)),
+        mock.patch("importlib.metadata.version", lambda name: versions.get(name) or version(name)),
+    ):
+        exec(shell.transform_cell(cell), shell.user_ns)
+    return commands
 
 
 PROSE = """

@@ -65,7 +65,7 @@ def write_pages(app: Sphinx) -> None:
     for name, kind in kinds.items():
         title = name.replace("_", r"\_")  # a final underscore would make it a link
         page = PAGE.format(name=name, title=title, rule="=" * len(title), kind=kind, options=OPTIONS[kind])
-        (folder / f"torchstow.{name}.rst").write_text(page)
+        (folder / f"torchstow.{name}.rst").write_text(page, encoding="utf-8")
     groups = []
     for kind, title in GROUPS.items():
         names = [name for name in kinds if kinds[name] == kind]
@@ -77,7 +77,7 @@ def write_pages(app: Sphinx) -> None:
                 pages="\n".join(f"   /generated/torchstow.{name}" for name in names),
             )
         )
-    (folder / "api.inc").write_text("".join(groups))
+    (folder / "api.inc").write_text("".join(groups), encoding="utf-8")
 
 
 def add_imports(app: Sphinx, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:

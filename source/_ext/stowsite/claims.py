@@ -23,6 +23,7 @@ from stowsite.environment import TORCH, covers, packages_are_due
 from stowsite.runner import Block, run_page
 
 logger = logging.getLogger(__name__)
+_TESTS = Path(__file__).parents[3] / "tests"
 
 
 def _releases(argument: str) -> str:
@@ -81,13 +82,22 @@ class Claim(Statement):
 
 
 class Unverified(Statement):
-    """A statement that no build can check, because it needs hardware such as a GPU."""
+    """A statement that no build can check, because it needs hardware such as a GPU.
 
-    option_spec: ClassVar[OptionSpec] = {"needs": directives.unchanged_required}
+    ``:test:`` names the test that checks it on a machine which has that hardware.
+    """
+
+    option_spec: ClassVar[OptionSpec] = dict.fromkeys(("needs", "test"), directives.unchanged_required)
 
     def run(self) -> list[nodes.Node]:
         needs = self.options.get("needs", "a GPU")
-        box = self.box("not-run", [f"Unverified: needs {needs}."])
+        note = f"Unverified: needs {needs}."
+        if test := self.options.get("test"):
+            sources = (path.read_text(encoding="utf-8") for path in _TESTS.rglob("test_*.py"))
+            if not any(f"def {test}(" in source for source in sources):
+                raise self.error(f"there is no test named {test}")
+            note = f"Unverified by this build: needs {needs}. Where there is one, the tests check it."
+        box = self.box("not-run", [note])
         box["status"] = f"unverified: needs {needs}"
         return [box]
 
@@ -141,7 +151,7 @@ def check_page(app: Sphinx, doctree: nodes.document) -> None:
                 "Python block that nothing runs: make it a doctest or a `run` block", location=block
             )
 
-    if to_run:
+    if to_run and "notebooks" not in app.tags:  # a build that is only for those shows no page
         reports = run_page([Block(block.astext(), blocks.is_doctest(block)) for block in to_run])
         for block, (report, session) in zip(to_run, reports, strict=True):
             claim = blocks.enclosing(block, "claim")

@@ -68,8 +68,7 @@ def facts(lesson: Lesson, course: list[Lesson]) -> str:
     """The rest of the header, as reStructuredText."""
     track = [each for each in course if each.track == lesson.track]
     packages, hub = lessons.to_install(lesson.script), lessons.requirements(lesson.script)[1]
-    needs = ["Linux, for ``lab``'s measuring tools"] * lessons.needs_linux(lesson.script)
-    needs += [", ".join(f"``{package}``" for package in packages)] * bool(packages)
+    needs = [", ".join(f"``{package}``" for package in packages.values())] * bool(packages)
     needs += [f"a download of ``{hub}`` from the Hugging Face Hub"] if hub else []
     slow = ", and several times as long on a busy machine" * (lesson.seconds > lessons.LIGHT_SECONDS)
     after = following(lesson, course)
@@ -101,7 +100,7 @@ def write_index(app: Sphinx, docname: str, source: list[str]) -> None:
     if docname != "tutorials/index":
         return
     course = lessons.course(app)
-    source[0] = course[0].script.with_name("GALLERY_HEADER.rst").read_text()
+    source[0] = course[0].script.with_name("GALLERY_HEADER.rst").read_text(encoding="utf-8")
     for key, (title, introduction) in TRACKS.items():
         if track := [lesson for lesson in course if lesson.track == key]:
             source[0] += TRACK.format(

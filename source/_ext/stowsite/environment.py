@@ -14,7 +14,7 @@ def in_ci() -> bool:
 
 def packages_are_due() -> bool:
     """In CI on the pinned torch, every extra must be there. Some extras exist for no other release."""
-    constraints = (Path(__file__).parents[3] / "constraints.txt").read_text()
+    constraints = (Path(__file__).parents[3] / "constraints.txt").read_text(encoding="utf-8")
     return in_ci() and TORCH in re.findall(r"^torch==([\d.]+)", constraints, re.MULTILINE)
 
 

@@ -38,8 +38,6 @@ scrape_figures = figures.scrape  # the name in conf.py
 def why_not(script: Path) -> str | None:
     """Why the script cannot run here. Where CI must run it, the reason is raised instead."""
     packages, hub = lessons.requirements(script)
-    if sys.platform != "linux" and lessons.needs_linux(script):
-        return "Its memory measurements need Linux."
     for check, is_due in [
         (lambda: lab.require(*packages), packages_are_due),
         (lambda: lab.require(hub=hub), in_ci),

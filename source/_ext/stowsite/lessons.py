@@ -70,7 +70,7 @@ class Lesson:
 
 
 def read(script: Path) -> Lesson:
-    text = script.read_text()
+    text = script.read_text(encoding="utf-8")
     heading, summary, *_ = (ast.get_docstring(ast.parse(text)) or "").split("\n\n")
     directive = re.search(r"^\.\. lesson::\n((?: +:.*\n)+)", text, re.MULTILINE)
     options = dict(re.findall(r":([\w-]+): +(.*)", directive[1])) if directive else {}
@@ -108,7 +108,7 @@ def course(app: Sphinx) -> list[Lesson]:
 
 def requirements(script: Path) -> tuple[list[str], str | None]:
     """The packages and the Hub model in the script's ``lab.require`` call."""
-    for node in ast.walk(ast.parse(script.read_text())):
+    for node in ast.walk(ast.parse(script.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "lab.require":
             try:
                 hub = {keyword.arg: ast.literal_eval(keyword.value) for keyword in node.keywords}.get("hub")
@@ -118,13 +118,9 @@ def requirements(script: Path) -> tuple[list[str], str | None]:
     return [], None
 
 
-def to_install(script: Path) -> list[str]:
-    """The script's packages, by the names that pip knows them by."""
-    return [{"llama_cpp": "llama-cpp-python"}.get(name, name) for name in requirements(script)[0]]
-
-
-def needs_linux(script: Path) -> bool:
-    return bool(re.search(r"\blab\.(probe|measure)\(", script.read_text()))
+def to_install(script: Path) -> dict[str, str]:
+    """The script's packages: the name that Python imports, and the one that pip knows."""
+    return {name: {"llama_cpp": "llama-cpp-python"}.get(name, name) for name in requirements(script)[0]}
 
 
 def faults(lesson: Lesson) -> Iterator[tuple[int, str]]:

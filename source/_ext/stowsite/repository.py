@@ -9,6 +9,16 @@ from sphinx.errors import ExtensionError
 from sphinx.util.docutils import SphinxDirective
 from sphinx.util.typing import ExtensionMetadata
 
+# Naming the versions at hand stops pip from replacing them, which would break what was built for them.
+_INSTALL_MISSING = """\
+needed = {ENTRIES}
+missing = [needed[name] for name in needed if importlib.util.find_spec(name) is None]
+if missing:
+    have = filter(importlib.util.find_spec, ["torch", "torchvision", "torchaudio", "transformers", "numpy"])
+    kept = [f"{name}=={importlib.metadata.version(name)}" for name in have]
+    %pip install --quiet {" ".join(missing + kept)}
+    importlib.invalidate_caches()"""
+
 
 def binder_url(repository: str, docname: str) -> str:
     """Binder builds the notebooks itself, with ``.binder/postBuild``."""
@@ -25,20 +35,29 @@ def _requirement(repository: str) -> str:
     return f'"torchstow[lab] @ git+https://github.com/{repository}"' if repository else '".[lab]"'
 
 
-def install_cell(repository: str, packages: list[str]) -> str:
-    command = " ".join(["pip install", _requirement(repository), *packages])
-    remedy = f"raise ImportError('In a checkout of Torchstow, run: {command}')"
+def install_cell(repository: str, packages: dict[str, str]) -> str:
+    """A notebook's first cell. ``packages`` maps what it imports to what pip must install for that."""
+    names = ", ".join(["Torchstow", *packages.values()])
+    wanted = {name: repr(requirement) for name, requirement in packages.items()}
+    lines = [
+        f"# Install what this lesson needs, if it is missing: {names}. What you have stays as it is.",
+        "import importlib.metadata",
+        "import importlib.util",
+        "",
+    ]
     if repository:
-        remedy = (
-            "# These are built for one torch each. Left behind by an upgrade, they break transformers.\n"
-            '    companions = " ".join(filter(importlib.util.find_spec, ["torchvision", "torchaudio"]))\n'
-            f"    %{command} {{companions}} --upgrade"
-        )
-    return (
-        "# Install Torchstow, on Colab. Where it is installed already, this does nothing.\n"
-        "import importlib.util\n\n"
-        f'if importlib.util.find_spec("torchstow") is None:\n    {remedy}'
-    )
+        wanted = {"torchstow": repr(_requirement(repository)), **wanted}
+    else:
+        remedy = f"In a checkout of Torchstow, run: pip install {_requirement(repository)}"
+        lines += ['if importlib.util.find_spec("torchstow") is None:', f"    raise ImportError({remedy!r})"]
+    if "executorch" in wanted:
+        lines += [
+            "# Each ExecuTorch is built for one torch, and pip doesn't know which: 1.2 for 2.11, and so on.",
+            'executorch_minor = int(importlib.metadata.version("torch").split(".")[1]) - 9',
+        ]
+        wanted["executorch"] = 'f"executorch~=1.{executorch_minor}.0"'
+    entries = ", ".join(f"{name!r}: {requirement}" for name, requirement in wanted.items())
+    return "\n".join(lines + [_INSTALL_MISSING.replace("ENTRIES", entries)] * bool(wanted))
 
 
 class Install(SphinxDirective):

@@ -31,9 +31,10 @@ def run_page(blocks: list[Block]) -> list[Outcome]:
     """Run each block.
 
     Pages change process-wide settings to demonstrate them, and importing a library changes what
-    ``torch.load`` allows, so no two pages share a process. The fork server imports torch only once.
+    ``torch.load`` allows, so no two pages share a process. The fork server imports torch only once;
+    Windows has none.
     """
-    context = multiprocessing.get_context("forkserver")
+    context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     context.set_forkserver_preload(["torch", "torchstow"])
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         try:
