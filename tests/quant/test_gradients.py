@@ -35,9 +35,9 @@ DERIVATIVES = {
 }
 
 
-@pytest.fixture
-def weight():
-    return stow.IntxTensor.from_float(torch.randn(20, 40), stow.IntxConfig(bits=4))
+@pytest.fixture(params=[False, True], ids=["int8 inputs", "weight only"])
+def weight(request):
+    return stow.IntxTensor.from_float(torch.randn(20, 40), stow.IntxConfig(weight_only=request.param))
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")  # forward mode loads its rules with it

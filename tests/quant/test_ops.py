@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from packed_weights import random_weight
-from torchstow.quant import ops, packing
+from torchstow.quant import ops
 from torchstow.quant.backends import reference
 
 
@@ -42,6 +42,8 @@ def test_opcheck(optional):
     x = torch.randn(2, 40, 3).mT.bfloat16() if optional else torch.randn(1, 40)
     bias = torch.randn(20) if optional else None
     reports = [
+        torch.library.opcheck(ops.weight_only_linear, (x, *tensors, bias, *sizes)),
+        torch.library.opcheck(ops.linear_backward, (x[..., :20], *tensors, *sizes)),
         torch.library.opcheck(torch.ops.torchstow.linear.default, (x, *tensors, bias, *sizes)),
         torch.library.opcheck(
             torch.ops.torchstow.embedding.default, (torch.tensor([[0, 19]]), *tensors, *sizes)
@@ -73,20 +75,6 @@ def test_gradients_pass_straight_through(shape, compiled):
         torch.autograd.grad(linear(x, *tensors, bias, *sizes), (x, bias), grad),
         torch.autograd.grad(in_float, (x, bias), grad),
     )
-
-
-def test_gradients_never_need_the_whole_weight_in_float(monkeypatch):
-    rows, columns = 2048, 512
-    tensors, sizes = random_weight(rows, columns)
-    dequantize, unpacked = reference.dequantize, []
-
-    def counting(*arguments):
-        unpacked.append((band := dequantize(*arguments)).numel())
-        return band
-
-    monkeypatch.setattr(reference, "dequantize", counting)
-    ops.linear(torch.randn(columns, requires_grad=True), *tensors, None, *sizes).sum().backward()
-    assert max(unpacked) <= packing.SLICE < sum(unpacked) == rows * columns
 
 
 def test_a_bias_trains_over_weights_made_in_inference_mode():

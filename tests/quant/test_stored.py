@@ -15,7 +15,7 @@ GOLDEN = Path(__file__).parents[1] / "golden"
 
 @pytest.mark.parametrize("name", ["intx-1.pt", "intx-1.safetensors", "intx-1-torch-save.pt"])
 def test_version_1_files_keep_their_meaning(name):
-    tree = stow.load(GOLDEN / name, verify=True)
+    tree = stow.load(GOLDEN / name)
     assert {weight.config.bits for weight in tree["quantized"]} == set(range(1, 9))
     for weight, values in zip(tree["quantized"], tree["values"], strict=True):
         assert torch.equal(weight.dequantize(), values)
@@ -23,18 +23,18 @@ def test_version_1_files_keep_their_meaning(name):
 
 @pytest.mark.parametrize("name", ["intx-2.pt", "intx-2.safetensors"])
 def test_version_2_files_keep_their_meaning(name):
-    tree = stow.load(GOLDEN / name, verify=True)
+    tree = stow.load(GOLDEN / name)
     kinds = {(weight.ndim, weight.config.rotate) for weight in tree["quantized"]}
     assert kinds == {(2, True), (3, False), (3, True)}
     for weight, values in zip(tree["quantized"], tree["values"], strict=True):
         assert torch.equal(weight.dequantize(), values)
 
 
-def test_only_weights_that_need_version_2_use_it():
-    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
-    stow.quantize_(model, {"0": IntxConfig(), "1": IntxConfig(rotate=True)}, calibration=[torch.randn(9, 64)])
-    stack = IntxTensor.from_float(torch.randn(2, 16, 32), IntxConfig())
-    assert [stored.encode(w)[stored.MARKER] for w in (model[0].weight, model[1].weight, stack)] == [1, 2, 2]
+def test_a_plain_matrix_is_written_as_version_2_and_keeps_its_meaning():
+    path = GOLDEN / "intx-2-plain.pt"
+    assert torch.load(path)["quantized"][stored.MARKER] == encoded()[stored.MARKER] == 2
+    tree = stow.load(path)
+    assert torch.equal(tree["quantized"].dequantize(), tree["values"])
 
 
 def test_stock_load_opens_the_version_1_pickle():
@@ -85,8 +85,8 @@ def test_a_newer_version_is_refused_by_name(saved):
         {"group_size": 8},
         {"transposed": 1},
         {stored.MARKER: "1"},
-        {"input_scales": torch.ones(40)},
-        {stored.MARKER: 2, "input_scales": torch.ones(39)},
+        {stored.MARKER: 1, "input_scales": torch.ones(40)},
+        {"input_scales": torch.ones(39)},
     ],
 )
 def test_a_malformed_weight_is_refused(saved, change):

@@ -114,6 +114,43 @@ def test_copying_in_needs_the_same_packing():
         target.copy_(quantized(bits=3))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(20, 70), (3, 20, 70)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_copying_in_its_own_values_keeps_the_codes(dtype, shape, transposed):
+    config, scales = IntxConfig(zero_point=True, rotate=True), torch.rand(shape[-1 - transposed]) + 0.5
+    weight = IntxTensor.from_float(torch.randn(shape, dtype=dtype), config, transposed, input_scales=scales)
+    before = weight.clone()
+    weight.copy_(before.dequantize())
+    assert all(map(torch.equal, weight.parts().values(), before.parts().values()))
+    assert not torch.equal(weight.copy_(2 * before).scales, before.scales)
+
+
+def test_its_type_makes_a_parameter_as_a_parameters_type_does():
+    weight = quantized()
+    parameter = type(weight)(weight, requires_grad=False)
+    assert isinstance(parameter, nn.Parameter)
+    assert parameter.data_ptr() == weight.data_ptr() != weight.clone().data_ptr()
+    with pytest.raises(TypeError, match="from_float"):
+        IntxTensor(torch.ones(2, 2), requires_grad=False)
+
+
+@pytest.mark.filterwarnings("error")
+def test_stock_loading_assigns_it_without_a_warning():
+    layer = nn.Linear(70, 20, bias=False)
+    layer.load_state_dict({"weight": quantized()}, assign=True)
+    assert isinstance(layer.weight, IntxTensor)
+    assert not layer.weight.requires_grad
+
+
+@pytest.mark.parametrize(
+    "pick", [lambda w: w[20], lambda w: w[[-21]], lambda w: w[:, [70]], lambda w: w[:, -71]]
+)
+def test_an_index_out_of_range_is_refused(pick):
+    with pytest.raises((IndexError, RuntimeError), match="out of"):
+        pick(quantized())
+
+
 def test_stock_save_and_safe_load():
     weight, file = quantized(bits=3, zero_point=True), io.BytesIO()
     torch.save({"w": weight}, file)

@@ -67,14 +67,28 @@ def test_a_view_reads_as_float_and_refuses_writes(view, transposed, mode, tmp_pa
         assert torch.equal(stow.load(tmp_path / "x.safetensors"), view(weight))
 
 
-def test_a_collective_cannot_write_into_it(tmp_path):
+@pytest.fixture
+def process_group(tmp_path):
     dist.init_process_group("gloo", init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
-    try:
-        for target in (quantized().data, quantized()[0]):
-            with pytest.raises(RuntimeError, match="read-only"):
-                dist.broadcast(target, 0)
-    finally:
-        dist.destroy_process_group()
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("process_group")
+def test_a_collective_cannot_write_into_it():
+    for target in (quantized().data, quantized()[0]):
+        with pytest.raises(RuntimeError, match="read-only"):
+            dist.broadcast(target, 0)
+
+
+@pytest.mark.usefixtures("process_group")
+def test_distributed_data_parallel_leaves_its_codes_as_they_are():
+    model, x = nn.Linear(64, 48), torch.randn(256, 64)
+    stow.quantize_(model, stow.IntxConfig(zero_point=True), calibration=[x])
+    before = model.weight.clone()
+    nn.parallel.DistributedDataParallel(model)(x).sum().backward()
+    assert all(map(torch.equal, model.weight.unpack(), before.unpack()))
+    assert model.bias.grad.eq(256).all()
 
 
 def test_nothing_gets_at_memory_that_is_not_there():
@@ -110,7 +124,7 @@ def test_autocast_gives_a_float_layers_dtype(dtype, compiled):
         result = run(x)
     result.sum().backward()
     assert (result.dtype, x.grad.dtype, model.bias.grad.dtype) == (dtype, torch.float32, torch.float32)
-    torch.testing.assert_close(result.float(), model(x), atol=0.05, rtol=0)
+    assert torch.equal(result, nn.functional.linear(x.to(dtype), model.weight, model.bias.to(dtype)))
 
 
 def test_asking_to_train_it_warns_with_a_remedy_that_works():

@@ -34,7 +34,7 @@ class IntxConfig:
         positive_scales: Never use a negative scale, for runtimes that misread them. A free sign lets a
             group's largest weight take the extra negative code, so this costs some accuracy.
         weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. The weight
-            stays packed, but a linear layer has no kernel for this: it unpacks on every call, slowly.
+            stays packed, but there is no kernel for this: each call unpacks it a few rows at a time, slowly.
         rotate: Balance and rotate each layer's inputs before they are rounded, and the weight to match. That
             removes most of the error that outliers cause, for four more bytes an input. It needs
             calibration data, which :func:`torchstow.hf.quantize_` samples from a language model itself.

@@ -1,19 +1,21 @@
-"""The operators on packed weights, ``torch.ops.torchstow.linear`` and ``embedding``, with their derivatives.
+"""The operators on packed weights, ``torch.ops.torchstow.*``, and their derivatives.
 
 Exported programs name an operator and its arguments, so a schema may only gain arguments with defaults.
 """
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchstow._torch import dispatch
 from torchstow.errors import warn
 from torchstow.quant import packing, rotation
-from torchstow.quant.backends import native, reference
+from torchstow.quant.backends import cuda, native, reference
 
 __all__ = ["kernel_path"]
 
@@ -27,11 +29,16 @@ def _define(schema: str) -> Any:
 
 _WEIGHT = "Tensor codes, Tensor scales, Tensor? zeros"
 _SIZES = "int bits, int group_size, int rows, int columns"
+_REST = f"{_SIZES}, Tensor? input_scales=None"
 
-#: ``x`` times a packed weight, plus ``bias``. It has no derivative: :func:`linear` adds that.
-linear_op = _define(f"linear(Tensor x, {_WEIGHT}, Tensor? bias, {_SIZES}, Tensor? input_scales=None)")
+#: ``x``, rounded to int8, times a packed weight, plus ``bias``. :func:`linear` adds its derivatives.
+linear_op = _define(f"linear(Tensor x, {_WEIGHT}, Tensor? bias, {_REST})")
+#: The same with ``x`` left in float.
+weight_only_linear = _define(f"weight_only_linear(Tensor x, {_WEIGHT}, Tensor? bias, {_REST})")
+#: The gradient of ``x``. As an operator it keeps a compiler from unpacking the whole weight.
+linear_backward = _define(f"linear_backward(Tensor grad, {_WEIGHT}, {_REST})")
 #: Rows of a packed weight, in float32.
-embedding = _define(f"embedding(Tensor indices, {_WEIGHT}, {_SIZES}, Tensor? input_scales=None)")
+embedding = _define(f"embedding(Tensor indices, {_WEIGHT}, {_REST})")
 #: ``rounding.search`` without importances. Only the native kernels have it.
 search_grids = _define("search_grids(Tensor groups, int bits, bool zero_point, bool positive_scales)")
 
@@ -49,6 +56,7 @@ def kernel_path() -> str:
     The answer is ``"avx512_vnni"``, ``"avx512"``, ``"avx2"``, ``"neon_dot"`` or ``"scalar"``: the fastest
     that the CPU has, unless the environment variable ``TORCHSTOW_KERNEL_PATH`` named another at import. It is
     ``"reference"`` if the native kernels did not load. That is plain PyTorch, which runs on any device.
+    CUDA has kernels of its own: see :doc:`/guide/devices`.
 
     >>> stow.kernel_path() in {"avx512_vnni", "avx512", "avx2", "neon_dot", "scalar"}
     True
@@ -68,6 +76,38 @@ def _say_how_to_get_the_kernels() -> None:
 def _without_kernels(function: Callable[..., Tensor], *args: Any) -> Tensor:
     _say_how_to_get_the_kernels()
     return function(*args)
+
+
+def _weight_only_linear(
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, bias: Any, *rest: Any
+) -> Tensor:
+    bits, group_size, rows, columns, input_scales = (*rest, None)[:5]  # the dispatcher drops a default
+    reference.check_linear(x, bias, rows, columns)
+    products = [x.new_empty((*x.shape[:-1], 0))]
+    with _no_autocast(x):
+        for band, values in reference.bands(codes, scales, zeros, bits, group_size, rows, columns):
+            if input_scales is not None:
+                values = rotation.restore_weight(values, input_scales)
+            products.append(F.linear(x, values.to(x.dtype), None if bias is None else bias[band].to(x.dtype)))
+        return torch.cat(products, -1)
+
+
+def _linear_backward(grad: Tensor, codes: Tensor, scales: Tensor, zeros: Any, *rest: Any) -> Tensor:
+    bits, group_size, rows, columns, input_scales = (*rest, None)[:5]
+    total = grad.new_zeros((*grad.shape[:-1], columns), dtype=torch.promote_types(grad.dtype, torch.float32))
+    with _no_autocast(grad):
+        for band, values in reference.bands(codes, scales, zeros, bits, group_size, rows, columns):
+            total = total + grad[..., band].to(total.dtype) @ values.to(total.dtype)
+    return (total if input_scales is None else rotation.restore_weight(total, input_scales)).to(grad.dtype)
+
+
+def autocasts(x: Tensor) -> bool:
+    """Whether autocast is on for this tensor's device."""
+    return torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+
+
+def _no_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if autocasts(x) else nullcontext()
 
 
 def _check_devices(*tensors: Tensor | None) -> None:
@@ -94,6 +134,11 @@ def _fake_linear(
     packing.check(codes, scales, zeros, bits, group_size, rows, columns)
     reference.check_linear(x, bias, rows, columns)
     return x.new_empty((*x.shape[:-1], rows))
+
+
+def _fake_linear_backward(grad: Tensor, codes: Tensor, scales: Tensor, zeros: Any, *rest: Any) -> Tensor:
+    _check_devices(grad, codes, scales, zeros)
+    return grad.new_empty((*grad.shape[:-1], rest[3]))
 
 
 def _fake_embedding(
@@ -128,13 +173,18 @@ def _batched(op: Callable[..., Tensor], info: Any, dims: Any, *args: Any) -> tup
 
 for _op, _plain, _fake in (
     (linear_op, reference.linear, _fake_linear),
+    (weight_only_linear, _weight_only_linear, _fake_linear),
+    (linear_backward, _linear_backward, _fake_linear_backward),
     (embedding, reference.embedding, _fake_embedding),
 ):
-    if not native.available_paths():  # once loaded, the kernels have registered themselves for the CPU
-        _library.impl(_op, functools.partial(_without_kernels, _plain), "CPU")
     _library.impl(_op, _plain, "CompositeExplicitAutograd")
     torch.library.register_fake(_op, _fake, lib=_library)
     torch.library.register_vmap(_op, functools.partial(_batched, _op), lib=_library)
+
+_library.impl(linear_op, cuda.linear, "CUDA")
+if not native.available_paths():  # otherwise the kernels have registered themselves for the CPU
+    _library.impl(linear_op, functools.partial(_without_kernels, reference.linear), "CPU")
+    _library.impl(embedding, functools.partial(_without_kernels, reference.embedding), "CPU")
 
 
 def linear(
@@ -148,66 +198,58 @@ def linear(
     rows: int,
     columns: int,
     input_scales: Tensor | None = None,
+    weight_only: bool = False,
 ) -> Tensor:
     """``x`` times a packed weight, plus ``bias``. Gradients pass straight through the rounding of ``x``."""
-    arguments = (x, codes, scales, zeros, bias, bits, group_size, rows, columns, input_scales)
+    arguments = (x, codes, scales, zeros, bias, bits, group_size, rows, columns, input_scales, weight_only)
     # An autograd kernel registered on the operator would put Python into every call, even from compiled code.
     if dispatch.is_transformed():
-        return Transformable.apply(*arguments)
+        return _Transformable.apply(*arguments)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        return StraightThrough.apply(*arguments)
-    return linear_op(*arguments)
+        return _StraightThrough.apply(*arguments)
+    return _forward(*arguments)
+
+
+def _forward(*arguments: Any) -> Tensor:
+    return (weight_only_linear if arguments[-1] else linear_op)(*arguments[:-1])
 
 
 def _keep(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, bias: Any, *rest: Any) -> None:
     # Nothing writes to packed tensors, so they need no version check; and unlike
     # save_for_backward, attributes accept tensors that were loaded in inference mode.
-    ctx.weight, ctx.input_scales = (codes, scales, zeros, *rest[:-1]), rest[-1]
-
-
-def _times_weight(grad: Tensor, weight: tuple[Any, ...]) -> Tensor:
-    """Only a band of the weight is in float at a time. A compiler fuses the unpacking, and gets all of it."""
-    if torch.compiler.is_compiling():
-        return grad.float() @ reference.dequantize(*weight)
-    total = grad.new_zeros((*grad.shape[:-1], weight[-1]), dtype=torch.float32)
-    for rows, values in reference.bands(*weight):
-        total = total + grad[..., rows].float() @ values
-    return total
+    ctx.weight = (codes, scales, zeros, *rest[:-1])
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
-        grad_x = _times_weight(grad, ctx.weight)
-        if ctx.input_scales is not None:
-            grad_x = rotation.restore_weight(grad_x, ctx.input_scales)
-        grad_x = grad_x.to(grad.dtype)
+    if ctx.needs_input_grad[0]:  # the plain function can be differentiated again, and the operator can't
+        grad_x = (linear_backward if torch.compiler.is_compiling() else _linear_backward)(grad, *ctx.weight)
     if ctx.needs_input_grad[4]:
         grad_bias = grad.unsqueeze(0).flatten(0, -2).sum(0, dtype=torch.float32)
-    return grad_x, None, None, None, grad_bias, None, None, None, None, None
+    return grad_x, None, None, None, grad_bias, None, None, None, None, None, None
 
 
-class StraightThrough(torch.autograd.Function):
+class _StraightThrough(torch.autograd.Function):
     """For ordinary backward passes, compiled ones too."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         _keep(ctx, *arguments)
-        return linear_op(*arguments)
+        return _forward(*arguments)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _backward(ctx, grad)
 
 
-class Transformable(torch.autograd.Function):
+class _Transformable(torch.autograd.Function):
     """For ``torch.func`` and forward mode. This form is slower to call, and ``torch.compile`` refuses it."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*arguments: Any) -> Tensor:
-        return linear_op(*arguments)
+        return _forward(*arguments)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -219,7 +261,4 @@ class Transformable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        of_x, of_bias = tangents[0], tangents[4]
-        inputs = of_x.float() if ctx.input_scales is None else rotation.rotate_inputs(of_x, ctx.input_scales)
-        tangent = inputs @ reference.dequantize(*ctx.weight).T
-        return (tangent if of_bias is None else tangent + of_bias).to(of_x.dtype)
+        return _weight_only_linear(tangents[0], *ctx.weight[:3], tangents[4], *ctx.weight[3:])

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchstow.quant import ops
 from torchstow.quant.backends import native
 from torchstow.quant.config import IntxConfig
 
@@ -58,9 +59,7 @@ def choose_grid(groups: Tensor, config: IntxConfig, importance: Tensor | None = 
     small ones, which gives a smaller error in the weights and a larger one in the model's outputs.
     """
     if importance is None and groups.is_cpu and native.available_paths():
-        found = torch.ops.torchstow.search_grids(
-            groups, config.bits, config.zero_point, config.positive_scales
-        )
+        found = ops.search_grids(groups, config.bits, config.zero_point, config.positive_scales)
         scales, zeros = found.split(1, -1)
     else:
         scales, zeros = search(groups, config, importance)

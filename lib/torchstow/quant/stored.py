@@ -1,5 +1,6 @@
 """The form in which a quantized weight is saved: a dict of plain tensors and plain, versioned values."""
 
+import copyreg
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torchstow.quant.tensor import PARTS, IntxTensor, describe_parts
 
 #: The key that marks the dict. Its value is the format's version.
 MARKER = QUANTIZED_MARKER
-#: Version 2 added rotated weights and stacks. Other weights are still written as version 1.
+#: Version 1 is the same, without rotated weights and stacks.
 VERSION = 2
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
@@ -20,15 +21,13 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 def encode(tensor: IntxTensor) -> dict[str, Any]:
     """The plain form. It shares the tensor's memory."""
     node = {
-        MARKER: 2 if tensor.config.rotate or tensor.ndim > 2 else 1,
+        MARKER: VERSION,
         "bits": tensor.config.bits,
         "group_size": tensor.config.group_size,
         "positive_scales": tensor.config.positive_scales,
         "shape": list(tensor.shape),
         "dtype": str(tensor.dtype).removeprefix("torch."),
         "transposed": tensor.transposed,
-        "codes": tensor.codes,
-        "scales": tensor.scales,
     }
     if tensor.config.weight_only:
         node["weight_only"] = True
@@ -100,8 +99,8 @@ def _wrap(node: dict[str, Any]) -> IntxTensor:
     sizes_fit = len(shape) in (2, 3) and all(type(size) is int and size >= 0 for size in shape)
     if not sizes_fit or type(transposed) is not bool:
         raise ValueError("its shape is not that of a matrix")
-    if (node[MARKER] > 1) != (config.rotate or len(shape) > 2):
-        raise ValueError(f"its parts are not those of format version {node[MARKER]}")
+    if node[MARKER] == 1 and (config.rotate or len(shape) > 2):
+        raise ValueError("format version 1 has no rotated weights or stacks")
     for name, (sizes, dtype) in describe_parts(config, shape, transposed).items():
         if (tuple(parts[name].shape), parts[name].dtype) != (sizes, dtype):
             found = f"{parts[name].dtype} {tuple(parts[name].shape)}"
@@ -127,5 +126,11 @@ def _damaged(error: Exception) -> DamagedFileError:
     return DamagedFileError(f"A quantized weight is malformed: {cause}. Save or download the file again.")
 
 
+def _pickled(tensor: IntxTensor) -> tuple[Any, ...]:
+    """A pickle holds the plain form, so that it does not depend on the class's attributes."""
+    return decode, (encode(tensor) | {"parameter": isinstance(tensor, torch.nn.Parameter)},)
+
+
+copyreg.pickle(IntxTensor, _pickled)
 # Lets torch.load open a state dict that torch.save wrote, in its default safe mode.
 torch.serialization.add_safe_globals([decode])

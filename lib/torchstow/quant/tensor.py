@@ -1,8 +1,17 @@
-"""``IntxTensor``: a packed weight that stands wherever its float matrix stood."""
+"""``IntxTensor``, a packed weight that stands wherever its float matrix stood, and its handlers.
 
+A call goes down through three levels, and stops at the first that answers. A handler answers None to pass.
+
+1. ``__torch_function__`` sees what the user called, such as ``F.linear``.
+2. ``__torch_dispatch__`` sees the ATen operators which that is made of, below autograd.
+3. An operator with no handler runs on a float copy, unless it would write into the weight.
+"""
+
+import copy
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +22,16 @@ from torchstow.errors import PrecisionError, warn
 from torchstow.quant import ops, packing, rotation, rounding
 from torchstow.quant.backends import reference
 from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES, IntxConfig, needs_calibration
-from torchstow.quant.packing import BLOCK_ROWS, row_slices
 from torchstow.tensors.kinds import identity
 from torchstow.tensors.snapshots import guarded, mark_copy, read_only
 
 __all__ = ["IntxTensor"]
 
-#: Handlers for ``__torch_function__`` and ``__torch_dispatch__``. The end of this file adds them.
-FUNCTIONS: dict[Any, Callable[..., Any]] = {}
-OPERATORS: dict[Any, Callable[..., Any]] = {}
+aten = torch.ops.aten
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+#: For each function and operator that a quantized weight does something special for, what it does.
+_HANDLERS: dict[Any, Callable[..., Any]] = {}
 
 #: The attributes that hold a weight's data. The last two may be None.
 PARTS = ("codes", "scales", "zeros", "input_scales")
@@ -91,10 +101,22 @@ class IntxTensor(Tensor):
     input_scales: Tensor | None
     config: IntxConfig
     transposed: bool
-    # bits, group size, rows, columns: the ops' trailing arguments, kept ready because calls are hot.
+    # bits, group size, rows, columns: the sizes that the operators take.
     _geometry: tuple[int, int, int, int]
 
-    def __new__(
+    def __new__(cls, *args: Any, **kwargs: Any) -> "IntxTensor":
+        if "requires_grad" not in kwargs:
+            return cls._from_parts(*args, **kwargs)
+        # This is nn.Parameter's signature. Libraries move a parameter by calling its type with it.
+        if not isinstance(args[0], IntxTensor):
+            raise TypeError("To quantize a float tensor, use IntxTensor.from_float(tensor, config).")
+        return nn.Parameter(args[0], requires_grad=False)  # type: ignore[return-value]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def _from_parts(
         cls,
         codes: Tensor,
         scales: Tensor,
@@ -113,9 +135,6 @@ class IntxTensor(Tensor):
         self.config, self.transposed = config, transposed
         self._geometry = (config.bits, config.group_size or 0, rows, columns)
         return self
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
     @classmethod
     def from_float(
@@ -144,7 +163,7 @@ class IntxTensor(Tensor):
         result = cls.blank(weight, config, transposed, input_scales)
         if weight.numel() and not weight.is_meta:
             for packed, matrix in zip(result.matrices(), as_matrices(weight, transposed), strict=True):
-                for rows in row_slices(*matrix.shape):
+                for rows in packing.row_slices(*matrix.shape):
                     packed.round_rows(rows, matrix[rows], name)
         return result
 
@@ -250,17 +269,9 @@ class IntxTensor(Tensor):
             f"{self.nbytes:,} bytes)"
         )
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        from torchstow.quant import stored
-
-        # The versioned plain form, so that a pickle does not depend on this class's attributes.
-        return stored.decode, ({**stored.encode(self), "parameter": isinstance(self, torch.nn.Parameter)},)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        from copy import deepcopy
-
-        twin = self._remade(lambda part: deepcopy(part, memo))
-        return torch.nn.Parameter(twin, False) if isinstance(self, torch.nn.Parameter) else twin
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:  # pickling is in stored.py
+        twin = self._remade(lambda part: copy.deepcopy(part, memo))
+        return nn.Parameter(twin, False) if isinstance(self, nn.Parameter) else twin
 
     # The methods by which torch.compile and torch.export see through the wrapper.
 
@@ -284,11 +295,11 @@ class IntxTensor(Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         # With overrides still on, so that an input of another subclass sees the op.
-        if func is F.linear and len(args) == 3 and (result := FUNCTIONS[func](*args)) is not None:
+        if func is F.linear and len(args) == 3 and (result := _linear(*args)) is not None:
             return result
         kwargs = kwargs or {}
         with subclass.plain_calls():
-            handler = FUNCTIONS.get(func)
+            handler = _HANDLERS.get(func)
             result = None if handler is None else handler(*args, **kwargs)
             result = func(*args, **kwargs) if result is None else result
             return result if torch.compiler.is_compiling() else guarded(result)
@@ -300,7 +311,7 @@ class IntxTensor(Tensor):
         kwargs = kwargs or {}
         # A view must be the same kind of tensor as its base, whatever mode the caller is in.
         with subclass.inference_like(args[0] if func.is_view else None):
-            handler = OPERATORS.get(func)
+            handler = _HANDLERS.get(func)
             result = None if handler is None else handler(*args, **kwargs)
             if result is None:
                 # Inference mode hands over composite operators, such as `to`, whole.
@@ -322,7 +333,92 @@ def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*as_float(args), **{name: as_float(value) for name, value in kwargs.items()})
 
 
-# How mixture-of-experts layers use a quantized stack of matrices, without unpacking all of it.
+def implements(*functions: Any) -> Callable[[Handler], Handler]:
+    """Register a handler for these functions and operators."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+# Products
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
+    """The linear operator, if ``weight`` is a packed matrix whose inputs are those of ``x``."""
+    if not isinstance(weight, IntxTensor) or isinstance(x, IntxTensor):
+        return None
+    if weight.transposed != transposed or weight.codes.ndim > 3:
+        return None
+    if x.dtype in COMPUTE_DTYPES and ops.autocasts(x):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    packed = (weight.codes, weight.scales, weight.zeros)
+    rest = (*weight._geometry, weight.input_scales, weight.config.weight_only)
+    if bias is not None and bias.shape != weight._geometry[2:3]:
+        return ops.linear(x, *packed, None, *rest) + bias
+    return ops.linear(x, *packed, bias, *rest)
+
+
+@implements(F.linear, aten.linear.default)
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    return _product(input, weight, bias, transposed=False)
+
+
+@implements(torch.matmul, Tensor.matmul, aten.matmul.default)
+def _matmul(input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
+    return None if options else _product(input, other, None, transposed=True)
+
+
+@implements(torch.addmm, aten.addmm.default)
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
+    return None if options else _product(mat1, mat2, input, transposed=True)
+
+
+@implements(aten.mm.default)
+def _mm(x: Tensor, weight: Tensor) -> Tensor | None:
+    """Autograd's own backward pass comes here, and sums over the weight's outputs."""
+    if not isinstance(weight, IntxTensor) or isinstance(x, IntxTensor) or weight.transposed:
+        return _matmul(x, weight)
+    if not x.ndim == weight.ndim == 2 or (x.shape[1], x.dtype) != (weight.shape[0], weight.dtype):
+        return None
+    packed = (weight.codes, weight.scales, weight.zeros)
+    return ops.linear_backward(x, *packed, *weight._geometry, weight.input_scales)
+
+
+@implements(F.multi_head_attention_forward)
+def _attention(*args: Any, **options: Any) -> Any:
+    """Cross-attention splits its input projection in three, which would unpack it. Give it packed thirds."""
+    query, key, value, width, _, weight = args[:6]
+    if not isinstance(weight, IntxTensor) or width % packing.BLOCK_ROWS or (query is key and key is value):
+        return None
+    for i, letter in enumerate("qkv"):
+        options[f"{letter}_proj_weight"] = weight.outputs(slice(i * width, (i + 1) * width))
+    options["use_separate_proj_weight"] = True
+    return F.multi_head_attention_forward(*args, **options)
+
+
+# Products with a stack, as mixture-of-experts layers make them
+
+
+def _times(x: Tensor, matrix: Tensor) -> Tensor:
+    product = _matmul(x, matrix)
+    return torch.mm(x, matrix) if product is None else product
+
+
+@implements(torch.bmm)
+def _bmm(input: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
+    if options or not input.ndim == mat2.ndim == 3 or not 0 < len(input) == len(mat2):
+        return None
+    if not isinstance(input, IntxTensor):
+        assert isinstance(mat2, IntxTensor)
+        return torch.stack([_times(x, matrix) for x, matrix in zip(input, mat2.matrices(), strict=True)])
+    if isinstance(mat2, IntxTensor):
+        return None
+    product = _bmm(mat2.mT, input._remade(torch.detach, flip=True))
+    return None if product is None else product.mT.contiguous()
 
 
 def rows_by_matrix(x: Tensor, ends: Tensor) -> Iterator[tuple[int, Tensor]]:
@@ -331,7 +427,8 @@ def rows_by_matrix(x: Tensor, ends: Tensor) -> Iterator[tuple[int, Tensor]]:
     return ((index, x[start:stop]) for index, (start, stop) in spans if start < stop)
 
 
-def grouped_product(
+@implements(subclass.GROUPED_MM_FUNCTION, subclass.GROUPED_MM)
+def _grouped_mm(
     x: Tensor,
     stack: Tensor,
     offs: Tensor | None = None,
@@ -341,226 +438,144 @@ def grouped_product(
     """``F.grouped_mm``: the rows of ``x`` that end at ``offs[i]`` are multiplied by matrix ``i``."""
     if not isinstance(stack, IntxTensor) or (x.ndim, stack.ndim) != (2, 3) or bias is not None:
         return None
-    if type(offs) is not Tensor or offs.is_meta or len(offs) != len(stack) or torch.compiler.is_compiling():
+    if offs is None or len(offs) != len(stack) or torch.compiler.is_dynamo_compiling():
         return None
-    multiply = FUNCTIONS[torch.matmul]
-    products = []
-    for index, rows in rows_by_matrix(x, offs):
-        product = multiply(rows, matrix := stack.matrix(index))
-        products.append(rows @ matrix if product is None else product)
+    if len(x) and not (type(offs) is Tensor and offs.is_cpu):
+        return _grouped_in_blocks(x, stack, offs).to(out_dtype or x.dtype)
+    products = (
+        [_times(rows, stack.matrix(index)) for index, rows in rows_by_matrix(x, offs)] if len(x) else []
+    )
     unused = x.new_zeros(len(x) - sum(map(len, products)), stack.shape[-1])
     return torch.cat([*products, unused]).to(out_dtype or x.dtype)
 
 
-def gather(stack: Tensor, indices: Tensor | None) -> Tensor | None:
-    """``stack[indices]``, still packed."""
-    if not isinstance(stack, IntxTensor) or stack.ndim != 3 or indices is None:
-        return None
-    if indices.ndim > 1 or indices.dtype not in (torch.int32, torch.int64):
-        return None
+def _grouped_in_blocks(x: Tensor, stack: IntxTensor, ends: Tensor) -> Tensor:
+    """The same without reading ``ends``, which would make the host wait for the device.
+
+    Each matrix's rows are cut into blocks of one size, the last filled up. However the rows are shared out,
+    that makes no more blocks than rows, and at most two a matrix on average.
+    """
+    total, matrices = x.shape[0], len(stack)
+    size, ends = (total + matrices - 1) // matrices, ends.long()
+    starts = F.pad(ends[:-1], (1, 0))
+    counts = (ends - starts + size - 1) // size
+    blocks = torch.arange(min(total, 2 * matrices), device=x.device)
+    owners = torch.searchsorted(counts.cumsum(0), blocks, right=True).clamp(max=matrices - 1)  # [blocks]
+    firsts = starts[owners] + (blocks - (counts.cumsum(0) - counts)[owners]) * size
+    rows = firsts[:, None] + torch.arange(size, device=x.device)  # [blocks, size]
+    rows = rows.masked_fill(rows >= ends[owners, None], total)  # the filling goes to one spare row
+    inputs = F.pad(x, (0, 0, 0, 1))[rows]
+    products = [_times(each, _gather(stack, owners[i : i + 1]).matrix(0)) for i, each in enumerate(inputs)]
+    return x.new_zeros(total + 1, stack.shape[-1]).index_put((rows,), torch.stack(products))[:total]
+
+
+def _gather(stack: IntxTensor, indices: Tensor) -> IntxTensor:
     return stack._remade(lambda part: part[indices])
 
 
-def batched_product(first: Tensor, second: Tensor) -> Tensor | None:
-    """``torch.bmm``, with a stack on either side."""
-    if (
-        isinstance(first, IntxTensor)
-        and not isinstance(second, IntxTensor)
-        and first.ndim == second.ndim == 3
-    ):
-        product = batched_product(second.mT, first._remade(torch.detach, flip=True))
-        return None if product is None else product.mT.contiguous()
-    if (
-        not isinstance(second, IntxTensor)
-        or isinstance(first, IntxTensor)
-        or not first.ndim == second.ndim == 3
-    ):
-        return None
-    if not second.transposed or second.config.weight_only or not 0 < len(first) == len(second):
-        return None
-    multiply = FUNCTIONS[torch.matmul]
-    return torch.stack([multiply(x, matrix) for x, matrix in zip(first, second.matrices(), strict=True)])
+# Lookups and indexing, which unpack only what they return
 
 
-def set_requires_grad(weight: IntxTensor, requires_grad: bool = True) -> Tensor:
-    """The flag of a quantized weight stays off. With it on, ``torch.export`` would fail."""
-    # ``nn.Parameter(weight)`` asks too, before the weight is a parameter, as in ``load_state_dict``.
-    if requires_grad and isinstance(weight, nn.Parameter):
-        warn(
-            "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave "
-            "it out of the recipe, as in {'*': config, 'head': None}, or give it a float weight again with "
-            "torchstow.dequantize_(layer)."
-        )
-    return weight
-
-
-def set_data(weight: Tensor, value: Tensor) -> Tensor:
-    """PyTorch would change the wrapper, and keep the old codes."""
-    if not (
-        isinstance(weight, nn.Parameter) and isinstance(value, IntxTensor) and weight.shape == value.shape
-    ):
-        raise read_only("assigning to .data")
-    with torch.inference_mode(weight.is_inference()):
-        torch.utils.swap_tensors(weight, nn.Parameter(value, requires_grad=False))
-    return weight
-
-
-# What PyTorch's functions and operators do with an `IntxTensor`.
-#
-# A handler returns None where it does not apply. The call then goes one level down: from a function to the
-# operators it is made of, and from an operator to the same operator on dequantized weights.
-
-aten = torch.ops.aten
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
-    if not isinstance(weight, IntxTensor) or weight.transposed != transposed or isinstance(x, IntxTensor):
-        return None
-    if weight.config.weight_only or weight.codes.ndim > 3:
-        return None
-    if not x.is_meta and x.dtype in COMPUTE_DTYPES and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    packed = (weight.codes, weight.scales, weight.zeros)
-    if bias is not None and bias.shape != weight._geometry[2:3]:
-        return ops.linear(x, *packed, None, *weight._geometry, weight.input_scales) + bias
-    return ops.linear(x, *packed, bias, *weight._geometry, weight.input_scales)
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    return _product(input, weight, bias, transposed=False)
-
-
-def _matmul(input: Tensor, other: Tensor, **options: Any) -> Tensor | None:
-    return None if options else _product(input, other, None, transposed=True)
-
-
-def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
-    return None if options else _product(mat1, mat2, input, transposed=True)
-
-
+@implements(aten.embedding.default)
 def _lookup(weight: Tensor, indices: Tensor, *gradient_options: Any) -> Tensor | None:
     if not isinstance(weight, IntxTensor) or weight.transposed or weight.ndim > 2:
         return None
     return weight.look_up(indices).to(weight.dtype)
 
 
+@implements(F.embedding)
 def _embedding(input: Tensor, weight: Tensor, **options: Any) -> Tensor | None:
     return _lookup(weight, input) if options.get("max_norm") is None else None
 
 
-def _set_item(target: Tensor, index: Any, value: Any) -> None:
-    if isinstance(target, IntxTensor):
-        raise read_only("item assignment")
-
-
-def _taken(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
-    """Some rows or columns in float, without unpacking the whole weight. None where that gains nothing."""
-    if not isinstance(weight, IntxTensor) or type(weight.codes) is not Tensor or weight.codes.is_meta:
+@implements(aten.index_select.default)
+def _index_select(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
+    if not isinstance(weight, IntxTensor) or weight.ndim > 2 or not -2 <= dim < 2 or not weight.numel():
         return None
-    if torch.compiler.is_compiling() or type(indices) is not Tensor or weight.ndim > 2:
+    if indices.ndim != 1 or indices.dtype not in (torch.int32, torch.int64):
         return None
-    if not -2 <= dim < 2 or indices.ndim != 1 or indices.dtype != torch.int64 or not weight.numel():
-        return None
-    size = weight.shape[dim]
-    if not 0 < len(indices) < size or not bool(((-size <= indices) & (indices < size)).all()):
-        return None
-    indices = indices.to(weight.codes.device) % size
+    indices = indices.to(weight.codes.device)
     if dim % 2 == weight.transposed:  # along the outputs
         matrix = weight.look_up(indices)
     else:
-        matrix = torch.cat([values[:, indices] for _, values in weight.bands()])
+        matrix = torch.cat([values.index_select(1, indices) for _, values in weight.bands()])
     return (matrix.T if weight.transposed else matrix).to(weight.dtype).contiguous()
 
 
-def _select(weight: Tensor, dim: int, index: int) -> Tensor | None:
+@implements(aten.index.Tensor)
+def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
+    *before, last = indices
+    if not isinstance(weight, IntxTensor) or last is None or any(each is not None for each in before):
+        return None
+    if last.ndim > 1 or last.dtype not in (torch.int32, torch.int64) or len(before) >= weight.ndim:
+        return None
     if weight.ndim > 2:
-        return weight.matrix(index) if dim in (0, -3) else None  # type: ignore[attr-defined]
-    taken = _taken(weight, dim, torch.tensor([index], device="cpu")) if type(index) is int else None
-    return None if taken is None else mark_copy(taken.squeeze(dim))
+        return None if before else _gather(weight, last)
+    return _index_select(weight, len(before), torch.where(last < 0, last + weight.shape[len(before)], last))
 
 
-def _slice(weight: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Tensor | None:
-    if (
-        not all(type(each) in (int, type(None)) for each in (start, end, step))
-        or step < 1
-        or not -weight.ndim <= dim < weight.ndim
-    ):
+@implements(aten.slice.Tensor)
+def _slice(weight: IntxTensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1) -> Any:
+    known = all(type(each) in (int, type(None)) for each in (start, end, step))  # and not symbolic
+    if not known or step < 1 or not -weight.ndim <= dim < weight.ndim:
         return None
     if len(span := range(weight.shape[dim])[start:end:step]) == weight.shape[dim]:
-        return _transpose(weight, 0, 0)  # type: ignore[arg-type]
-    taken = _taken(weight, dim, torch.arange(len(span), device="cpu") * step + span.start)
+        return _alias(weight)
+    indices = torch.arange(len(span), device=weight.codes.device) * step + span.start
+    taken = None if torch.compiler.is_compiling() else _index_select(weight, dim, indices)
     return None if taken is None else mark_copy(taken)
 
 
-def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
-    *before, last = indices
-    if not before and (matrices := gather(weight, last)) is not None:
-        return matrices
-    return (
-        None
-        if last is None or any(each is not None for each in before)
-        else _taken(weight, len(before), last)
-    )
-
-
-def _index_select(weight: Tensor, dim: int, indices: Tensor) -> Tensor | None:
-    return _taken(weight, dim, indices) if type(indices) is Tensor and bool((indices >= 0).all()) else None
-
-
-def _refuse(operation: str) -> Callable[..., None]:
-    def handler(target: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(target, IntxTensor):
-            raise read_only(operation)
-        raise RuntimeError(
-            f"{operation} needs a quantized weight's float memory, and it has none. Pass its .dequantize()."
-        )
-
-    return handler
-
-
-def _share_memory(self: IntxTensor) -> Tensor:
-    # The wrapper's own storage has a size and no data. PyTorch would copy it, and crash.
-    for part in self.parts().values():
-        part.share_memory_()
-    return self
-
-
-def _to_copy(
-    self: IntxTensor, dtype: torch.dtype | None = None, device: Any = None, **options: Any
-) -> Tensor | None:
-    if dtype not in (None, *FLOAT_DTYPES):
+@implements(aten.select.int)
+def _select(weight: IntxTensor, dim: int, index: int) -> Tensor | None:
+    if weight.ndim > 2:
+        return weight.matrix(index) if dim in (0, -3) else None
+    if type(index) is not int or not -2 <= dim < 2 or not -weight.shape[dim] <= index < weight.shape[dim]:
         return None
-    return self._remade(lambda part: part.to(device=device, copy=True), dtype)
+    taken = _slice(weight, dim, index, index + 1 or None)
+    return None if taken is None else taken.squeeze(dim)
 
 
-def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
-    if not isinstance(target, IntxTensor):
-        return None
-    if not isinstance(source, IntxTensor):
-        values, scales = source.expand(target.shape), target.input_scales
-        source = IntxTensor.from_float(values, target.config, target.transposed, input_scales=scales)
-    if (source.config, source.shape, source.transposed) != (target.config, target.shape, target.transposed):
-        raise RuntimeError(
-            f"cannot copy {source!r} into {target!r}: their packing differs. "
-            f"Load with assign=True, which replaces the weight."
-        )
-    for name, part in target.parts().items():
-        part.copy_(getattr(source, name))
-    return target
+# Views and copies that stay packed
 
 
-def _transpose(self: IntxTensor, first: int = 0, second: int = 1) -> Tensor | None:
+# The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only Tensor.detach.
+@implements(Tensor.detach, aten.detach.default, aten.alias.default)
+def _alias(self: IntxTensor) -> Tensor:
+    return self._remade(torch.detach)
+
+
+@implements(aten.transpose.int)
+def _transpose(self: IntxTensor, first: int, second: int) -> Tensor | None:
     first, second = first % self.ndim, second % self.ndim
     if first != second and min(first, second) < self.ndim - 2:  # across the matrices of a stack
         return None
     return self._remade(torch.detach, flip=first != second)
 
 
+@implements(aten.t.default)
+def _t(self: IntxTensor) -> Tensor | None:
+    return _transpose(self, 0, 1) if self.ndim == 2 else None
+
+
+@implements(aten.permute.default)
 def _permute(self: IntxTensor, order: list[int]) -> Tensor | None:
     return None if self.ndim > 2 and order[0] % self.ndim else _transpose(self, -2, order[-2])
 
 
+@implements(aten.clone.default)
+def _clone(self: IntxTensor, **options: Any) -> Tensor:
+    return self._remade(torch.clone)
+
+
+@implements(subclass.TO_COPY)
+def _to(self: IntxTensor, dtype: Any = None, device: Any = None, **options: Any) -> Tensor | None:
+    if dtype not in (None, *FLOAT_DTYPES):
+        return None
+    return self._remade(lambda part: part.to(device=device, copy=True), dtype)
+
+
+@implements(torch.equal)
 def _equal(first: Tensor, second: Tensor) -> bool | None:
     """Loaders compare tied weights, which needs no float copy of either."""
     if not (isinstance(first, IntxTensor) and isinstance(second, IntxTensor)):
@@ -574,78 +589,113 @@ def _equal(first: Tensor, second: Tensor) -> bool | None:
     )
 
 
-def _attention(*args: Any, **options: Any) -> Any:
-    """Cross-attention splits its input projection in three, which would unpack it. Give it packed thirds."""
-    query, key, value, width, _, weight = args[:6]
-    if not isinstance(weight, IntxTensor) or width % BLOCK_ROWS or (query is key and key is value):
-        return None
-    for i, letter in enumerate("qkv"):
-        options[f"{letter}_proj_weight"] = weight.outputs(slice(i * width, (i + 1) * width))
-    options["use_separate_proj_weight"] = True
-    return F.multi_head_attention_forward(*args, **options)
+# Writing. A weight can be replaced as a whole, and in no other way.
 
 
-def _storage(self: Tensor) -> None:
-    raise RuntimeError(
-        "A quantized weight has no float storage, so this saver can't write it. Use torchstow.save. Or, for "
-        "a transformers model, call torchstow.hf.quantize_(model) once: that keeps the weights as they are, "
-        "and lets save_pretrained write them."
+def _holds(weight: IntxTensor, values: Tensor) -> bool:
+    """Whether float ``values`` are what the weight already stands for, in its dtype."""
+    return not (weight.is_meta or values.is_meta) and all(
+        torch.equal(band.to(weight.dtype), matrix[rows].to(weight.device, weight.dtype))
+        for packed, matrix in zip(weight.matrices(), as_matrices(values, weight.transposed), strict=True)
+        for rows, band in packed.bands()
     )
 
 
-FUNCTIONS |= {
-    F.linear: _linear,
-    F.embedding: _embedding,
-    torch.addmm: _addmm,
-    torch.matmul: _matmul,
-    Tensor.matmul: _matmul,
-    F.multi_head_attention_forward: _attention,
-    subclass.GROUPED_MM_FUNCTION: grouped_product,
-    torch.bmm: lambda *args, **options: None if options else batched_product(*args),
-    torch.equal: _equal,
-    Tensor.storage: _storage,  # which safetensors tries next
-    Tensor.__setitem__: _set_item,
-    # The first operator on any subclass makes PyTorch import 40 MB of modules. Loading needs only this one.
-    Tensor.detach: lambda self: self._remade(torch.detach),
-    Tensor.requires_grad_: set_requires_grad,
-    Tensor.requires_grad.__set__: set_requires_grad,  # type: ignore[attr-defined]
-    Tensor.data_ptr: lambda self: 0,
-    # These reach for memory, or write through a view of their own, where no operator of ours would see it.
-    **{
-        getattr(Tensor, name): _refuse(name) for name in ("apply_", "map_", "map2_", "set_", "fill_diagonal_")
-    },
-    Tensor.share_memory_: _share_memory,
-    Tensor.is_shared: lambda self: self.codes.is_shared(),
-    Tensor.data.__set__: set_data,  # type: ignore[attr-defined]
-    Tensor.__array__: lambda self, *args, **options: self.dequantize().__array__(*args, **options),
-    Tensor.__dlpack__: lambda self, **options: self.dequantize().__dlpack__(**options),
-    Tensor.tolist: lambda self: self.dequantize().tolist(),
-    Tensor.numpy: lambda self, **options: self.dequantize().numpy(**options),
-}
+@implements(aten.copy_.default)
+def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
+    if not isinstance(target, IntxTensor):
+        return None
+    if not isinstance(source, IntxTensor):
+        values, scales = torch.as_tensor(source).expand(target.shape), target.input_scales
+        # DistributedDataParallel sends weights as floats. Rounding those again could choose other codes.
+        if _holds(target, values):
+            return target
+        source = IntxTensor.from_float(values, target.config, target.transposed, input_scales=scales)
+    if (source.config, source.shape, source.transposed) != (target.config, target.shape, target.transposed):
+        raise RuntimeError(
+            f"cannot copy {source!r} into {target!r}: their packing differs. "
+            f"Load with assign=True, which replaces the weight."
+        )
+    for name, part in target.parts().items():
+        part.copy_(getattr(source, name))
+    return target
 
-OPERATORS |= {
-    aten.linear.default: _linear,
-    aten.matmul.default: _matmul,
-    aten.mm.default: _matmul,
-    aten.addmm.default: _addmm,
-    aten.embedding.default: _lookup,
-    aten.detach.default: lambda self: self._remade(torch.detach),
-    aten.alias.default: lambda self: self._remade(torch.detach),
-    aten.clone.default: lambda self, **options: self._remade(torch.clone),
-    aten.select.int: _select,
-    aten.slice.Tensor: _slice,
-    aten.index.Tensor: _index,
-    aten.index_select.default: _index_select,
-    aten.t.default: lambda self: _transpose(self) if self.ndim == 2 else None,
-    subclass.GROUPED_MM: grouped_product,
-    aten.transpose.int: _transpose,
-    aten.permute.default: _permute,
-    subclass.TO_COPY: _to_copy,
-    aten.copy_.default: _copy,
-}
+
+@implements(Tensor.data.__set__)  # type: ignore[attr-defined]
+def _set_data(self: IntxTensor, value: Tensor) -> Tensor:
+    """PyTorch would change the wrapper, and keep the old codes."""
+    if not (isinstance(self, nn.Parameter) and isinstance(value, IntxTensor) and self.shape == value.shape):
+        raise read_only("assigning to .data")
+    with torch.inference_mode(self.is_inference()):
+        torch.utils.swap_tensors(self, nn.Parameter(value, requires_grad=False))
+    return self
+
 
 subclass.refuse_as_data(
     IntxTensor,
     "A quantized weight can't be another tensor's .data. Replace the parameter, as in "
     "layer.weight = nn.Parameter(weight), or assign weight.dequantize().",
 )
+
+
+@implements(Tensor.__setitem__)
+def _set_item(target: Tensor, index: Any, value: Any) -> None:
+    if isinstance(target, IntxTensor):
+        raise read_only("item assignment")
+
+
+@implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _set_requires_grad(self: IntxTensor, requires_grad: bool = True) -> Tensor:
+    """The flag of a quantized weight stays off. With it on, ``torch.export`` would fail."""
+    # ``nn.Parameter(weight)`` asks too, before the weight is a parameter, as in ``load_state_dict``.
+    if requires_grad and isinstance(self, nn.Parameter):
+        warn(
+            "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave "
+            "it out of the recipe, as in {'*': config, 'head': None}, or give it a float weight again with "
+            "torchstow.dequantize_(layer). With PEFT, import torchstow.hf first."
+        )
+    return self
+
+
+# Methods that reach for the float memory, which a wrapper doesn't have
+
+
+def _needs_memory(name: str, target: Any, *args: Any, **kwargs: Any) -> None:
+    if isinstance(target, IntxTensor):
+        raise read_only(name)
+    raise RuntimeError(f"{name} needs a quantized weight's float memory. Pass its .dequantize().")
+
+
+def _on_a_float_copy(name: str, self: IntxTensor, *args: Any, **kwargs: Any) -> Any:
+    return getattr(self.dequantize(), name)(*args, **kwargs)
+
+
+for _name in ("apply_", "map_", "map2_", "set_", "fill_diagonal_"):
+    implements(getattr(Tensor, _name))(partial(_needs_memory, _name))
+for _name in ("__array__", "__dlpack__", "numpy", "tolist"):
+    implements(getattr(Tensor, _name))(partial(_on_a_float_copy, _name))
+
+
+@implements(Tensor.storage)
+def _storage(self: IntxTensor) -> None:
+    """Savers such as safetensors ask for this when ``untyped_storage()`` turns out to have no address."""
+    raise RuntimeError("A quantized weight has no float storage to read or save. Use torchstow.save.")
+
+
+@implements(Tensor.data_ptr)
+def _data_ptr(self: IntxTensor) -> int:
+    """Libraries tell tied weights by this, so it follows the codes. The high bit makes it no real address."""
+    address = self.codes.data_ptr() if type(self.codes) is Tensor else 0
+    return address and address | 1 << 62
+
+
+@implements(Tensor.share_memory_)
+def _share_memory(self: IntxTensor) -> Tensor:
+    for part in self.parts().values():
+        part.share_memory_()
+    return self
+
+
+@implements(Tensor.is_shared)
+def _is_shared(self: IntxTensor) -> bool:
+    return self.codes.is_shared()

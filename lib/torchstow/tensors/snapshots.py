@@ -18,7 +18,8 @@ def read_only(operation: str) -> RuntimeError:
     """The error for an operation that would change a quantized weight."""
     return RuntimeError(
         f"{operation} would write into a quantized weight, which is read-only. Change the float weight "
-        f"(or .dequantize()), then quantize again. For a view that you can change, use .clone()."
+        f"(or .dequantize()), then quantize again. For a view that you can change, use .clone(). With PEFT, "
+        f"import torchstow.hf first."
     )
 
 
