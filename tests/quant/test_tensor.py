@@ -136,9 +136,10 @@ def test_its_type_makes_a_parameter_as_a_parameters_type_does():
 
 
 @pytest.mark.filterwarnings("error")
-def test_stock_loading_assigns_it_without_a_warning():
+@pytest.mark.parametrize("kind", [torch.detach, nn.Parameter])
+def test_stock_loading_assigns_it_without_a_warning(kind):
     layer = nn.Linear(70, 20, bias=False)
-    layer.load_state_dict({"weight": quantized()}, assign=True)
+    layer.load_state_dict({"weight": kind(quantized())}, assign=True)
     assert isinstance(layer.weight, IntxTensor)
     assert not layer.weight.requires_grad
 

@@ -647,8 +647,9 @@ def _set_item(target: Tensor, index: Any, value: Any) -> None:
 @implements(Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _set_requires_grad(self: IntxTensor, requires_grad: bool = True) -> Tensor:
     """The flag of a quantized weight stays off. With it on, ``torch.export`` would fail."""
-    # ``nn.Parameter(weight)`` asks too, before the weight is a parameter, as in ``load_state_dict``.
-    if requires_grad and isinstance(self, nn.Parameter):
+    # Loaders copy the flag of the float weight that this one replaces, and mean nothing by it. They do so
+    # before it is a parameter, or with gradients off.
+    if requires_grad and isinstance(self, nn.Parameter) and torch.is_grad_enabled():
         warn(
             "A quantized weight can't be trained, so its requires_grad stays False. To train a layer, leave "
             "it out of the recipe, as in {'*': config, 'head': None}, or give it a float weight again with "
