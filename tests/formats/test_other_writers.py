@@ -18,7 +18,7 @@ from omegaconf import OmegaConf
 import torchstow as stow
 from mappings import is_mapped
 from sample_trees import archive, assert_same, rezip, sharing, tied_model, training_state
-from torchstow.errors import DamagedFileError, TorchstowWarning
+from torchstow.errors import DamagedFileError
 from torchstow.formats import ziparchive
 from torchstow.formats.pt import MAGIC
 from torchstow.lab import old_file
@@ -54,7 +54,7 @@ def test_zipped_again(stock, tmp_path, options):
 
 def test_zip64_fields_are_read_and_written(stock, tmp_path, monkeypatch):
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)  # every size and offset then takes the wide form
-    assert_same(stow.load(rezip(stock, tmp_path / "wide", zip64=True), verify=True), training_state())
+    assert_same(stow.load(rezip(stock, tmp_path / "wide", zip64=True)), training_state())
     with open(tmp_path / "far.pt", "wb") as file:  # past 4 GiB, on a hole
         writer = ziparchive.Writer(ziparchive.Sink(file))
         with zipfile.ZipFile(stock) as old:
@@ -64,7 +64,7 @@ def test_zip64_fields_are_read_and_written(stock, tmp_path, monkeypatch):
         writer.finish()
     with zipfile.ZipFile(tmp_path / "far.pt") as theirs:
         assert theirs.testzip() is None
-    assert_same(stow.load(tmp_path / "far.pt", verify=True), training_state())
+    assert_same(stow.load(tmp_path / "far.pt"), training_state())
     assert_same(torch.load(tmp_path / "far.pt"), training_state())
 
 
@@ -83,7 +83,7 @@ def test_big_endian(tmp_path):
         return name, b"big" if name.endswith("byteorder") else data
 
     path = rezip(tmp_path / "little.pt", tmp_path / "big.pt", swap)
-    assert_same(stow.load(path, verify=True), tree)
+    assert_same(stow.load(path), tree)
     assert_same(torch.load(stow.convert(path, tmp_path / "out.pt")), tree)
 
 
@@ -103,15 +103,13 @@ def test_the_old_format_is_mapped_where_aligned(tmp_path):
         torch.save(
             {"x" * (pad + 1): [base, base[2:]]}, tmp_path / str(pad), _use_new_zipfile_serialization=False
         )
-        (tensors,) = stow.load(tmp_path / str(pad)).values()
+        (tensors,) = stow.load(tmp_path / str(pad), mmap=True).values()
         assert_same(tensors, [base, base[2:]])
         assert sharing(tensors) == sharing([base, base[2:]])
         assert tensors[0].data_ptr() % 4 == 0
         mapped.append(is_mapped(tensors[0]))
     assert sum(mapped) == 1
     assert stow.verify(tmp_path / "0").status == "unverifiable"
-    with pytest.warns(TorchstowWarning, match="unverifiable"):
-        stow.load(tmp_path / "0", verify=True)
 
 
 def test_python_2_and_torch_0_1(tmp_path):
@@ -129,7 +127,7 @@ def test_python_2_and_torch_0_1(tmp_path):
 
 
 def test_files_from_torch_1_4():
-    scripted = stow.load(old_file("affine.torchscript.pt"), verify=True)
+    scripted = stow.load(old_file("affine.torchscript.pt"))
     assert scripted["weight"].tolist() == torch.arange(12.0).view(3, 4).tolist()
     assert scripted["shift"].tolist() == [0.5] * 3
     assert stow.inspect(old_file("affine.torchscript.pt")).format == "torchscript"
@@ -144,7 +142,7 @@ def test_torchscript_of_this_torch(tmp_path):
     model = tied_model().eval()
     traced = torch.jit.trace(model, torch.arange(3))
     traced.save(tmp_path / "traced.pt")
-    back = stow.load(tmp_path / "traced.pt", verify=True)
+    back = stow.load(tmp_path / "traced.pt")
     assert_same({name: t.detach() for name, t in back.items()}, dict(model.state_dict()))
     torch.jit.script(rnn := torch.nn.LSTM(2, 2)).save(tmp_path / "rnn.pt")
     assert list(stow.load(tmp_path / "rnn.pt")) == list(rnn.state_dict())
@@ -283,3 +281,28 @@ def test_a_refusal_says_what_the_file_is(tmp_path, says):
         assert name == str(tmp_path / "x.pt")
         assert says in message
         assert "weights_only" not in message
+
+
+def int8_model(inputs):
+    from torch.ao import quantization
+
+    layers = torch.nn.Conv2d(1, 2, 1), torch.nn.Linear(2, 3)
+    model = torch.nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub()).eval()
+    model.qconfig = quantization.get_default_qconfig(torch.backends.quantized.engine)
+    quantization.prepare(model, inplace=True)(inputs)
+    return quantization.convert(model)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["scripted", "traced", "pickled"])
+def test_an_int8_model_keeps_its_scales_and_names(tmp_path, how):
+    inputs, path = torch.randn(4, 1, 2, 2), tmp_path / "int8.pt"
+    model, other = int8_model(inputs), int8_model(9 * inputs)
+    if how == "pickled":
+        torch.save(model, path)
+    else:
+        (torch.jit.script(model) if how == "scripted" else torch.jit.trace(model, inputs)).save(path)
+    state = stow.load(path)
+    assert state.keys() == model.state_dict().keys()
+    other.load_state_dict(state)
+    assert torch.equal(other(inputs), model(inputs))

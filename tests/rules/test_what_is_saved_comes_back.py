@@ -109,7 +109,7 @@ def test_any_tree_comes_back_or_save_speaks(tmp_path_factory, name, tree):
         except (stow.UnsupportedError, stow.TorchstowWarning):
             assert not list(path.parent.iterdir())
             return
-        back = stow.load(path, verify=True)
+        back = stow.load(path)
     assert classes(back) == classes(tree)
     assert_same(back, tree)
 
@@ -248,3 +248,23 @@ def test_the_assign_flag_changes_no_later_load(saved):
     assert "assign_to_params_buffers" in state._metadata[""]  # the caller's dict is left alone
     (layer := nn.Linear(2, 2)).load_state_dict(stow.load(saved(state)))
     assert layer.weight.dtype == torch.float32
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_tensors_in_sets_and_among_keys(tmp_path, saved, suffix):
+    one, two = torch.ones(2), torch.zeros(3)
+    tree = {"set": {one}, "frozen": frozenset({(two, 1)}), "keys": collections.Counter({torch.ones(1): 2})}
+    stow.save(tree, path := tmp_path / f"x{suffix}")
+    for back in (stow.load(path), stow.load(saved(tree))):
+        (first,), ((second, _),), (key,) = back.values()
+        assert (first.tolist(), second.tolist(), key.tolist()) == ([1, 1], [0, 0, 0], [1])
+    with pytest.raises(stow.UnsupportedError, match=r"Linear.*Use a list"):
+        stow.save({"layers": {nn.Linear(1, 1)}}, path)
+
+
+def test_a_module_among_lightnings_hyperparameters_is_refused(tmp_path):
+    from torchstow.lightning import CheckpointIO
+
+    checkpoint = {"state_dict": {}, "hyper_parameters": {"rate": 0.1, "loss": nn.CrossEntropyLoss()}}
+    with pytest.raises(stow.UnsupportedError, match=r"'loss'.*ignore="):
+        CheckpointIO().save_checkpoint(checkpoint, tmp_path / "last.ckpt")

@@ -1,7 +1,12 @@
 import copy
 import dataclasses
 import enum
+import itertools
 import random
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -255,3 +260,204 @@ def test_a_loader_with_a_generator_of_its_own_repeats_its_later_epochs(path, wor
     assert got == wanted[: len(got)]
     with pytest.raises(stow.KeyMatchError, match=f"saved with num_workers={workers}"):
         stow.restore(training_job.build(workers=1), path)
+
+
+def two_layers(cls=torch.optim.SGD):
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+    return {"model": model, "optimizer": cls(model.parameters(), lr=0.1)}
+
+
+def test_layers_are_frozen_as_they_were_at_the_save(path):
+    saved = two_layers()
+    saved["model"][0].requires_grad_(True)
+    saved["model"][1].bias.requires_grad_(False)
+    stow.save(saved, path)
+    stow.restore(live := two_layers(), path)
+    assert [each.requires_grad for each in live["model"].parameters()] == [True, True, True, False]
+    for name, each in two_layers().items():
+        each.load_state_dict(torch.load(path)[name])
+
+
+def test_a_file_that_does_not_say_what_was_frozen_gets_a_warning(saved):
+    state = stepped(two_layers()["model"].requires_grad_(True), torch.optim.Adam)
+    with pytest.warns(stow.TorchstowWarning, match="trained 2 parameters that are frozen"):
+        stow.restore(two_layers(torch.optim.Adam), saved({k: v.state_dict() for k, v in state.items()}))
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_save_between_accumulation_steps(tmp_path, suffix, sparse):
+    def build():
+        model = nn.Sequential(nn.Embedding(5, 2, sparse=sparse), nn.Linear(2, 1))
+        return {"optimizer": torch.optim.SGD(model.parameters(), lr=0.1), "model": model}
+
+    def finish(state):
+        state["model"](torch.tensor([1, 4])).square().sum().backward()
+        state["optimizer"].step()
+        return [each.tolist() for each in state["model"].parameters()]
+
+    (first := build())["model"](torch.tensor([1, 1, 2])).square().sum().backward()
+    stow.save(first, path := tmp_path / f"run{suffix}")
+    stow.restore(second := build(), path)
+    assert finish(second) == finish(first)
+    stow.load_model(build()["model"], path)  # gradients are not taken for a second set of weights
+
+
+@pytest.mark.parametrize("names", [("model", "optimizer"), ("model",), ("optimizer",)])
+def test_gradients_from_after_the_save_are_dropped(path, names):
+    state = two_layers()
+    stow.save(chosen := {name: state[name] for name in names}, path)
+    state["model"](torch.full((2,), torch.nan)).backward()
+    stow.restore(chosen, path)
+    assert all(each.grad is None for each in state["model"].parameters())
+
+
+def test_gradients_go_to_their_parameters_device(path, device):
+    stow.save(stepped(nn.Linear(3, 2)), path)
+    model = nn.Linear(3, 2).to(device)
+    stow.restore({"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, path)
+    assert model.weight.grad.device.type == device
+    assert torch.equal(model.weight.grad.cpu(), torch.ones(2, 3))
+
+
+def test_the_golden_file_of_gradients_and_a_newer_version(saved):
+    path, layer = Path(__file__).parents[1] / "golden" / "parameters-1.pt", nn.Linear(2, 1)
+    stow.restore(state := {"optimizer": torch.optim.SGD(layer.parameters())}, path)
+    assert (layer.weight.grad.tolist(), layer.bias.requires_grad) == ([[1, 2]], False)
+    (newer := torch.load(path))["optimizer"]["torchstow.parameters"]["version"] = 99
+    with pytest.raises(stow.UnsupportedError, match="Upgrade"):
+        stow.restore(state, saved(newer))
+
+
+def test_ctrl_c_at_any_moment_leaves_all_old_or_all_new(path):
+    def contents(state):
+        weight = state["model"].weight
+        moment = state["optimizer"].state[weight]["exp_avg"]
+        values = (weight, state["model"].bias, weight.grad, moment, state["t"], state["picky"].total)
+        return (
+            [each.tolist() for each in values],
+            state["n"],
+            state["model"].count,
+            state["schedule"].step_size,
+        )
+
+    def interrupted(at):
+        """Restore, with Ctrl-C just before its ``at``-th change."""
+        calls = 0
+
+        def count(frame, event, _):
+            nonlocal calls
+            if event == "call" and frame.f_code.co_name in ("attempt", "commit"):
+                calls += 1
+                if calls == at:
+                    signal.raise_signal(signal.SIGINT)
+
+        state = everything()
+        state["model"].weight.grad += 1
+        state["optimizer"].step()
+        old, tracer = contents(state), sys.gettrace()
+        sys.settrace(count)
+        try:
+            stow.restore(state, path)
+        except KeyboardInterrupt:
+            assert contents(state) in (old, new), at
+            return "old" if contents(state) == old else "new"
+        finally:
+            sys.settrace(tracer)
+
+    stow.save(saved := everything(), path)
+    new, before = contents(saved), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        outcomes = list(itertools.takewhile(bool, map(interrupted, itertools.count(1))))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert set(outcomes) == {"old", "new"}
+
+
+class Warmup(torch.optim.lr_scheduler.LRScheduler):
+    def __init__(self, optimizer):
+        self.later = [torch.optim.lr_scheduler.StepLR(optimizer, 2)]
+        self.noise = np.random.default_rng()
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return self.later[0].get_last_lr()
+
+
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_objects_inside_an_objects_state_are_filled_in_place(path):
+    saved = Warmup(two_layers()["optimizer"])
+    saved.later[0].step()
+    stow.save({"schedule": saved}, path)
+    live = Warmup(two_layers()["optimizer"])
+    inner, noise = live.later[0], live.noise
+    stow.restore({"schedule": live}, path)
+    assert (live.later, live.noise, inner.last_epoch) == ([inner], noise, 1)
+    assert noise.random() == saved.noise.random()
+
+
+def test_load_optimizer_never_turns_second_moments_into_zeros(path):
+    class KeepsFloat32(torch.optim.Adam):
+        def step(self):
+            raise NotImplementedError
+
+    state = stepped(nn.Linear(3, 2), torch.optim.Adam)
+    state["optimizer"].state[state["model"].weight]["exp_avg_sq"].fill_(1e-11)
+    stow.save(state, path)
+
+    def moments(cls, dtype):
+        layer = nn.Linear(3, 2).to(dtype)
+        return stow.load_optimizer(cls(layer.parameters()), path).state[layer.weight]["exp_avg_sq"]
+
+    with pytest.raises(stow.PrecisionError, match=r"'exp_avg_sq'.*zero"):
+        moments(torch.optim.Adam, torch.float16)
+    assert torch.equal(moments(KeepsFloat32, torch.float16), torch.full((2, 3), 1e-11))
+    assert moments(torch.optim.Adam, torch.bfloat16).dtype == torch.bfloat16
+
+
+class LazyAccelerator:
+    """As ``torch.cuda``: until it starts, calls wait in a queue, and a waiting seed is applied last."""
+
+    def __init__(self, state):
+        self.state, self.waiting, self.started = state, [], False
+
+    def init(self):
+        self.started, self.state = True, torch.tensor([0]) if self.waiting else self.state
+
+    def set_rng_state(self, state, device):
+        self.waiting.append(state)
+        self.state = state
+
+    def is_initialized(self):
+        return self.started
+
+    def get_rng_state(self, device):
+        return self.state
+
+    def device_count(self):
+        return 1
+
+
+def test_an_accelerator_is_started_before_it_gets_its_random_state(path, monkeypatch):
+    from torchstow.training import random_state
+
+    monkeypatch.setattr(random_state, "_accelerator", lambda: ("cuda", accelerator))
+    (accelerator := LazyAccelerator(torch.tensor([7]))).init()
+    stow.save(stow.RandomState(), path)
+    accelerator = LazyAccelerator(None)
+    stow.restore(stow.RandomState(), path)
+    if not accelerator.started:
+        accelerator.init()
+    assert accelerator.state.item() == 7
+
+
+@pytest.mark.cuda
+def test_restoring_before_cuda_is_initialised(path):
+    torch.rand(5, device="cuda")
+    stow.save({"rng": stow.RandomState()}, path)
+    script = (
+        "import sys, torch, torchstow as stow; torch.manual_seed(9); assert not torch.cuda.is_initialized();"
+        "stow.restore({'rng': stow.RandomState()}, sys.argv[1]); print(torch.rand(3, device='cuda').tolist())"
+    )
+    printed = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True)
+    assert printed.stdout.strip() == str(torch.rand(3, device="cuda").tolist())

@@ -12,9 +12,21 @@ from torchstow.tensors.trees import map_tree
 #: The key that marks a saved generator. Its value is the format's version.
 MARK = "torchstow.generator"
 VERSION = 1
+#: The generators that code draws from if it names none. The two modules stand for their own.
+GLOBAL = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 # The other libraries' generators, by the name in the "library" field. torch's have a "device" instead.
 _LIBRARIES = {random.Random: "python", np.random.Generator: "numpy", np.random.RandomState: "numpy.legacy"}
 _ALGORITHMS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+
+
+def check_version(name: str, version: Any, newest: int) -> None:
+    if type(version) is not int:
+        raise damaged(f"its {name} entry has no version")
+    if version > newest:
+        raise UnsupportedError(
+            f"It is stored in {name} format version {version}, and this Torchstow reads versions up to "
+            f"{newest}. Upgrade Torchstow."
+        )
 
 
 def is_generator(node: Any) -> bool:
@@ -67,14 +79,10 @@ def _unseeded(node: dict[str, Any]) -> Any:
 
 
 def decode(node: dict[str, Any]) -> Any:
-    version, state = node[MARK], node.get("state")
-    if type(version) is not int or not ("library" in node or isinstance(state, torch.Tensor)):
+    state = node.get("state")
+    check_version(MARK, node[MARK], VERSION)
+    if not ("library" in node or isinstance(state, torch.Tensor)):
         raise damaged("a random generator is malformed")
-    if version > VERSION:
-        raise UnsupportedError(
-            f"A generator is stored in {MARK} format version {version}, and this Torchstow reads "
-            f"versions up to {VERSION}. Upgrade Torchstow."
-        )
     if isinstance(state, torch.Tensor) and state.is_meta:
         return node
     try:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from torchstow._torch.loaders import is_resumable, may_exist
-from torchstow.checkpoint import generators
+from torchstow._torch.loaders import may_exist
+from torchstow.checkpoint import generators, loaders, parameters
 from torchstow.formats.guards import collector_paused
 from torchstow.index.live import Describer
 from torchstow.index.nodes import Foreign, is_tensor
@@ -17,8 +18,6 @@ from torchstow.tensors.trees import map_tree, walk
 
 #: What ``torch.save`` calls a quantized weight of ours, and a generator.
 PICKLED_AS = ("torchstow.quant.stored.decode", "torch._C.Generator")
-#: The key, in a data loader's state, of what that state leaves out. The loader itself ignores it.
-LOADER = "torchstow.loader"
 _ASSIGN_FLAG = "assign_to_params_buffers"
 
 
@@ -38,9 +37,10 @@ def encode(node: Any) -> Any:
         return stored.encode(node) | ({"parameter": True} if isinstance(node, nn.Parameter) else {})
     if generators.is_generator(node):
         return generators.encode(node)
-    if is_resumable(node):
-        shuffling = node.generator and generators.get_state(node.generator)
-        return node.state_dict() | {LOADER: {"workers": node.num_workers, "generator": shuffling}}
+    if isinstance(node, Optimizer):
+        return parameters.encode(node)
+    if loaders.is_loader(node):
+        return loaders.encode(node)
     return node.state_dict() if not isinstance(node, torch.Tensor) and is_stateful(node) else node
 
 
@@ -57,8 +57,8 @@ def start_loaders(tree: Any) -> None:
     """A loader that is asked for its state begins its epoch, and draws random seeds. Let it do that before
     any generator's state is taken, wherever in the tree each of them is."""
     for _, leaf in walk(tree) if may_exist() else ():
-        if is_resumable(leaf):
-            leaf.state_dict()
+        if loaders.is_loader(leaf):
+            loaders.encode(leaf)
 
 
 def encode_tree(tree: Any) -> Any:

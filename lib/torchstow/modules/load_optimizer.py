@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from torchstow._torch.dtensors import is_dtensor, spread_like
+from torchstow._torch.dtensors import is_dtensor, local, spread_like
+from torchstow.checkpoint import parameters
 from torchstow.checkpoint.keys import unwrapped
 from torchstow.checkpoint.reader import Key, StandIns, open_checkpoint
-from torchstow.checkpoint.verify import insist
 from torchstow.distributed.collectives import box_of, groups_of, together
-from torchstow.errors import KeyMatchError
+from torchstow.errors import KeyMatchError, PrecisionError
 from torchstow.formats.sources import File
 from torchstow.index.regions import Box
 from torchstow.tensors.kinds import is_dense
@@ -24,17 +24,25 @@ AnyOptimizer = TypeVar("AnyOptimizer", bound=Optimizer)
 
 # State that always has its parameter's shape. Other state may be factored or packed.
 _ELEMENTWISE = frozenset({"exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev"})
+# State that a step divides by, so that a zero in it makes the step huge.
+_SECOND_MOMENTS = frozenset(
+    {"exp_avg_sq", "max_exp_avg_sq", "square_avg", "sum", "exp_inf", "row_var", "col_var", "variance"}
+)
 _SAME_ORDER = "Build it as the saved one was built, from the same parameters in the same order."
 
 
 def load_optimizer(
-    optimizer: AnyOptimizer, path: File | Mapping[str, Any], *, key: Key | None = None, verify: bool = False
+    optimizer: AnyOptimizer, path: File | Mapping[str, Any], *, key: Key | None = None, verify: bool = True
 ) -> AnyOptimizer:
     """Give an optimizer its saved state and settings, whatever number of ranks saved them.
 
     Call it after :func:`load_model`, and on every rank if the parameters are DTensors. Each rank reads
     only the state of its own slices. Parameters are matched by name if both optimizers were built from
-    ``named_parameters()``, and otherwise by their order in the groups. The state takes their dtype.
+    ``named_parameters()``, and otherwise by their order in the groups.
+
+    PyTorch's own optimizers compute in their parameters' dtype, so their state is cast to it. Any other
+    optimizer keeps state that was saved in a wider dtype as it is. Gradients and ``requires_grad`` are not
+    touched: :func:`restore` brings those back.
 
     Args:
         optimizer: Filled in place, and returned. If there is an error, it is unchanged.
@@ -42,10 +50,11 @@ def load_optimizer(
             ``optimizer.state_dict()``, or the form with names
             that ``torch.distributed.checkpoint.state_dict.get_state_dict`` gives.
         key: The part of the file that holds the state. By default, the one part that is an optimizer's.
-        verify: Check the checksums of what is read.
+        verify: If false, skip the checksums.
 
     Raises:
         KeyMatchError: The checkpoint has no optimizer state, or several, or one of other parameters.
+        PrecisionError: The cast would lose the state, as float16 turns small second moments into zeros.
 
     >>> model = nn.Linear(2, 2)
     >>> stow.save({"model": model, "optimizer": torch.optim.SGD(model.parameters(), lr=0.5)}, "run.pt")
@@ -54,43 +63,88 @@ def load_optimizer(
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"Expected an optimizer and then a path, not a {type(optimizer).__name__}.")
-    with together(groups_of(_spread(optimizer))), open_checkpoint(path, state_dicts=True) as reader:
-        reader.mmap, reader.checks_mapped, reader.checks_parts = False, True, verify
-        reader.begin(everything=verify)
+    with (
+        together(groups_of(_spread(optimizer))),
+        open_checkpoint(path, state_dicts=True, verify=verify) as reader,
+    ):
+        reader.begin(everything=verify and reader.index.format != "distributed" and not reader.remote)
         saved = StandIns(reader, reader.subtree(key))
-        if any(parameter.is_meta for parameter in parameters_of(optimizer)):
+        if any(parameter.is_meta for parameter in parameters.listed(optimizer.param_groups)):
             raise ValueError("The optimizer's parameters are on the meta device. Call load_model first.")
         state = read_state(optimizer, saved, _find(saved.tree))
-        if verify:
-            insist(reader, whole_file=False)
+        _cast(optimizer, state)
         reader.finish()
-    optimizer.load_state_dict(state)
+    give_state(optimizer, state)
     return optimizer
 
 
-def parameters_of(optimizer: Optimizer) -> list[Any]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _tensors(optimizer: Optimizer, state: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any], str]]:
+    """Each tensor that ``load_state_dict`` would cast: its parameter, the dict that has it, and its key."""
+    names = parameters.listed(state["param_groups"])
+    for name, parameter in zip(names, parameters.listed(optimizer.param_groups), strict=True):
+        fields = state["state"].get(name, {})
+        for field, value in fields.items():
+            if isinstance(value, Tensor) and field != "step":
+                yield parameter, fields, field
+
+
+def _cast(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """Give the state the dtype in which the optimizer will use it."""
+    step = type(getattr(optimizer, "optimizer", optimizer)).step  # a wrapper has the real one inside
+    is_torchs = step.__module__.startswith("torch.optim.")
+    for parameter, fields, field in _tensors(optimizer, state):
+        value = fields[field]
+        if (
+            value.dtype == parameter.dtype
+            or not value.is_floating_point()
+            or value.ndim < min(parameter.ndim, 1)
+        ):
+            continue  # codes, and counters such as NAdam's mu_product
+        if not is_torchs and value.dtype.itemsize > parameter.dtype.itemsize:
+            continue
+        fields[field] = value.to(parameter.dtype)
+        before, after = (
+            each.coalesce().values() if each.is_sparse else each
+            for each in map(local, (value, fields[field]))
+        )
+        vanishes = field in _SECOND_MOMENTS and bool(((after == 0) & (before != 0)).any())
+        if vanishes or bool((after.isinf() & before.isfinite()).any()):
+            raise PrecisionError(
+                f"{type(optimizer).__name__} would keep {field!r} in {parameter.dtype}, like its weights, "
+                f"where some of the saved values become {'zero' if vanishes else 'infinite'}. Keep the "
+                f"parameters in {value.dtype} and train under torch.autocast, or use bfloat16."
+            )
+
+
+def give_state(optimizer: Optimizer, state: dict[str, Any]) -> None:
+    """``load_state_dict``, but without casting the state to its parameters' dtype."""
+    optimizer.load_state_dict(state)
+    for parameter, fields, field in _tensors(optimizer, state):
+        now = optimizer.state.get(parameter, {}).get(field)
+        if isinstance(now, Tensor) and now.dtype != fields[field].dtype:
+            optimizer.state[parameter][field] = fields[field].to(now.device)
 
 
 def _spread(optimizer: Optimizer) -> list[Any]:
-    return list(filter(is_dtensor, parameters_of(optimizer)))
+    return list(filter(is_dtensor, parameters.listed(optimizer.param_groups)))
 
 
 def read_state(optimizer: Optimizer, saved: StandIns, tree: dict[str, Any]) -> dict[str, Any]:
     """What to give the optimizer's ``load_state_dict``, from the part of ``saved`` that is its state."""
-    parameters = parameters_of(optimizer)
     groups = _in_own_order(saved.read(tree["param_groups"]), optimizer)
     # A stock distributed save turns the numbers that stand for parameters into strings.
     states = {str(name): state for name, state in tree.get("state", {}).items()}
-    names = [name for group in groups for name in group["params"]]
+    names = parameters.listed(groups)
     if not _spread(optimizer):
         saved.expect([states.get(str(name)) for name in names])
     state = {
         name: dict(_read(saved, name, states[str(name)], parameter))
-        for name, parameter in zip(names, parameters, strict=True)
+        for name, parameter in zip(names, parameters.listed(optimizer.param_groups), strict=True)
         if str(name) in states
     }
-    others = {name: value for name, value in tree.items() if name not in ("state", "param_groups")}
+    others = {
+        name: value for name, value in tree.items() if name not in ("state", "param_groups", parameters.KEY)
+    }
     return {"state": state, "param_groups": groups, **saved.read(others)}
 
 

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -120,12 +120,23 @@ class Mapper:
         self._done[id(node)] = new
         return new
 
+    def _member(self, node: Any, depth: int) -> Any:
+        """A key, or an item of a set."""
+        new = self.map(node, depth)
+        if not isinstance(new, Hashable):
+            raise UnsupportedError(
+                f"A {type(node).__name__} is saved as a dict, which can't be a key or in a set. Use a list."
+            )
+        return new
+
     def _copy(self, node: Any, depth: int) -> Any:
-        if children(node) is None:
+        if children(node) is None and type(node) not in (set, frozenset):
             return node
         if depth > MAX_DEPTH:
             raise too_deep()
         kind, each = type(node), self.map
+        if kind in (set, frozenset):
+            return kind([self._member(item, depth) for item in node])
         if isinstance(node, tuple):
             values = [each(value, depth) for value in node]
             if id(node) in self._done:  # reached again, through a list inside it
@@ -137,7 +148,10 @@ class Mapper:
         new = self._done[id(node)] = kind() if plain else copy.copy(node)
         if isinstance(node, dict):
             for key, value in node.items():
-                new[each(key, depth) if plain and type(key) is not str else key] = each(value, depth)
+                new_key = key if type(key) in ATOMS else self._member(key, depth)
+                if new_key is not key and not plain:
+                    del new[key]
+                new[new_key] = each(value, depth)
             if kind is OrderedDict:
                 for name, value in vars(node).items():
                     vars(new)[name] = each(value, depth)

@@ -1,12 +1,10 @@
 """``RandomState``."""
 
-import random
 from typing import Any
 
-import numpy as np
 import torch
 
-from torchstow.checkpoint.generators import get_state, set_state
+from torchstow.checkpoint.generators import GLOBAL, get_state, set_state
 from torchstow.distributed.collectives import rank_and_count
 from torchstow.errors import warn
 
@@ -42,9 +40,7 @@ class RandomState:
         devices = range(module.device_count() if in_use else 0)
         return {
             "rank": rank_and_count()[0],
-            "python": get_state(random),
-            "numpy": get_state(np.random),
-            "torch": get_state(torch.default_generator),
+            **{library: get_state(generator) for library, generator in GLOBAL.items()},
             "accelerators": {name: [module.get_rng_state(device) for device in devices]} if in_use else {},
         }
 
@@ -57,12 +53,14 @@ class RandomState:
                 "the run will not repeat exactly. To save every rank's, call Run.save on all of them."
             )
             return
-        set_state(random, state["python"])
-        set_state(np.random, state["numpy"])
-        set_state(torch.default_generator, state["torch"])
+        for library, generator in GLOBAL.items():
+            set_state(generator, state[library])
         own, module = _accelerator()
         for name, devices in state["accelerators"].items():
             present = module.device_count() if name == own else 0
+            if present and hasattr(module, "init"):
+                # Until it starts, CUDA queues the state, and then applies any earlier manual_seed over it.
+                module.init()
             for device, saved in enumerate(devices[:present]):
                 module.set_rng_state(saved.cpu().clone(), device)
             if len(devices) > present:

@@ -1,4 +1,8 @@
-"""``restore``: pair, read and check, attempt, commit."""
+"""``restore``: put a checkpoint back into live objects, all of them or none.
+
+A :class:`Pairing` finds each object's part of the checkpoint. A :class:`Change` for each pair then reads and
+checks it. What can fail is attempted first, and undone if anything does. The rest is committed last.
+"""
 
 import enum
 from collections import deque
@@ -8,17 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchstow._torch.dtensors import is_dtensor, local, spread_like
-from torchstow._torch.loaders import around_next_start, is_resumable
-from torchstow.cast import Cast
-from torchstow.checkpoint import generators, objects
+from torchstow.checkpoint import generators, loaders, objects, parameters
 from torchstow.checkpoint.generators import is_generator
 from torchstow.checkpoint.load import Allowed
 from torchstow.checkpoint.objects import is_stateful
-from torchstow.checkpoint.reader import StandIns, open_checkpoint
+from torchstow.checkpoint.reader import Reader, StandIns, open_checkpoint
 from torchstow.checkpoint.save import has_dtensors
 from torchstow.distributed import flat
 from torchstow.distributed.collectives import box_of, together
@@ -26,14 +29,17 @@ from torchstow.errors import CheckpointError, KeyMatchError, UnsupportedError, n
 from torchstow.formats.sources import File
 from torchstow.index.nodes import Foreign
 from torchstow.modules import load_optimizer
-from torchstow.modules.load_model import Filling, Request
-from torchstow.tensors import slots
+from torchstow.modules.load_model import prepare_load
+from torchstow.storage.signals import signals_deferred
 from torchstow.tensors.kinds import cloned
 from torchstow.tensors.trees import KeyPath, children, dotted, map_tree, walk
 from torchstow.text import listing
 from torchstow.training.random_state import RandomState
 
-# Which part of a checkpoint belongs to each object of a training state. Nothing is read or changed.
+# What a scheduler or a naming adds to an optimizer's groups, whatever its algorithm.
+_ADDED = frozenset(
+    {"param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
+)
 
 
 class Pair(NamedTuple):
@@ -42,11 +48,14 @@ class Pair(NamedTuple):
     saved: Any  # with stand-ins for its tensors
     holder: Any = None  # for a plain value, the container that has it
     key: Any = None
+    current: Any = None  # for an object, its own state dict
 
 
 def is_object(node: Any) -> bool:
     """Whether a node is filled through methods of its own."""
-    return is_generator(node) or (is_stateful(node) and not isinstance(node, Tensor))
+    return (
+        is_generator(node) or loaders.is_loader(node) or (is_stateful(node) and not isinstance(node, Tensor))
+    )
 
 
 def classes_in(tree: Any) -> set[type]:
@@ -70,13 +79,23 @@ def _is_bound(tree: Any) -> bool:
     return any(is_object(n) or getattr(n, "requires_grad", False) is True for _, n in walk(tree, is_object))
 
 
+def _at(tree: Any, path: KeyPath) -> Any:
+    for key in path:
+        below = dict(children(tree) or ())
+        tree = below.get(key, below.get(str(key)))
+    return tree
+
+
 class Pairing:
+    """Which part of a checkpoint belongs to each thing in a state. Nothing is read or changed."""
+
     def __init__(self, live: Any, saved: Any) -> None:
         self.objects: list[Pair] = []
         self.tensors: list[Pair] = []
         self.plain: list[Pair] = []
         self.unused: list[str] = []  # in the checkpoint alone
         self.of_other_ranks: list[str] = []  # saved for each of another number of ranks
+        self._seen: dict[int, Any] = {}
         self._pair(live, saved, (), None)
 
     def _pair(self, live: Any, saved: Any, path: KeyPath, holder: Any) -> None:
@@ -87,14 +106,24 @@ class Pairing:
             else:
                 self._pair(live, own, path, holder)
         elif is_object(live):
-            if not any(live is other.live for other in self.objects):
-                self.objects.append(pair)
+            if id(live) not in self._seen:
+                self._pair_object(pair, path)
         elif _is_filled(live) and (isinstance(saved, Tensor) or _is_bound(live)):
             self.tensors.append(pair)
         elif not path or (self._has_parts_to_fill(live, saved) and not isinstance(live, Tensor)):
             self._pair_children(pair, path)
         else:
             self.plain.append(pair)
+
+    def _pair_object(self, pair: Pair, path: KeyPath) -> None:
+        """Objects in its state dict, such as a scheduler inside a scheduler, are filled before it."""
+        self._seen[id(pair.live)] = pair.live
+        if _kind(pair.live) is StateChange:
+            pair = pair._replace(current=pair.live.state_dict())
+            for inner_path, inner in walk(pair.current, is_object):
+                if is_object(inner) and (saved := _at(pair.saved, inner_path)) is not None:
+                    self._pair(inner, saved, (*path, *inner_path), None)
+        self.objects.append(pair)
 
     @staticmethod
     def _has_parts_to_fill(live: Any, saved: Any) -> bool:
@@ -123,16 +152,8 @@ class Pairing:
                 self.unused.append(dotted((*path, key)))
 
 
-# What `restore` does to each kind of object. Making a change reads and checks, and touches nothing.
-
-# What a scheduler or a naming adds to an optimizer's groups, whatever its algorithm.
-_ADDED = frozenset(
-    {"param_names", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum", "swa_lr"}
-)
-
-
 class Change:
-    """One object, and what is to go into it."""
+    """One object, and what is to go into it. Making it reads and checks, and changes nothing."""
 
     def __init__(self, pair: Pair, saved: StandIns, undo: ExitStack) -> None:
         self.pair, self.live, self.saved, self.undo = pair, pair.live, saved, undo
@@ -153,20 +174,25 @@ class Change:
             "leave it out to start it afresh."
         )
 
-    def read_like(self, current: Any) -> Any:
-        """The saved tree, with each tensor sharded and placed as the one in its place in ``current``."""
-        tree = map_tree(self.pair.saved, _own_part)
-        places = {dotted(path): node for path, node in walk(current) if isinstance(node, Tensor)}
-        likes = {id(node): places.get(dotted(path)) for path, node in walk(tree)}
+    def read_like(self, current: Any, tree: Any = None) -> Any:
+        """The saved tree, with each tensor sharded and placed as the one in its place in ``current``.
+        Where ``current`` has an object, which has a change of its own, that object stays."""
+        tree = map_tree(self.pair.saved if tree is None else tree, _own_part)
+        places = {dotted(path): node for path, node in walk(current, is_object)}
+        likes = {id(node): places.get(dotted(path)) for path, node in walk(tree, containers=True)}
 
         def read(node: Any) -> Any:
+            like = likes.get(id(node))
+            if is_object(like):
+                return like
             if self.saved.node(node) is None:
                 return node
-            like = likes.get(id(node))
-            if like is not None and is_dtensor(like) and like.shape == node.shape:
+            if not isinstance(like, Tensor):
+                return self.saved.read(node)
+            if is_dtensor(like) and like.shape == node.shape:
                 part = self.saved.part(node, box_of(self.pair.name, like))
                 return spread_like(like, part.to(local(like).device))
-            return self.saved.read(node) if like is None else self.saved.read(node).to(like.device)
+            return self.saved.read(node).to(local(like).device if not like.is_meta else "cpu")
 
         if not any(map(is_dtensor, places.values())):
             self.saved.expect(tree)
@@ -192,36 +218,24 @@ def _own_part(node: Any) -> Any:
 
 class ModuleChange(Change):
     def read(self) -> None:
-        tensors = [held.tensor for held in slots.registered(self.live).values()]
-        reader = self.saved.reader
-        # Weights that have memory are copied into straight from the mapping. Others must not be left on it.
-        reader.mmap = not any(tensor.is_meta or nn.parameter.is_lazy(tensor) for tensor in tensors)
-        request = Request(ExitStack(), self.saved.narrowed(self.pair.saved), None, Cast(None), alone=True)
-        try:
-            self.filling = Filling(self.live, request)
-        finally:
-            reader.mmap = False
-        fitting = self.filling.fitting
-        self.undo.callback(fitting.undo)
-        self.filling.check()
-        fitting.withdraw()  # another module of the state may share these layers
-        for key, value in fitting.loaded.items():
-            held = fitting.held[key]
-            if value.tensor.dtype != held.tensor.dtype and not held.tensor.is_meta:
-                raise KeyMatchError(
-                    f"{held.name!r} was saved as {value.tensor.dtype}, and is {held.tensor.dtype} in the "
-                    "model. Build the model in the saved dtype, and cast it afterwards if you want another."
-                )
+        self.pending = prepare_load(self.live, self.saved.narrowed(self.pair.saved))
+        self.undo.callback(self.pending.undo)
+        for name, (saved, own) in self.pending.changed_dtypes().items():
+            raise KeyMatchError(
+                f"{name!r} was saved as {saved}, and is {own} in the model. Build the model in the saved "
+                "dtype, and cast it afterwards if you want another."
+            )
 
     def commit(self) -> None:
-        self.filling.commit()
+        self.pending.commit()
+        self.live.zero_grad()  # those were of other weights; an optimizer brings back the saved ones
 
 
 class StateChange(Change):
     """Anything with ``state_dict`` and ``load_state_dict``. Its old state is kept until all is done."""
 
     def read(self) -> None:
-        current = self.live.state_dict()
+        current = self.pair.current
         self.state = self.read_like(current)
         if isinstance(self.live, LRScheduler):
             self.refuse_other_kind(current, self.state if isinstance(self.state, dict) else {"value": None})
@@ -239,70 +253,85 @@ class StateChange(Change):
 
 
 class LoaderChange(Change):
-    """A loader takes its state when it next starts, which is after a loop has called ``set_epoch``."""
-
     def read(self) -> None:
+        loaders.check(self.live, self.pair.saved)
         self.state = self.read_like(None)
-        if not isinstance(self.state, dict):
-            raise self.misfit("It is no dict")
-        self.extras = self.state.pop(objects.LOADER, {})  # torch.save's files have none
-        if (workers := self.extras.get("workers", self.live.num_workers)) != self.live.num_workers:
-            raise self.misfit(f"It was saved with num_workers={workers}")
 
     def commit(self) -> None:
-        loader, shuffling = self.live, self.extras.get("generator")
-
-        @contextmanager
-        def drawing_nothing() -> Iterator[None]:
-            """Starting draws seeds, which an unbroken run in the middle of its epoch would not."""
-            before = RandomState().state_dict()
-            yield
-            RandomState().load_state_dict(before)
-            if loader.generator is not None and shuffling is not None:
-                generators.set_state(loader.generator, shuffling)
-
-        loader.load_state_dict(self.state)
-        around_next_start(loader, drawing_nothing)
+        loaders.resume(self.live, self.state)
 
 
 class OptimizerChange(StateChange):
+    """It also brings back its parameters' gradients and ``requires_grad``."""
+
     def read(self) -> None:
         if not load_optimizer.is_optimizer_state(self.pair.saved):
             raise self.misfit("It has no 'param_groups'")
         self.state = load_optimizer.read_state(self.live, self.saved, self.pair.saved)
         for own, theirs in zip(self.live.param_groups, self.state["param_groups"], strict=True):
             self.refuse_other_kind(own, theirs)
-        self._parameters = load_optimizer.parameters_of(self.live)
+        numbers, live = (
+            parameters.listed(each) for each in (self.state["param_groups"], self.live.param_groups)
+        )
+        self._parameters = dict(zip(numbers, live, strict=True))
         # State goes where its parameter is, so a parameter without memory must get that first.
-        self._waits = any(parameter.is_meta for parameter in self._parameters)
+        self._waits = any(parameter.is_meta for parameter in live)
+        self.toggled: list[tuple[Tensor, bool]] = []  # parameters, with the requires_grad that they lack
+        self._gradients: dict[Any, Any] = {}
+        if parameters.KEY in self.pair.saved:
+            self._read_parameters(self.pair.saved[parameters.KEY])
+        elif trained := [
+            n for n, p in self._parameters.items() if not p.requires_grad and self.state["state"].get(n)
+        ]:
+            warn(
+                f"{self.saved.reader.name}: The optimizer trained {len(trained)} parameters that are frozen "
+                "here, and the file doesn't say if they were frozen when it was saved. If not, unfreeze them."
+            )
+
+    def _read_parameters(self, saved: dict[str, Any]) -> None:
+        generators.check_version(parameters.KEY, saved.get("version"), parameters.VERSION)
+        frozen, gradients = set(saved["frozen"]), saved["gradients"]
+        self.toggled = [
+            (p, n not in frozen) for n, p in self._parameters.items() if p.requires_grad == (n in frozen)
+        ]
+        if not all(each.is_floating_point() or each.is_complex() for each, _ in self.toggled):
+            raise self.misfit("It trained a parameter that holds integers here")
+        if flat.is_per_rank(gradients) and (gradients := flat.own_part(gradients)) is None:
+            warn("The gradients that another number of ranks had accumulated, each its own, are left out.")
+            return
+        self._gradients = self.read_like(self._parameters, gradients)
+        for number, gradient in self._gradients.items():
+            parameter = self._parameters[number]
+            if (
+                isinstance(gradient, Tensor)
+                and not nn.parameter.is_lazy(parameter)
+                and gradient.shape != parameter.shape
+            ):
+                raise self.misfit(
+                    f"It has a gradient of shape {tuple(gradient.shape)} for parameter {number}"
+                )
 
     def attempt(self) -> None:
         if not self._waits:
             # Loading replaces the state's tensors and doesn't write into them, so they need no copy.
-            self.undo.callback(self._load, self.live.state_dict())
-            self._load(self.state)
+            self.undo.callback(load_optimizer.give_state, self.live, self.live.state_dict())
+            load_optimizer.give_state(self.live, self.state)
 
     def commit(self) -> None:
         if self._waits:
-            self._load(self.state)
-
-    def _load(self, state: dict[str, Any]) -> None:
-        self.live.load_state_dict(state)
-        # That rounds all state to its parameter's dtype, also float32 moments of bfloat16 weights.
-        names = [name for group in state["param_groups"] for name in group["params"]]
-        for name, parameter in zip(names, self._parameters, strict=True):
-            for field, value in state["state"].get(name, {}).items():
-                now = self.live.state.get(parameter, {}).get(field)
-                if isinstance(value, Tensor) and isinstance(now, Tensor) and field != "step":
-                    self.live.state[parameter][field] = (
-                        now if now.dtype == value.dtype else value.to(now.device)
-                    )
+            load_optimizer.give_state(self.live, self.state)
+        for parameter, trains in self.toggled:
+            parameter.requires_grad_(trains)
+        for number, parameter in self._parameters.items():
+            saved = self._gradients.pop(number, None)
+            parameter.grad = None if saved is None else parameters.decode_gradient(saved, parameter)
 
 
 class GeneratorChange(Change):
     def read(self) -> None:
         if not generators.is_encoded(self.pair.saved):
             raise self.misfit("It is no generator")
+        generators.check_version(generators.MARK, self.pair.saved[generators.MARK], generators.VERSION)
         self.state = self.saved.read(self.pair.saved["state"])
         self.undo.callback(generators.set_state, self.live, generators.get_state(self.live))
 
@@ -326,6 +355,10 @@ class TensorChange(Change):
     def attempt(self) -> None:
         self.undo.callback(self._copy, cloned(self.live))
         self._copy(self.value)
+
+    def commit(self) -> None:
+        if self.live.is_leaf:
+            self.live.grad = None
 
     def _copy(self, value: Tensor) -> None:
         with torch.no_grad():
@@ -353,25 +386,28 @@ class PlainChange(Change):
             object.__setattr__(holder, key, self.value)  # a dataclass, also a frozen one
 
 
-def _kind(live: Any) -> tuple[int, type[Change]]:
-    """An object's turn and its change. A scheduler may write into its optimizer, and anything may draw
-    random numbers as it is loaded."""
-    if generators.is_generator(live):
-        return 3, GeneratorChange
-    if isinstance(live, nn.Module | Optimizer):
-        return (0, ModuleChange) if isinstance(live, nn.Module) else (1, OptimizerChange)
-    return 3 if isinstance(live, RandomState) else 2, LoaderChange if is_resumable(live) else StateChange
+def _kind(live: Any) -> type[Change]:
+    if is_generator(live):
+        return GeneratorChange
+    if loaders.is_loader(live):
+        return LoaderChange
+    if isinstance(live, nn.Module):
+        return ModuleChange
+    return OptimizerChange if isinstance(live, Optimizer) else StateChange
 
 
-def in_order(pairing: Pairing) -> Iterator[tuple[type[Change], Pair]]:
+def _turn(pair: Pair) -> int:
+    """A scheduler may write into its optimizer, and anything may draw random numbers as it is loaded."""
+    if isinstance(pair.live, nn.Module | Optimizer):
+        return 0 if isinstance(pair.live, nn.Module) else 1
+    return 3 if isinstance(pair.live, RandomState) else 2
+
+
+def _in_order(pairing: Pairing) -> Iterator[tuple[type[Change], Pair]]:
     """Each pair with the change that it needs, in an order that works."""
     yield from ((TensorChange, pair) for pair in pairing.tensors)
-    for pair in sorted(pairing.objects, key=lambda pair: _kind(pair.live)[0]):
-        yield _kind(pair.live)[1], pair
+    yield from ((_kind(pair.live), pair) for pair in sorted(pairing.objects, key=_turn))
     yield from ((PlainChange, pair) for pair in pairing.plain)
-
-
-# `restore`: pair, read and check, attempt, commit.
 
 
 def restore(state: Any, path: File) -> None:
@@ -380,7 +416,9 @@ def restore(state: Any, path: File) -> None:
     Modules, optimizers, generators, tensors and anything with ``load_state_dict`` are filled in place, on
     the devices where they are, in an order that works whatever the dict's. Plain values, such as an epoch's
     number, are replaced in the dict. All that is read is compared with its checksum, and nothing depends on
-    the file afterwards.
+    the file afterwards. Ctrl-C leaves everything as it was, or everything restored.
+
+    An optimizer's parameters also get the gradients and the ``requires_grad`` that they had at the save.
 
     If the state has DTensors, call this on every rank. Each reads its own slices, and gets its own random
     state and data loader back.
@@ -414,28 +452,51 @@ def restore_with(state: Any, path: File, groups: list[Any]) -> None:
         raise TypeError(
             f"restore takes a dict of what to fill and then a path, not a {type(state).__name__}."
         )
-    with ExitStack() as files, ExitStack() as undo:
+    with ExitStack() as files:
+        undo = ExitStack()
         undo.callback(RandomState().load_state_dict, RandomState().state_dict())
-        with together(groups):
-            reader = files.enter_context(open_checkpoint(path))
-            reader.mmap, reader.checks_mapped, reader.checks_parts = False, True, True
-            reader.begin(everything=reader.index.format != "distributed" and not reader.remote)
-            saved = StandIns(reader, reader.index.tree)
-            with naming(reader.name):
-                pairing = Pairing(state, Allowed(classes_in(state)).rebuild(saved.tree))
-            changes: list[Change] = []
-            for kind, pair in in_order(pairing):
-                with _about(reader.name, pair):
-                    changes.append(kind(pair, saved, undo))
-            reader.finish()
-            _warn_of_omissions(reader.name, pairing)
-        with together(groups):
-            for change in changes:
-                with _about(reader.name, change.pair):
-                    change.attempt()
-        undo.pop_all()
-        for change in changes:
-            change.commit()
+        try:
+            with together(groups):
+                reader = files.enter_context(open_checkpoint(path))
+                changes = _read_changes(state, reader, undo)
+            with together(groups):
+                for change in changes:
+                    with _about(reader.name, change.pair):
+                        change.attempt()
+            with signals_deferred():
+                undo.pop_all()
+                for change in changes:
+                    change.commit()
+        finally:
+            with signals_deferred():
+                undo.close()
+
+
+def _read_changes(state: Any, reader: Reader, undo: ExitStack) -> list[Change]:
+    reader.begin(everything=reader.index.format != "distributed" and not reader.remote)
+    saved = StandIns(reader, reader.index.tree)
+    with naming(reader.name):
+        pairing = Pairing(state, Allowed(classes_in(state)).rebuild(saved.tree))
+        changes: list[Change] = []
+        for kind, pair in _in_order(pairing):
+            with _about(reader.name, pair):
+                changes.append(kind(pair, saved, undo))
+        _refuse_unfreezing_under_ddp(changes)
+    reader.finish()
+    _warn_of_omissions(reader.name, pairing)
+    return changes
+
+
+def _refuse_unfreezing_under_ddp(changes: list[Change]) -> None:
+    toggled = {id(p) for each in changes if isinstance(each, OptimizerChange) for p, _ in each.toggled}
+    for model in (each.live for each in changes if isinstance(each.live, DistributedDataParallel)):
+        if names := [
+            name for name, p in model.named_parameters() if id(p) in toggled and not p.requires_grad
+        ]:
+            raise KeyMatchError(
+                f"{listing(names)} were trained, and are frozen here. DistributedDataParallel would not "
+                "average their gradients. Unfreeze them before you wrap the model."
+            )
 
 
 @contextmanager

@@ -3,25 +3,28 @@
 import dataclasses
 import datetime
 import decimal
+import functools
 import os
 import pathlib
 import re
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from torchstow.errors import UnsupportedError, damaged
+from torchstow.errors import damaged
 from torchstow.formats.pickle import unpickler
+from torchstow.formats.pickle.modules import WHOLE_MODULE as WHOLE_MODULE
+from torchstow.formats.pickle.modules import ReadCode, fill_state_dict, is_module
 from torchstow.formats.pickle.tensors import REBUILDS, attributes_in, bare_storage, is_old_tensor, old_tensor
 from torchstow.formats.pickle.unpickler import Call, Locate, Sealed, StorageRef, name_of
 from torchstow.index.live import settable
 from torchstow.index.nodes import BY_NAME, Foreign, Stored, is_tensor, with_traits
-from torchstow.tensors.trees import ATOMS, MAX_DEPTH, MAX_REPEATS, dotted, too_deep, walk
+from torchstow.tensors.trees import ATOMS, MAX_DEPTH, dotted, too_deep, walk
 
 CONSTANTS: dict[str, Any] = {
     **BY_NAME,
@@ -138,89 +141,6 @@ def builders(encoding: str) -> dict[str, Builder]:
     return table
 
 
-# The weights of a pickled module or a TorchScript object, read from its attributes.
-
-#: In a state dict's ``_metadata``, this marks a module that was pickled whole, and so has no version number.
-WHOLE_MODULE = "torchstow.whole_module"
-
-
-def whole_module_metadata(keys: Iterable[str]) -> dict[str, dict[str, bool]]:
-    paths = ("", *(key.rpartition(".")[0] for key in keys))
-    return {path: {WHOLE_MODULE: True} for path in paths}
-
-
-def _is_scripted(node: Any) -> bool:
-    return isinstance(node, Call) and node.name.startswith("__torch__.")
-
-
-def _attributes(node: Call) -> dict[Any, Any]:
-    if node.name.endswith(".OptimizedModule") and node.args:  # from torch.compile
-        return {"_modules": {"_orig_mod": node.args[0]}}
-    # torch.fx and torch.package pass the attributes as an argument instead.
-    for candidate in (node.state, *node.args[:2]):
-        if isinstance(candidate, dict) and isinstance(dict.get(candidate, "_modules"), dict):
-            return dict(dict.items(candidate))
-    return {}
-
-
-def is_module(node: Any) -> bool:
-    return _is_scripted(node) or (isinstance(node, Call) and bool(_attributes(node)))
-
-
-def _items(table: Any) -> list[tuple[Any, Any]]:
-    return list(type(table).items(table)) if isinstance(table, dict) else []
-
-
-def module_weights(
-    root: Call, revive: Callable[[Any], Any], note: Callable[[str], None]
-) -> Iterator[tuple[str, Any]]:
-    """The keys and values of the module's state dict. ``note`` is told each class that was not run."""
-    stack: list[tuple[str, Call, tuple[Call, ...]]] = [("", root, ())]
-    budget, seen = MAX_REPEATS // 10, set()
-    while stack:
-        prefix, module, above = stack.pop()
-        if len(above) > MAX_DEPTH:
-            raise too_deep()
-        note(module.name)
-        own, below = _scripted(module) if _is_scripted(module) else _eager(module, revive)
-        if module in seen and (budget := budget - 1 - len(own) - len(below)) < 0:
-            raise UnsupportedError("Its modules repeat one another without end. Save a state dict instead.")
-        seen.add(module)
-        named = {id(revive(value)) for _, value in own}
-        for name, value in own:
-            for path, leaf in walk(revive(value), lambda node: is_tensor(node) or _wraps_tensors(node)):
-                # A scripted RNN keeps its parameters a second time, in a list.
-                if (is_tensor(leaf) or _wraps_tensors(leaf)) and not (path and id(leaf) in named):
-                    yield prefix + dotted((name, *path) if name != "" else path), leaf
-        above = (*above, module)
-        stack.extend((f"{prefix}{name}.", child, above) for name, child in below[::-1] if child not in above)
-
-
-def _wraps_tensors(node: Any) -> bool:
-    return isinstance(node, Foreign) and any(
-        is_tensor(leaf) for _, leaf in walk((node.args, node.state), is_tensor)
-    )
-
-
-Members = tuple[list[tuple[Any, Any]], list[tuple[Any, Call]]]
-
-
-def _eager(module: Call, revive: Callable[[Any], Any]) -> Members:
-    attributes = _attributes(module)
-    transient = revive(attributes.get("_non_persistent_buffers_set")) or ()
-    own = _items(attributes.get("_parameters"))
-    own += [(name, value) for name, value in _items(attributes.get("_buffers")) if name not in transient]
-    if "_packed_params" in attributes:  # where torch's quantized layers keep their weights
-        own.append(("_packed_params", attributes["_packed_params"]))
-    return own, [(name, child) for name, child in _items(attributes["_modules"]) if is_module(child)]
-
-
-def _scripted(module: Call) -> Members:
-    state = _items(module.state) if isinstance(module.state, dict) else [("", module.state)]
-    below = [(name, value) for name, value in state if _is_scripted(value)]
-    return [(name, value) for name, value in state if not _is_scripted(value)], below
-
-
 _FROM_TYPE = (
     "torch._tensor._rebuild_from_type",
     "torch._tensor._rebuild_from_type_v2",
@@ -242,7 +162,11 @@ class Unpickled(NamedTuple):
 
 
 def unpickle(
-    data: bytes, start: int = 0, locate: Locate | None = None, big_endian: bool = False
+    data: bytes,
+    start: int = 0,
+    locate: Locate | None = None,
+    big_endian: bool = False,
+    read_code: ReadCode = lambda path: b"",
 ) -> Unpickled:
     """Read one pickle without running it. Call this under ``parsing``, which words the errors.
 
@@ -251,7 +175,7 @@ def unpickle(
     {'lr': 0.1, 'ratio': <Foreign 'fractions.Fraction', not run>}
     """
     raw, end, reader, encoding = unpickler.run(data, start, locate, big_endian)
-    reviver = _Reviver(reader, encoding)
+    reviver = _Reviver(reader, encoding, functools.cache(read_code))
     tree = reviver.revive(raw, 0)
     vars(reader).clear()  # it refers to itself, and its memo is as large as the header
     return Unpickled(tree, sorted(reviver.foreign), end, _by_key(tree, reviver.simplified))
@@ -264,10 +188,10 @@ def _by_key(tree: Any, classes: dict[int, str]) -> dict[str, str]:
 
 
 class _Reviver:
-    def __init__(self, reader: unpickler.Unpickler, encoding: str) -> None:
+    def __init__(self, reader: unpickler.Unpickler, encoding: str, read_code: ReadCode) -> None:
         self.foreign: dict[str, int] = {}  # how many placeholders have each name
         self.simplified: dict[int, str] = {}  # the class that each such node had, by the node's id
-        self._reader = reader
+        self._reader, self._read_code = reader, read_code
         self._builders = builders(encoding)
         self._done: dict[int, Any] = {}
         self._alive: list[Any] = []
@@ -345,8 +269,7 @@ class _Reviver:
             return old_tensor(self._reader, lambda part: self.revive(part, depth), node)
         if is_module(node):
             new = self._done[id(node)] = OrderedDict()
-            new.update(module_weights(node, lambda part: self.revive(part, depth), self._count))
-            vars(new)["_metadata"] = whole_module_metadata(new)
+            fill_state_dict(new, node, lambda part: self.revive(part, depth), self._count, self._read_code)
             return new
         if name == "collections.defaultdict":
             factory = self.revive(args[0], depth) if args else None

@@ -44,7 +44,7 @@ def _flagged(tensor: Any, **changes: Any) -> Any:
     return with_traits(tensor, dataclasses.replace(tensor.traits, **changes))
 
 
-def _constant(tensor: torch.Tensor) -> Stored:
+def constant(tensor: torch.Tensor) -> Stored:
     return Stored.lazy(tensor.dtype, tensor.shape, lambda: tensor)
 
 
@@ -106,8 +106,8 @@ def _quantized(reader: Unpickler, revive: Revive, storage: Any, *args: Any) -> C
         scales, zeros, axis = scaling
         if type(scales) is list:  # torch 1.3 and 1.4
             _expect(int | float, *scales, *zeros)
-            scales = _constant(torch.tensor(scales, dtype=torch.float64, device="cpu"))
-            zeros = _constant(torch.tensor(zeros, device="cpu"))
+            scales = constant(torch.tensor(scales, dtype=torch.float64, device="cpu"))
+            zeros = constant(torch.tensor(zeros, device="cpu"))
         _expect(Stored, scales, zeros)
         _expect(int, axis)
         scaling = [scales, zeros, axis]
@@ -135,7 +135,7 @@ def _from_device(_: Unpickler, revive: Revive, data: Any, dtype: Any, device: An
     """XLA and the like have no storages: they save a CPU copy."""
     tensor, dtype = revive(data), revive(dtype)
     if isinstance(tensor, np.ndarray):
-        tensor = _constant(torch.from_numpy(tensor).to(dtype))
+        tensor = constant(torch.from_numpy(tensor).to(dtype))
     _expect(Stored, tensor)
     if type(device) is str:
         tensor.block.device = device
