@@ -28,7 +28,7 @@ READY = """
 import sys, time, transformers, torchstow.hf
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 start = time.perf_counter()
-torchstow.Decoder(model).generate([1, 2, 3], 2)
+torchstow.Decoder(model).generate([1, 2, 3], 2, stop=())
 print(time.perf_counter() - start)
 """
 
@@ -48,7 +48,7 @@ def prompt_rate(stream: Stream, prompt: list[int]) -> float:
 
 def contenders(size: str, folder: Path) -> dict[str, Stream]:
     decoder = stow.Decoder(transformers.AutoModelForCausalLM.from_pretrained(folder), MAX_LENGTH)
-    streams: dict[str, Stream] = {"Decoder": decoder.stream}
+    streams: dict[str, Stream] = {"Decoder": partial(decoder.stream, stop=(), temperature=0)}
     for kind in ("pure Q4_0", "Q4_0"):
         file = llama.quantize(smollm.float_gguf(size), smollm.kept(f"{size}-{kind}.gguf"), kind)
         for flash in (False, True):

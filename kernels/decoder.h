@@ -1,4 +1,4 @@
-// A whole Llama-style transformer on packed weights. lib/torchstow/generate/native_engine.py declares the
+// A whole Llama-style transformer on packed weights. lib/torchstow/llm/native_engine.py declares the
 // same structs, checks every size, and keeps all that they point to alive.
 #pragma once
 

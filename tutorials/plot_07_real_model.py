@@ -65,7 +65,7 @@ assert model.lm_head.weight is model.model.embed_tokens.weight, "the head should
 # ------------
 # It is still a transformers model, so ``model.generate`` works as ever. But in a model this small, most of
 # that call's time is Python. A :class:`torchstow.Decoder` runs the whole model in native code instead. It
-# takes token ids and gives token ids.
+# takes token ids and gives token ids. The model's ``generation_config`` tells it which token ends an answer.
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 decoder = stow.Decoder(model)
@@ -76,7 +76,7 @@ def ask(question):
     chat.append({"role": "user", "content": question})
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     start = time.perf_counter()
-    tokens = decoder.generate(prompt, max_new_tokens=40, stop=tokenizer.eos_token_id)
+    tokens = decoder.generate(prompt, max_new_tokens=40)
     seconds = time.perf_counter() - start
     chat.append({"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)})
     print(chat[-1]["content"])
@@ -147,8 +147,9 @@ assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8, (
 # %%
 # Exercise
 # --------
-# Left alone, the decoder takes the likeliest token each time, so a prompt always gives the same text. Write
-# ``story(seed)``, which samples 20 tokens after ``opening``. The same seed must give the same tokens.
+# This model's ``generation_config`` asks for the likeliest token each time, so a prompt always gives the same
+# text. Write ``story(seed)``, which samples up to 20 tokens after ``opening``. The same seed must give the
+# same tokens.
 
 opening = tokenizer("Once upon a time")["input_ids"]
 
@@ -157,7 +158,7 @@ opening = tokenizer("Once upon a time")["input_ids"]
 
 @lab.checker
 def check(story):
-    assert len(story(1)) == 20, "Ask for 20 new tokens."
+    assert 0 < len(story(1)) <= 20, "Ask for 20 new tokens."
     assert story(1) != story(2), "Two seeds give the same text. Pass a temperature above 0."
     assert story(1) == story(1), "One seed gives two texts. Pass it on as seed=."
 

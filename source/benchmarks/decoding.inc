@@ -5,7 +5,7 @@ Generating text
 
    make bench BENCH=decoding
 
-:class:`torchstow.Decoder` runs SmolLM2 Instruct models from a mapped folder, with rotated 4-bit weights. The peer is
+:class:`torchstow.Decoder` runs SmolLM2 Instruct models with rotated 4-bit weights. The peer is
 the llama.cpp in llama-cpp-python 0.3.38, compiled for the machine and called through its C interface. It runs
 ``Q4_0`` with and without a 4-bit head, each with and without flash attention, and a row shows the fastest of those
 four. All take turns on two threads, and decode 64 tokens greedily.

@@ -18,6 +18,7 @@ LLAMA_3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
 
 def export(model, folder, **options):
@@ -32,9 +33,14 @@ def export(model, folder, **options):
         ("Llama", {"tie_word_embeddings": True}),
         ("Llama", {"rope_parameters": LLAMA_3}),
         ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+        ("Llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
+        ("Llama", {"rope_parameters": YARN}),
         ("Mistral", {}),
         ("Qwen2", {}),
+        ("Qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True}),
+        ("Qwen2", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
         ("Qwen3", {"head_dim": 32}),
+        ("Qwen3", {"head_dim": 32, "rope_parameters": YARN}),
     ],
 )
 def test_llama_cpp_computes_each_family_as_transformers_does(family, settings, tmp_path):
@@ -87,15 +93,71 @@ def test_other_architectures_and_a_missing_tokenizer_are_refused(tmp_path):
         export(causal(), tmp_path, tokenizer=None)
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("Qwen2", {"head_dim": 32}, "needs a head_dim of"),
+        ("Qwen3", {"attention_bias": True}, "no place for .*q_proj.bias"),
+        ("Qwen3", {"rope_parameters": LLAMA_3}, "can't scale positions by 'llama3'"),
+        ("Qwen2", {"rope_parameters": YARN | {"beta_fast": 8.0}}, "YaRN's beta_fast"),
+    ],
+)
+def test_variants_that_llama_cpp_lacks_are_refused_without_it(family, settings, message):
+    with pytest.raises(stow.ExportError, match=message):
+        target.prepare(causal(family, **settings), tokenizer())
+
+
+def test_a_forward_hook_is_refused():
+    model = causal()
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output + 1)
+    with pytest.raises(stow.ExportError, match=r"'model.norm' has a forward hook"):
+        target.prepare(model, tokenizer())
+
+
+def test_a_cast_model_has_exact_rope_factors(tmp_path):
+    def factors(dtype):
+        target.write(causal(rope_parameters=LLAMA_3).to(dtype), tokenizer(), path := tmp_path / str(dtype))
+        (tensor,) = (t for t in gguf.GGUFReader(path).tensors if t.name == "rope_freqs.weight")
+        return tensor.tensor_type.name, tensor.data.tolist()
+
+    assert factors(torch.bfloat16) == factors(torch.float32)
+    assert factors(torch.float16)[1][-1] == pytest.approx(LLAMA_3["factor"])
+
+
+def test_the_file_has_the_models_sampling_and_nothing_local(tmp_path):
+    model, example = causal(), torch.randint(320, (1, 12))
+    model.config.name_or_path = "/home/someone/secret-project"
+    model.generation_config.update(do_sample=True, temperature=0.5, top_k=20)
+    first = export(model, tmp_path).path.read_bytes()
+    (tmp_path / "elsewhere").mkdir()
+    path = stow.export(
+        model, example, tmp_path / "elsewhere/n.gguf", target="gguf", tokenizer=tokenizer()
+    ).path
+    assert path.read_bytes() == first
+    assert b"secret" not in first
+    fields = gguf.GGUFReader(path).fields
+    assert [fields[f"general.sampling.{name}"].contents() for name in ("temp", "top_k")] == [0.5, 20]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_model_on_cuda_gives_the_same_file(bits, tmp_path):
+    model = causal(rope_parameters=LLAMA_3)
+    if bits:
+        stow.quantize_(model, IntxConfig(bits))
+    expected = export(model, tmp_path).path.read_bytes()
+    assert export(model.cuda(), tmp_path).path.read_bytes() == expected
+
+
 def test_a_wrong_file_is_not_put_in_place(tmp_path, monkeypatch):
-    monkeypatch.setattr(target, "_row_order", lambda *_: slice(None))
+    monkeypatch.setattr(target, "_pair_rows", lambda rows, head_size: rows)
     with pytest.raises(stow.ExportError, match="does not compute what the model does"):
         export(causal(), tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_without_llama_cpp_the_report_says_that_nothing_was_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(target, "find_spec", lambda name: None)
+    monkeypatch.setattr(target, "find_spec", lambda name: None if name == "llama_cpp" else name)
     assert "pip install llama-cpp-python" in export(causal(), tmp_path).notes[0]
 
 

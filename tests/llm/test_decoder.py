@@ -8,6 +8,7 @@ import torchstow as stow
 from exported import error
 from small_models import TOKENS, causal
 from torchstow import Decoder, IntxConfig
+from torchstow.llm.sampling import Sampler, Sampling
 from torchstow.quant.backends import native
 
 PROMPT = TOKENS[0].tolist()
@@ -50,7 +51,7 @@ MODELS = {
 @pytest.mark.parametrize("build", MODELS.values(), ids=MODELS)
 @torch.no_grad()
 def test_the_kernels_compute_the_models_logits(build):
-    """Across a page of the cache, and across the pieces in which a prompt is read."""
+    """Across a page of the cache, which then grows, and across the pieces in which a prompt is read."""
     model, text = quantized(build()), torch.randint(320, (1, 270))
     decoder, expected = Decoder(model, 300), model(text).logits[0]
     assert decoder.native
@@ -80,11 +81,12 @@ def test_greedy_takes_the_likeliest_and_ends_at_any_stop(decoder):
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0.7}, {"top_k": 3}, {"top_p": 0.5}], ids=str)
-def test_sampling_follows_transformers_distribution(decoder, options):
+def test_sampling_follows_transformers_distribution(model, decoder, options):
     ((name, value),) = options.items()
     warper = {"temperature": "Temperature", "top_k": "TopK", "top_p": "TopP"}[name] + "LogitsWarper"
     expected = getattr(transformers, warper)(value)(None, decoder.start(PROMPT)[None])[0].softmax(-1)
-    counts = collections.Counter(decoder.generate(PROMPT, 1, seed=i, **options)[0] for i in range(2000))
+    sample, logits = Sampler(Sampling.requested(model, **options), seed=0), decoder.start(PROMPT).numpy()
+    counts = collections.Counter(sample(logits, PROMPT) for _ in range(2000))
     found = torch.tensor([counts[token] / 2000 for token in range(320)])
     assert not found[expected == 0].any()
     assert (found - expected).abs().max() < 0.035
@@ -123,7 +125,7 @@ def test_it_runs_on_the_models_own_weights(model, decoder):
     ("arguments", "options", "kind", "message"),
     [
         (([1, 2], 23), {}, ValueError, "don't fit max_length=24"),
-        (([], 5), {}, ValueError, "1 to 23 tokens, not 0"),
+        (([], 5), {}, ValueError, "at least one token"),
         (([320], 5), {}, IndexError, "Token 320 is not among"),
         (("Hello", 5), {}, TypeError, "token ids of one text"),
         (([[1], [2]], 5), {}, TypeError, "token ids of one text"),
@@ -141,7 +143,7 @@ def test_steps_stay_inside_the_cache(decoder):
         decoder.step(1)
     decoder.start([1] * 23)
     assert decoder.step(2).isfinite().all()
-    with pytest.raises(ValueError, match="reached max_length=24"):
+    with pytest.raises(ValueError, match="don't fit max_length=24"):
         decoder.step(2)
 
 

@@ -1,74 +1,62 @@
-"""``Decoder``: a text, the cache that goes with it, and the loop that adds one token at a time."""
+"""``Decoder``: read a prompt, then add one token at a time."""
 
-import inspect
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor, nn
 
+from torchstow._torch.watcher import Watcher
 from torchstow.errors import warn
-from torchstow.llm import native_engine
-from torchstow.llm.sampling import Sampler
-from torchstow.quantize.observer import evaluating
+from torchstow.llm.architectures.registry import UnsupportedModel
+from torchstow.llm.eager_engine import EagerEngine
+from torchstow.llm.native_engine import NativeEngine, NativeModel
+from torchstow.llm.sampling import Sampler, Sampling, stop_tokens
 
-# Running any causal language model of transformers through its own `forward`.
-
-
-class EagerEngine:
-    def __init__(self, model: Any) -> None:
-        self._model, self._cache, self._length = model, None, 0
-        accepted = inspect.signature(model.forward).parameters
-        self._cache_name = next(
-            (name for name in ("cache", "cache_params") if name in accepted), "past_key_values"
-        )
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
-
-    def resume_at(self, shared: int) -> int:
-        """Not every kind of cache can go back, so this one only carries on or starts again."""
-        return shared if shared == self._length and self._cache is not None else 0
-
-    def read(self, tokens: Sequence[int], position: int) -> Tensor:
-        cache, self._cache = self._cache if position else None, None  # an error may leave it half written
-        inputs = torch.tensor([tokens], device=self._model.device)
-        with evaluating(self._model):
-            result = self._model(inputs, use_cache=True, **{self._cache_name: cache}, **self._options)
-        names = (self._cache_name, "cache", "past_key_values")
-        self._cache = next((result[name] for name in names if name in result), None)
-        if self._cache is None:
-            raise ValueError(f"{type(self._model).__name__} returns no cache; use model.generate()")
-        self._length = position + len(tokens)
-        return result.logits[0, -1].float().cpu()
-
-
-# `Decoder`: a text, the cache that goes with it, and the loop that adds one token at a time.
+_DEFAULT_LENGTH = 2048  # for a model that states no context, such as Mamba
 
 
 class Engine(Protocol):
-    """What runs the model, and holds its keys and values."""
+    """What runs the model on one text, and holds that text's cache."""
 
-    def resume_at(self, shared: int) -> int:
-        """Where a text can be taken up whose first ``shared`` tokens are in the cache."""
+    tokens: list[int]  #: those in the cache. The decoder keeps this list.
 
-    def read(self, tokens: Sequence[int], position: int) -> Tensor:
-        """Put tokens in the cache from ``position`` on, and return the float32 logits of the next."""
+    def can_resume(self, position: int, length: int) -> bool:
+        """Whether the cache up to ``position`` can serve a new prompt of ``length`` tokens."""
+
+    def read(self, text: list[int], position: int) -> Tensor:
+        """Add the text from ``position`` on to the cache. Return the next float32 logits, on the CPU."""
+
+
+@dataclass
+class _Text:
+    """A text in progress. If it loses its engine, or the model changes, it is read again."""
+
+    tokens: list[int]
+    engine: Engine | None = None
+    model_version: int = 0
 
 
 class Decoder:
-    """Fast text generation on the CPU, one text at a time.
+    """Fast text generation, with the results of the model's own ``forward`` and ``generation_config``.
 
-    A quantized Llama, Mistral, Qwen2, Qwen3 or SmolLM3 runs wholly in Torchstow's kernels. Nothing is
-    compiled, mapped weights stay mapped, and the cache is float16. Any other causal language model of
-    transformers runs through its own ``forward``, with a warning that says why.
+    A quantized Llama, Mistral, Qwen2, Qwen3 or SmolLM3 on the CPU runs wholly in Torchstow's kernels. Nothing
+    is compiled, no weight is copied, and the cache is float16. Any other causal language model of
+    transformers runs through its own ``forward``, with a warning that says why. So does one that has forward
+    hooks, or is on a GPU.
 
     The cache carries over: a prompt that begins as the last text did, as the next turn of a chat does, is
-    read only from where they part.
+    read only from where they part. If the model has changed since, it is read anew. Threads may share a
+    decoder: each text in progress has a cache of its own.
 
     Args:
-        model: The language model. It is left as it was. If you change it, make a new decoder.
-        max_length: The most tokens in a text, prompt included. The cache takes memory only as it fills.
+        model: The language model. It is left as it was.
+        max_length: The most tokens in a text, prompt included. The model's own context is the default, and
+            is never passed. The cache takes memory only as it fills.
 
     Attributes:
         native: Whether the kernels run the model.
@@ -78,25 +66,28 @@ class Decoder:
     >>> sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     >>> model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes))
     >>> report = stow.quantize_(model, stow.IntxConfig(bits=4))
-    >>> len(stow.Decoder(model).generate([5, 17, 3], max_new_tokens=8, temperature=0.8, seed=0))
+    >>> len(stow.Decoder(model).generate([5, 17, 3], max_new_tokens=8, stop=(), temperature=0.8, seed=0))
     8
     """
 
-    def __init__(self, model: Any, max_length: int = 2048) -> None:
+    def __init__(self, model: Any, max_length: int | None = None) -> None:
         causal = isinstance(model, nn.Module) and getattr(model, "can_generate", lambda: False)()
         if not causal or model.config.is_encoder_decoder:
             raise ValueError(
                 f"Decoder takes a causal language model of transformers, as AutoModelForCausalLM makes, and "
                 f"{type(model).__name__} is none. For an encoder-decoder, use model.generate()."
             )
-        if operator.index(max_length) < 4:
+        if max_length is not None and operator.index(max_length) < 4:
             raise ValueError(f"max_length must be at least 4, not {max_length}")
-        if reason := native_engine.obstacle(model):
-            warn(f"Decoder runs this model in PyTorch, no faster than model.generate(), as {reason}.")
-        self.max_length, self.native, self.reused = max_length, not reason, 0
-        self._engine: Engine = EagerEngine(model) if reason else native_engine.NativeEngine(model, max_length)
-        self._vocabulary = len(model.get_input_embeddings().weight)
-        self._text: list[int] = []  # the tokens that the cache holds
+        self._context = max(getattr(model.config.get_text_config(), "max_position_embeddings", 0) or 0, 0)
+        self.max_length: int = min(filter(None, (max_length, self._context)), default=_DEFAULT_LENGTH)
+        self.native, self.reused = True, 0
+        self._model, self._watcher, self._model_version = model, Watcher(model), 0
+        self._new_engine: Callable[[], Engine] | None = None
+        self._finished = _Text([])  # the last text that ended, whose cache the next prompt takes
+        self._thread = threading.local()  # its `text` is the one that start() began
+        self._lock = threading.RLock()
+        self._follow_model()
 
     def generate(
         self,
@@ -111,18 +102,22 @@ class Decoder:
     ) -> list[int]:
         """The tokens that follow ``prompt``.
 
+        What you leave out comes from ``model.generation_config``, as do ``repetition_penalty`` and ``min_p``.
+        A setting there that a decoder can't apply, such as ``num_beams``, is refused.
+
         Args:
             prompt: Token ids, as a list or as a tensor of one text.
             max_new_tokens: The most to generate.
-            stop: A token, or several, such as ``tokenizer.eos_token_id``. The result ends with the first.
-            temperature: 0 takes the likeliest token, and more gives more variety. By default it is 0, or 1
-                if ``top_p`` or ``top_k`` is given.
+            stop: A token, or several, in place of the model's ``eos_token_id``. The result ends with the
+                first. With ``()``, it has ``max_new_tokens``.
+            temperature: 0 takes the likeliest token, and more gives more variety. For a model that doesn't
+                sample, it is 0, or 1 if ``top_p`` or ``top_k`` is given.
             top_p: Sample from the likeliest tokens that together have this much of the probability.
-            top_k: Sample from this many of the likeliest. It applies before ``top_p``.
+            top_k: Sample from this many of the likeliest, or with 0 from all. It applies before ``top_p``.
             seed: Makes sampling repeatable. By default it is drawn from PyTorch's generator.
         """
-        options = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-        return list(self.stream(prompt, max_new_tokens, stop, **options))  # type: ignore[arg-type]
+        options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        return list(self.stream(prompt, max_new_tokens, stop, **options))
 
     def stream(
         self,
@@ -135,67 +130,138 @@ class Decoder:
         top_k: int | None = None,
         seed: int | None = None,
     ) -> Iterator[int]:
-        """As :meth:`generate`, but it yields each token as it is chosen, until the text is full."""
-        tokens, sample = self._prompt(prompt), Sampler(temperature, top_k, top_p, seed)
-        count = self.max_length - len(tokens) if max_new_tokens is None else operator.index(max_new_tokens)
+        """As :meth:`generate`, but it yields each token as it is chosen, and needs no limit."""
+        tokens = _as_ids(prompt, "prompt")
+        room = max(self.max_length - len(tokens), 1)
+        count = room if max_new_tokens is None else operator.index(max_new_tokens)
         if count < 0:
             raise ValueError(f"max_new_tokens must not be negative, but is {count}")
-        if len(tokens) + count > self.max_length:
-            raise ValueError(
-                f"{len(tokens)} + {count} tokens don't fit max_length={self.max_length}; raise it"
-            )
-        stops = set(_as_ids(() if stop is None else stop, "stop"))
-        return itertools.islice(self._continuation(tokens, stops, sample), count)
+        self._check_length(len(tokens), count)
+        _check_tokens(tokens, self._model.get_input_embeddings().weight.shape[0])
+        stops = set(stop_tokens(self._model) if stop is None else _as_ids(stop, "stop"))
+        sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
+        return self._continue(_Text(tokens), count, stops, Sampler(sampling, seed))
 
-    def _continuation(self, tokens: list[int], stops: set[int], sample: Sampler) -> Iterator[int]:
-        logits = self.start(tokens)
-        while True:
-            text, token = self._text, sample(logits.numpy())
-            tokens.append(token)
-            yield token
-            if token in stops:
-                return
-            # Another text may have used the cache while this one was paused.
-            undisturbed = self._text is text and len(text) + 1 == len(tokens)
-            logits = self.step(token) if undisturbed else self.start(tokens)
+    def _continue(self, text: _Text, count: int, stops: set[int], sample: Sampler) -> Iterator[int]:
+        try:
+            for made in range(count):
+                logits = self._step(text, hurried=self.native) if made else self._prefill(text)
+                text.tokens.append(token := sample(logits.numpy(), text.tokens))
+                yield token
+                if token in stops:
+                    return
+        finally:
+            if text.engine is not None:
+                self._finished = text
 
     def start(self, prompt: Sequence[int] | Tensor) -> Tensor:
-        """Begin a text, and return the float32 logits of its next token."""
-        tokens = self._prompt(prompt)
-        # At least two are read, by the kernel that reads prompts. So a repeated prompt gives the same logits.
-        pairs = zip(tokens[:-2], self._text, strict=False)
-        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        self.reused = self._engine.resume_at(shared)
-        self._text = tokens[: self.reused]
-        return self._read(tokens[self.reused :])
-
-    def step(self, token: int) -> Tensor:
-        """Add a token to the text, and return the float32 logits of the next."""
-        if not self._text:
-            raise ValueError("call start() with a prompt first")
-        if len(self._text) >= self.max_length:
-            raise ValueError(f"the text has reached max_length={self.max_length}; raise it")
-        return self._read(self._known([operator.index(token)]))
-
-    def _read(self, tokens: list[int]) -> Tensor:
-        text, self._text = self._text, []  # after an error or an interrupt, nothing counts as cached
-        logits = self._engine.read(tokens, len(text))
-        text += tokens
-        self._text = text
+        """Begin a text in this thread, and return the float32 logits of its next token, on the CPU."""
+        text = _Text(_as_ids(prompt, "prompt"))
+        self._check_length(len(text.tokens), 0)
+        logits = self._prefill(text)
+        self._thread.text = text
         return logits
 
-    def _prompt(self, prompt: Sequence[int] | Tensor) -> list[int]:
-        tokens = _as_ids(prompt, "prompt")
-        if not 0 < len(tokens) < self.max_length:
-            raise ValueError(f"the prompt must have 1 to {self.max_length - 1} tokens, not {len(tokens)}")
-        return self._known(tokens)
+    def step(self, token: int) -> Tensor:
+        """Add a token to the text that :meth:`start` began, and return the logits of the next."""
+        if (text := getattr(self._thread, "text", None)) is None:
+            raise ValueError("call start() with a prompt first, in this thread")
+        length = len(text.tokens)
+        self._check_length(length, 1)
+        try:
+            text.tokens.append(operator.index(token))
+            return self._step(text)
+        except BaseException:
+            del text.tokens[length:]
+            raise
 
-    def _known(self, tokens: list[int]) -> list[int]:
-        if unknown := [token for token in tokens if not 0 <= token < self._vocabulary]:
-            raise IndexError(
-                f"Token {unknown[0]} is not among the model's {self._vocabulary}. Use the model's tokenizer."
+    def _prefill(self, text: _Text) -> Tensor:
+        """Read a whole text, less what the cache that it takes over has of it."""
+        with self._lock:
+            self._follow_model()
+            _check_tokens(text.tokens, self._vocabulary)
+            engine = text.engine = self._take_engine(text)
+            text.model_version = self._model_version
+            position = _shared_length(text.tokens, engine)
+            self.reused = position if position and engine.can_resume(position, len(text.tokens)) else 0
+            return _read(engine, text.tokens, self.reused)
+
+    def _step(self, text: _Text, hurried: bool = False) -> Tensor:
+        """Read a text's last token.
+
+        A stream in the kernels is ``hurried``, since a close look at a small model takes a tenth of a token's
+        time. If just a part of the model is replaced, such a stream ends on the weights that it began with.
+        """
+        watcher = self._watcher
+        suspicious = watcher.may_have_changed_at_a_glance if hurried else watcher.may_have_changed
+        with self._lock:
+            if self._new_engine is None or suspicious():
+                self._follow_model()
+            engine, position = text.engine, len(text.tokens) - 1
+            if engine is None or text.model_version != self._model_version or len(engine.tokens) != position:
+                return self._prefill(text)
+            _check_tokens(text.tokens[position:], self._vocabulary)
+            return _read(engine, text.tokens, position)
+
+    def _take_engine(self, text: _Text) -> Engine:
+        """Of the caches that no stream is using, the one that has most of this text. Or a new one."""
+        owners = [
+            owner
+            for owner in (text, self._finished, getattr(self._thread, "text", text))
+            if owner.engine is not None and owner.model_version == self._model_version
+        ]
+        if not owners:
+            return self._new_engine()  # type: ignore[misc]
+        owner = max(owners, key=lambda each: _shared_length(text.tokens, each.engine))
+        engine, owner.engine = owner.engine, None
+        return engine  # type: ignore[return-value]
+
+    def _follow_model(self) -> None:
+        """If the model has changed, choose again how to run it. All caches are then out of date."""
+        # Until this has finished there is no engine to be had, so that an interrupt can't leave an old one.
+        new_engine, self._new_engine = self._new_engine, None
+        if self._watcher.changed() or new_engine is None:
+            self._model_version, self._finished = self._model_version + 1, _Text([])
+            self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
+            try:
+                new_engine, self.native = partial(NativeEngine, NativeModel(self._model)), True
+            except UnsupportedModel as reason:
+                was_native, new_engine, self.native = self.native, partial(EagerEngine, self._model), False
+                if was_native:
+                    warn(f"Decoder runs this model in PyTorch, no faster than model.generate(), as {reason}.")
+        self._new_engine = new_engine
+
+    def _check_length(self, present: int, new: int) -> None:
+        if not present:
+            raise ValueError("the prompt must have at least one token")
+        if present + new <= self.max_length:
+            return
+        if self._context and present + new > self._context:
+            raise ValueError(
+                f"{present} + {new} tokens don't fit the model's context of {self._context} "
+                "(config.max_position_embeddings). Shorten the text, or ask for fewer tokens."
             )
-        return tokens
+        raise ValueError(f"{present} + {new} tokens don't fit max_length={self.max_length}; raise it")
+
+
+def _check_tokens(tokens: list[int], vocabulary: int) -> None:
+    if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
+        raise IndexError(
+            f"Token {unknown[0]} is not among the model's {vocabulary}. Use the model's tokenizer."
+        )
+
+
+def _shared_length(tokens: list[int], engine: Any) -> int:
+    # At least two are read, by the kernel that reads prompts. So a repeated prompt gives the same logits.
+    return sum(itertools.takewhile(bool, map(operator.eq, tokens[:-2], engine.tokens)))
+
+
+def _read(engine: Engine, tokens: list[int], position: int) -> Tensor:
+    cached, engine.tokens = engine.tokens, []  # after an error or an interrupt, nothing counts as cached
+    logits = engine.read(tokens, position)
+    cached[position:] = tokens[position:]
+    engine.tokens = cached
+    return logits
 
 
 def _as_ids(given: Any, name: str) -> list[int]:

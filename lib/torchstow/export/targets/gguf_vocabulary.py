@@ -1,93 +1,262 @@
 """A transformers tokenizer, in the terms of llama.cpp, which has tokenizers of its own.
 
 It knows two kinds of byte-pair encoding: GPT-2's, on bytes, and SentencePiece's, on characters. For the first
-it also needs the name of the rule that splits a text into words.
+it also needs the name of the rule that splits a text into words. What it can't imitate is refused.
 """
 
 import json
 import re
+import unicodedata
 from typing import Any, NamedTuple
 
 from torchstow.errors import ExportError
+from torchstow.llm.sampling import stop_tokens
+from torchstow.text import listing
 
+_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-#: llama.cpp's name for each sequence of splitting steps.
+_LLAMA_3 = _CONTRACTIONS + r"\p{N}{1,3}" + _REST
+#: llama.cpp's name for each sequence of splitting steps. None of these has ``ignore_merges``.
 _SPLITTERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
-    (_CONTRACTIONS + r"\p{N}" + _REST, "ByteLevel"): "qwen2",
-    (_CONTRACTIONS + r"\p{N}{1,3}" + _REST, "ByteLevel"): "llama-bpe",
+    (_CONTRACTIONS + r"\p{N}" + _REST,): "qwen2",
+    (_LLAMA_3,): "smaug-bpe",
 }
+#: With ``ignore_merges``, a word that is in the vocabulary is one token, whatever the merges make of it.
+_SPLITTERS_OF_WHOLE_WORDS = {(_LLAMA_3,): "llama-bpe"}
+#: llama.cpp stops at tokens of these names unasked. A file can name three more.
+_KNOWN_STOPS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
+_STOP_ROLES = ("eos", "eot", "eom")
+#: Where llama.cpp can't put spaces as a tokenizer does, the nearer of its two ways, and the report's note.
+_INEXACT = {
+    "none, for chats": (
+        "Chats get the tokenizer's own tokens. Begin a plain prompt with a space, which llama.cpp won't add."
+    ),
+    "every, for plain text": (
+        "llama.cpp may add a space after an added token, as SentencePiece does and this tokenizer does not."
+    ),
+    "every, even a second": (
+        "llama.cpp adds a space after an added token, and before a text, even if there is one already. "
+        "SentencePiece does so too, and this tokenizer does not."
+    ),
+}
+# Contractions, numbers, code, accents and symbols are where the rules for splitting words differ.
+_PROBE = (
+    "It's 2048 tokens, and they'LL cost $13.50 (x_1 += f(y));\n\nSo:  caf\u00e9, \u4f60\u597d \U0001f600!"
+)
 
 
 class Vocabulary(NamedTuple):
     splitter: str | None  # None for SentencePiece's kind
+    space_prefix: str  # which parts of a text get a space in front: see `_space_prefix`
     tokens: list[str]
-    kinds: list[str]  # names in ``gguf.TokenType``
+    kinds: list[str]  # names in `gguf.TokenType`
     merges: list[list[str]]
+    special: dict[str, int]  # by role, such as "bos"
+    adds_bos: bool
+    adds_eos: bool
 
 
-def _refusal(reason: str) -> ExportError:
+def _refusal(reason: str, remedy: str = "Pass the model's own, from AutoTokenizer.") -> ExportError:
     return ExportError(
-        f"llama.cpp can't use this tokenizer: {reason}. Pass the model's own, from AutoTokenizer. If this is "
-        "that one, use target='onnx', and ship the tokenizer's files with it."
+        f"llama.cpp can't use this tokenizer: {reason}. {remedy} Or use target='onnx', and ship the "
+        "tokenizer's files with it."
     )
 
 
-def _splitter(steps: dict[str, Any] | None) -> str:
-    each = (steps or {}).get("pretokenizers", [steps] if steps else [])
-    names = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in each)
-    if names not in _SPLITTERS:
-        raise _refusal("it splits words by a rule other than GPT-2's, SmolLM's, Qwen's or Llama 3's")
-    return _SPLITTERS[names]
-
-
-def describe(tokenizer: Any, size: int) -> Vocabulary:
-    """The tokenizer of a model that has ``size`` rows in its embedding."""
+def describe(tokenizer: Any, model: Any) -> Vocabulary:
+    """What goes into the file. Raises ``ExportError`` if llama.cpp would give other tokens."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise _refusal(f"a {type(tokenizer).__name__} is not backed by the tokenizers library")
     saved = json.loads(tokenizer.backend_tokenizer.to_str())
-    if (model := saved["model"])["type"] != "BPE":
-        raise _refusal(f"it is {model['type']}, and not byte-pair encoding")
-    splitter = None if model["byte_fallback"] else _splitter(saved["pre_tokenizer"])
+    splitter, space_prefix = _preparation(tokenizer, saved)
+    tokens, kinds = _tokens(saved, len(model.get_input_embeddings().weight))
+    before, after = _frame(tokenizer)
+    special = _special_tokens(tokenizer, model, tokens, before, after)
+    merges = saved["model"]["merges"]
+    return Vocabulary(splitter, space_prefix, tokens, kinds, merges, special, bool(before), bool(after))
+
+
+def _preparation(tokenizer: Any, saved: dict[str, Any]) -> tuple[str | None, str]:
+    """What happens to a text before the merges: the rule that splits it, and where it gets spaces."""
+    if (kind := saved["model"]["type"]) != "BPE":
+        raise _refusal(f"it is {kind}, and not byte-pair encoding")
+    normalizers = _steps(saved["normalizer"], "normalizers")
+    splitting = _steps(saved["pre_tokenizer"], "pretokenizers")
+    if saved["model"]["byte_fallback"]:
+        return None, _space_prefix(tokenizer, normalizers, splitting)
+    # llama.cpp lacks NFC too, which Qwen has. But nearly all text is in that form already.
+    if others := [step["type"] for step in normalizers if step["type"] != "NFC"]:
+        raise _refusal(f"it first changes a text by {listing(others)}")
+    return _splitter(splitting, tokenizer, saved), "none"
+
+
+def _steps(step: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    if step is None:
+        return []
+    return [inner for each in step[key] for inner in _steps(each, key)] if key in step else [step]
+
+
+def _splitter(steps: list[dict[str, Any]], tokenizer: Any, saved: dict[str, Any]) -> str:
+    if any(step.get("add_prefix_space") for step in steps):
+        raise _refusal("it adds a space before a text", "Load it with add_prefix_space=False.")
+    rule = tuple(
+        step.get("pattern", {}).get("Regex", step["type"])
+        for step in steps
+        if step.get("use_regex", True)  # without it, a ByteLevel step splits nothing
+    )
+    if rule not in _SPLITTERS or not all(step.get("individual_digits", True) for step in steps):
+        raise _refusal("it splits words by a rule other than GPT-2's, SmolLM's, Qwen's or Llama 3's")
+    if saved["model"].get("ignore_merges"):
+        if rule in _SPLITTERS_OF_WHOLE_WORDS:
+            return _SPLITTERS_OF_WHOLE_WORDS[rule]
+        if not _merges_reach_every_token(tokenizer, saved):
+            raise _refusal("it has ignore_merges, which llama.cpp has only with Llama 3's rule for words")
+    return _SPLITTERS[rule]
+
+
+def _merges_reach_every_token(tokenizer: Any, saved: dict[str, Any]) -> bool:
+    """If so, ``ignore_merges`` only saves time."""
+    strict = saved | {"model": saved["model"] | {"ignore_merges": False}}
+    encoding = tokenizer.backend_tokenizer.from_str(json.dumps(strict)).model
+    words = saved["model"]["vocab"].keys() - {added["content"] for added in saved["added_tokens"]}
+    return all(len(encoding.tokenize(word)) == 1 for word in words)
+
+
+def _space_prefix(tokenizer: Any, normalizers: list[dict[str, Any]], splitting: list[dict[str, Any]]) -> str:
+    """Added tokens cut a text into parts. llama.cpp puts a space before every part, or before none.
+
+    Some tokenizers do something in between, which gives a key of ``_INEXACT``.
+    """
+    replace = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
+    if not splitting and normalizers in ([replace], [{"type": "Prepend", "prepend": _SPACE}, replace]):
+        return "none" if normalizers == [replace] else "every"
+    if normalizers or [step["type"] for step in splitting] != ["Metaspace"]:
+        raise _refusal("it prepares a text in another way than Llama 2's and Mistral's do")
+    scheme = splitting[0]["prepend_scheme"]
+    if scheme == "first":
+        return "none, for chats" if _chats_begin_with_added_token(tokenizer) else "every, for plain text"
+    return "none" if scheme == "never" else "every, even a second"
+
+
+def _chats_begin_with_added_token(tokenizer: Any) -> bool:
+    if not tokenizer.chat_template:
+        return False
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
+    return chat.startswith((" ", *tokenizer.get_added_vocab()))
+
+
+def _tokens(saved: dict[str, Any], size: int) -> tuple[list[str], list[str]]:
+    """The text and kind of each of the embedding's rows."""
+    encoding = saved["model"]
+    has_bytes = encoding["byte_fallback"]
     entries = {
-        number: (token, "BYTE" if not splitter and re.fullmatch("<0x[0-9A-F]{2}>", token) else "NORMAL")
-        for token, number in model["vocab"].items()
+        number: (token, "BYTE" if has_bytes and re.fullmatch("<0x[0-9A-F]{2}>", token) else "NORMAL")
+        for token, number in encoding["vocab"].items()
     }
     for added in saved["added_tokens"]:
-        kind = "CONTROL" if added["special"] else "USER_DEFINED"
-        unknown = not splitter and added["content"] == model["unk_token"]
-        entries[added["id"]] = added["content"], "UNKNOWN" if unknown else kind
+        text, kind = added["content"], "CONTROL" if added["special"] else "USER_DEFINED"
+        if added["lstrip"] or added["rstrip"] or added["single_word"]:
+            raise _refusal(
+                f"how its token {text!r} is found depends on the spaces around it",
+                "If the model can do without that, call tokenizer.add_tokens(transformers.AddedToken("
+                f"{text!r}, special={added['special']}, normalized=False)) first.",
+            )
+        entries[added["id"]] = text, "UNKNOWN" if has_bytes and text == encoding["unk_token"] else kind
     if max(entries) >= size:
         raise _refusal(f"it has {max(entries) + 1:,} tokens, and the model only {size:,}")
-    tokens, kinds = zip(*(entries.get(i, (f"[PAD{i}]", "UNUSED")) for i in range(size)), strict=True)
-    return Vocabulary(splitter, list(tokens), list(kinds), model["merges"])
+    rows = [entries.get(number, (f"[PAD{number}]", "UNUSED")) for number in range(size)]
+    return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def add(writer: Any, tokenizer: Any, size: int) -> list[str]:
+def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that are put before a text, and after it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    ids, added = encoded["input_ids"], encoded["special_tokens_mask"]
+    before, after = ids[: added.index(0)], ids[len(ids) - added[::-1].index(0) :]
+    if len(before) > 1 or len(after) > 1:
+        raise _refusal("it puts several tokens before or after a text")
+    return before, after
+
+
+def _special_tokens(
+    tokenizer: Any, model: Any, tokens: list[str], before: list[int], after: list[int]
+) -> dict[str, int]:
+    """From the tokenizer, or else the model. Without a first or last token, llama.cpp would take 11."""
+
+    def valid(*numbers: Any) -> list[int]:
+        return list(dict.fromkeys(n for n in numbers if isinstance(n, int) and 0 <= n < len(tokens)))
+
+    stops = valid(*after, tokenizer.eos_token_id, *stop_tokens(model)) or valid(model.config.eos_token_id)
+    if not stops:
+        raise _refusal("it has no token that ends a text", "Set tokenizer.eos_token.")
+    stops[1:] = [number for number in stops[1:] if tokens[number] not in _KNOWN_STOPS]
+    if len(stops) > len(_STOP_ROLES):
+        raise _refusal(
+            f"a file can name three tokens that end a text, and there are {[tokens[n] for n in stops]}",
+            "Leave the rarest out of model.generation_config.eos_token_id.",
+        )
+    others = {
+        "bos": valid(*before, tokenizer.bos_token_id, model.config.bos_token_id, stops[0]),
+        "unk": valid(tokenizer.unk_token_id),
+        "pad": valid(tokenizer.pad_token_id, model.config.pad_token_id),
+    }
+    return dict(zip(_STOP_ROLES, stops, strict=False)) | {role: ids[0] for role, ids in others.items() if ids}
+
+
+def add(writer: Any, tokenizer: Any, model: Any) -> list[str]:
     """Give a ``gguf.GGUFWriter`` the tokenizer, and return notes for the report."""
     import gguf
 
-    splitter, tokens, kinds, merges = describe(tokenizer, size)
-    writer.add_tokenizer_model("gpt2" if splitter else "llama")
-    writer.add_tokenizer_pre(splitter or "default")
-    writer.add_token_list(tokens)
-    writer.add_token_types([gguf.TokenType[kind] for kind in kinds])
-    if splitter:
-        writer.add_token_merges([" ".join(pair) for pair in merges])
+    found = describe(tokenizer, model)
+    writer.add_tokenizer_model("gpt2" if found.splitter else "llama")
+    writer.add_tokenizer_pre(found.splitter or "default")
+    writer.add_token_list(found.tokens)
+    writer.add_token_types([gguf.TokenType[kind] for kind in found.kinds])
+    if found.splitter:
+        writer.add_token_merges([" ".join(pair) for pair in found.merges])
     else:  # there, the pair whose result has the highest score is merged first
-        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
-        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("\N{LOWER ONE EIGHTH BLOCK}"))
-    for role in ("bos", "eos", "unk", "pad"):
-        if (number := getattr(tokenizer, f"{role}_token_id")) is not None:
-            getattr(writer, f"add_{role}_token_id")(number)
-    framed = tokenizer("a")["input_ids"]
-    writer.add_add_bos_token(framed[0] == tokenizer.bos_token_id)
-    writer.add_add_eos_token(framed[-1] == tokenizer.eos_token_id)
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(found.merges)))}
+        writer.add_token_scores([-float(ranks.get(token, len(found.merges))) for token in found.tokens])
+        writer.add_add_space_prefix(found.space_prefix.startswith("every"))
+    if found.space_prefix == "every, for plain text":  # versions of llama.cpp that apply this are exact
+        writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
+    notes = [_INEXACT[found.space_prefix]] if found.space_prefix in _INEXACT else []
+    for role, number in found.special.items():
+        getattr(writer, f"add_{role}_token_id")(number)
+    writer.add_add_bos_token(found.adds_bos)
+    writer.add_add_eos_token(found.adds_eos)
     if not (template := tokenizer.chat_template):
-        return ["The tokenizer has no chat template, so the file is for completing text."]
+        return [*notes, "The tokenizer has no chat template, so the file is for completing text."]
     named = template.items() if isinstance(template, dict) else ()
     writer.add_chat_template([{"name": name, "template": text} for name, text in named] or template)
-    return []
+    return notes
+
+
+def check(llama: Any, tokenizer: Any) -> None:
+    """Compare a ``llama_cpp.Llama``'s tokens with the tokenizer's, on what is known to set them apart."""
+    backend = tokenizer.backend_tokenizer
+    size, added = backend.get_vocab_size(with_added_tokens=False), list(tokenizer.get_added_vocab())
+    words = unicodedata.normalize("NFC", backend.decode(list(range(0, size, size // 500 + 1))))
+    for token in added:
+        words = words.replace(token, "")
+    plain, joined = [_PROBE, "a " + words], [f"a{token}b{token}\nc" for token in added]
+    spaced = [" a", *(f"a {token} b" for token in added)]
+    # What the report's note admits to is left out.
+    texts = {
+        "none, for chats": [" " + text for text in plain + joined + spaced],
+        "every, for plain text": plain,
+        "every, even a second": plain + joined,
+    }.get(_preparation(tokenizer, json.loads(backend.to_str()))[1], plain + joined + spaced)
+    for text in texts:
+        theirs, ours = (
+            llama.tokenize(text.encode(), special=True),
+            tokenizer(text, verbose=False)["input_ids"],
+        )
+        if theirs != ours:
+            raise _refusal(
+                f"it splits {text[:80]!r} into {ours[:40]}, and llama.cpp into {theirs[:40]}",
+                "Add any tokens of your own as transformers.AddedToken(text, normalized=False).",
+            )

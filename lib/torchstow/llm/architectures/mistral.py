@@ -1,0 +1,7 @@
+"""Mistral: Llama, with an optional sliding window in every layer."""
+
+from dataclasses import replace
+
+from torchstow.llm.architectures.llama import LLAMA
+
+MISTRAL = replace(LLAMA, name="Mistral", window=lambda config, index: config.sliding_window)
