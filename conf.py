@@ -20,6 +20,7 @@ extensions = [
     "sphinx.ext.autodoc",
     "sphinx.ext.autosummary",
     "sphinx.ext.napoleon",
+    "myst_parser",  # for CHANGELOG.md
     "sphinx_copybutton",
     "sphinx_design",
     "sphinx_gallery.gen_gallery",
@@ -74,6 +75,7 @@ html_sidebars: dict[str, list[str]] = {
         "benchmarks",
         "claims",
         "contributing",
+        "changelog",
         "playground",
         "glossary",
         "cheatsheet",

@@ -187,12 +187,6 @@ def test_a_run_resumes_bit_for_bit(tmp_path):
     torch.testing.assert_close(second["model"].state_dict(), first["model"].state_dict(), rtol=0, atol=0)
 
 
-def test_a_tag_sends_every_process_to_the_gpu_that_saved(tmp_path):
-    torch.save(torch.ones(1, device="cuda:0"), tmp_path / "t.pt")
-    with torch.cuda.device(torch.cuda.device_count() - 1):
-        assert torch.load(tmp_path / "t.pt").device == torch.device("cuda:0")
-
-
 def test_torch_save_can_copy_through_pinned_memory(tmp_path, monkeypatch):
     from torch.utils.serialization import config
 

@@ -127,8 +127,8 @@ def assigned(path):
     return model
 
 
-def mapped(path):
-    model = stow.load_model(build, path)
+def used(path, **options):
+    model = stow.load_model(build, path, **options)
     return model, [weight.sum() for weight in model.parameters()]
 
 
@@ -138,7 +138,8 @@ def test_memory(control, tmp_path):
         "build, then load_state_dict": copied,
         "the same, with mmap=True": lambda path: copied(path, mmap=True),
         "meta and assign, no mmap": assigned,
-        "stow.load_model": mapped,
+        "stow.load_model": used,
+        "stow.load_model, with mmap=True": lambda path: used(path, mmap=True),
     }
     torch.save(build().bfloat16().state_dict(), path := tmp_path / "m.pt")
     multiples = {"stow.load_model, sharded": None}  # the ranks' own tests measure that each reads its share

@@ -283,15 +283,15 @@ def shards() -> Drawing:
 def data_path() -> Drawing:
     d = Drawing(
         318,
-        """A path is found and sniffed, and its format's parser gives an index. The reader maps or reads from
-        that for load and load_model. Transforms and the writer follow for convert. A save enters at the
+        """A path is found and sniffed, and its format's parser gives an index. The reader reads and checks
+        that for load and load_model. Casting, quantizing and writing follow for convert. A save enters at the
         index.""",
     )
     steps = [
         ("find and sniff", "formats", "grey", ""),
         ("index", "index", "blue", "inspect"),
-        ("reader: map or read", "checkpoint", "blue", "load, verify,\ndiff"),
-        ("cast, quantize", "transforms", "blue", "load_model"),
+        ("read and check", "checkpoint", "blue", "load, verify,\ndiff"),
+        ("cast and quantize", "cast, quantize", "blue", "load_model"),
         ("write, then replace", "formats, storage", "grey", "save,\nconvert"),
     ]
     for number, (step, package, colour, verbs) in enumerate(steps):

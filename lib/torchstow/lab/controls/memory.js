@@ -6,7 +6,8 @@ const WAYS = {
   "build, then load_state_dict": (file, built) => [built + file, 0],
   "the same, with mmap=True": (file, built) => [built, file],
   "meta and assign, no mmap": (file) => [file, 0],
-  "stow.load_model": (file) => [0, file],
+  "stow.load_model": (file) => [file, 0],
+  "stow.load_model, with mmap=True": (file) => [0, file],
   "stow.load_model, sharded": (file, built, ranks) => [file / ranks, 0],
 };
 

@@ -55,11 +55,13 @@ def linear(
     weight = (codes.view(torch.int32), scales, zeros, bias, y, rows, chunks, bits, group)
     if tokens <= FEW_TOKENS:
         step = min(triton.next_power_of_2(chunks), 32)
-        _stream[(blocks * tokens,)](rounded.view(torch.int32), grids, tokens, *weight, step, num_warps=4)
+        _stream[(blocks * tokens,)](
+            rounded.view(torch.int32), grids, tokens, *weight, step, enable_fp_fusion=True
+        )
     else:
         height = 16 if tokens <= 16 else 64
         programs = triton.cdiv(tokens, height) * triton.cdiv(rows, 64)
-        _tiles[(programs,)](rounded, grids, tokens, *weight, height, 64, num_warps=4)
+        _tiles[(programs,)](rounded, grids, tokens, *weight, height, 64, enable_fp_fusion=True)
     return y
 
 
