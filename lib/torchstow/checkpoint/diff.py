@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from torchstow.checkpoint.inspect import short_text
-from torchstow.checkpoint.reader import Key, Reader, open_checkpoint
+from torchstow.checkpoint.keys import Key
+from torchstow.checkpoint.reader import Reader, open_checkpoint
 from torchstow.formats.sources import File
 from torchstow.index.live import materialize, read_tensor
 from torchstow.index.nodes import SAFETENSORS, Stored, is_tensor, short_name
@@ -21,8 +22,6 @@ from torchstow.quant.stored import is_weight
 from torchstow.quant.tensor import IntxTensor
 from torchstow.tensors.trees import KeyPath, children, collect, dotted, walk
 from torchstow.text import Table
-
-# How two saved tensors differ, found a piece at a time.
 
 _PIECE = 1 << 20
 _NUMBERS = {*SAFETENSORS.values(), torch.complex32, torch.complex128} - {torch.float4_e2m1fn_x2}
@@ -51,11 +50,7 @@ class Side:
 
     def __init__(self, reader: Reader, node: Any) -> None:
         with reader.explaining():
-            tensor = (
-                read_tensor(node)
-                if type(node) is Stored
-                else materialize(node, mmap=False, leave=stored.decoded)
-            )
+            tensor = read_tensor(node) if type(node) is Stored else materialize(node, leave=stored.decoded)
         self.sizes: Any = getattr(node, "shape", None)
         if stored.is_encoded(node):
             self.dtype, self.sizes = (
@@ -134,9 +129,6 @@ def compare(name: str, a: Side, b: Side, rtol: float, atol: float) -> Iterator[D
     if count:
         detail = f"{count:,} of {total:,} values differ, by at most {largest:.3g}"
         yield Difference(name, "value", detail, largest if math.isfinite(largest) else None)
-
-
-# `diff`: two checkpoints side by side, one pair of tensors at a time.
 
 
 class Differences(list[Difference]):

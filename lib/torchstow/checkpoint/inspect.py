@@ -18,9 +18,8 @@ from torchstow.quant import stored
 from torchstow.tensors.trees import ATOMS, collect, dotted, walk
 from torchstow.text import SHORT_TABLE, Table, html_row, human, inert
 
-# What `inspect` returns, as text, HTML and JSON.
-
 _HEADINGS = ("tensor", "dtype", "shape", "size", "notes")
+_MOST_VALUES = 12
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Report:
         elements: How many values the tensors have, counting tied tensors once.
         dtypes: The bytes stored of each dtype, or of each kind of quantization.
         memory_bytes: The memory that its tensors take once all are read.
-        copied_bytes: The part of that which can't be mapped, so that even :func:`load` allocates it.
+        copied_bytes: The part of that which can't be mapped, and is allocated even with ``mmap=True``.
         wasted_bytes: Stored bytes that no tensor needs. :func:`convert` leaves them out.
         checksums: Whether :func:`verify` can check all tensor data.
         devices: The devices that the tensors were saved from.
@@ -157,11 +156,6 @@ class Report:
             f'<div class="torchstow-report" style="overflow-x:auto"><table class="table">{summary}</table>'
             f"{self._table().html('Tensors')}</div>"
         )
-
-
-# `inspect`.
-
-_MOST_VALUES = 12
 
 
 def short_text(value: Any) -> str:

@@ -1,18 +1,63 @@
-"""Matching a checkpoint's keys to a model's: which subtree, which prefix, which wrappers."""
+"""A checkpoint's keys: picking a part by its key, matching them to a model's, and saying how they differ."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from torchstow.errors import KeyMatchError
+from torchstow.formats.pickle.modules import WHOLE_MODULE
+from torchstow.tensors.trees import children, dotted
 from torchstow.text import listing
 
+Key = str | int | Sequence[str | int]
 Rename = Callable[[str], str | None] | Mapping[str, str | None]
 
 # What DataParallel, DistributedDataParallel, torch.compile, FSDP and activation checkpointing insert.
 _WRAPPERS = frozenset({"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_MISSING = object()
+
+
+def pick(tree: Any, key: Key | None) -> Any:
+    """The subtree at a key, a dotted path or a sequence of keys; or a flat dict's entries under a prefix.
+
+    >>> pick({"ema": {"model": {"encoder.weight": 1, "head.weight": 2}}}, "ema.model.encoder")
+    {'weight': 1}
+    """
+    if key is None:
+        return tree
+    path = [key] if isinstance(key, str | int) else list(key)
+    for step in path:
+        found = _descend(tree, str(step))
+        if found is _MISSING:
+            names = dict.fromkeys(str(name).partition(".")[0] for name, _ in children(tree) or ())
+            raise KeyMatchError(
+                f"The checkpoint has nothing under the key {dotted(tuple(path))!r}. "
+                f"Pick from {listing(names, most=12) or 'nothing: leave the key out'}."
+            )
+        tree = found
+    return tree
+
+
+def _descend(node: Any, rest: str) -> Any:
+    below = {str(name): child for name, child in children(node) or ()}
+    if rest in below:
+        return below[rest]
+    for name, child in below.items():
+        if rest.startswith(name + ".") and (found := _descend(child, rest[len(name) + 1 :])) is not _MISSING:
+            return found
+    prefix = rest.removesuffix(".") + "."
+    entries = {name.removeprefix(prefix): child for name, child in below.items() if name.startswith(prefix)}
+    if not entries:
+        return _MISSING
+    if not isinstance(versions := getattr(node, "_metadata", None), dict):
+        return entries
+    state = OrderedDict(entries)
+    vars(state)["_metadata"] = OrderedDict(
+        (name[len(prefix) :], value) for name, value in versions.items() if f"{name}.".startswith(prefix)
+    )
+    return state
 
 
 class Matched(NamedTuple):
@@ -182,10 +227,65 @@ def _subtrees(tree: Any, where: str, seen: set[int] | None = None) -> Iterator[t
         yield from _subtrees(child, f"{where}.{key}" if where else str(key), seen)
 
 
-def mismatch(missing: list[str], extra: list[str]) -> str:
-    """Say which keys only one side has."""
-    parts = [
-        f"the checkpoint lacks {len(missing)} of the model's keys ({listing(missing)})" if missing else "",
-        f"the model lacks {len(extra)} of the checkpoint's keys ({listing(extra)})" if extra else "",
-    ]
-    return ", and ".join(filter(None, parts))
+def match(
+    model: nn.Module, expected: dict[str, Any], tree: Any, key: Key | None, rename: Rename | None
+) -> Matched:
+    """A checkpoint under the names of ``expected``, the model's state dict, ready for ``load_state_dict``."""
+    matched = Matcher(model, expected).match(tree, None if key is None else str(key), rename)
+    # A module that was pickled whole has no version number, and a load hook would take that for an old one.
+    # torch.load gives such weights the class's current version. So do we, if they have its current keys.
+    versions = vars(matched.state)["_metadata"]
+    if any(entry.get(WHOLE_MODULE) for entry in versions.values()):
+        lacking = [name for name in expected if name not in matched.state]
+        for path, entry in getattr(expected, "_metadata", {}).items():
+            if not any(name.startswith(f"{path}." if path else "") for name in lacking):
+                versions[path] = dict(entry)
+    return matched
+
+
+def differences(missing: list[str], extra: list[str], resized: Mapping[str, str]) -> str:
+    """Say which keys only one side has, and which have another shape there."""
+    parts = []
+    if missing:
+        parts.append(f"the checkpoint lacks {len(missing)} of the model's keys ({listing(missing)})")
+    if extra:
+        parts.append(f"the model lacks {len(extra)} of the checkpoint's keys ({listing(extra)})")
+    if shapes := [f"{key!r} ({both})" for key, both in resized.items()]:
+        more = " and more" if len(shapes) > 5 else ""
+        parts.append(f"{len(shapes)} differ in shape: {', '.join(shapes[:5])}{more}")
+    return ", and ".join(parts)
+
+
+def other_shapes(resized: Mapping[str, str]) -> KeyMatchError:
+    lines = [f"\n  size mismatch for {key}: {both}" for key, both in resized.items()]
+    more = f"\n  and {len(lines) - 5} more" if len(lines) > 5 else ""
+    return KeyMatchError(
+        f"The checkpoint does not fit the model:{''.join(lines[:5])}{more}\nBuild the model with the "
+        "checkpoint's sizes. Or, for a new head that you will train, pass strict=False."
+    )
+
+
+def other_keys(model: nn.Module, missing: list[str], extra: list[str]) -> KeyMatchError:
+    return KeyMatchError(
+        f"The keys differ: {differences(missing, extra, {})}. If they only have other names, map them with "
+        "rename=. If the model is meant to differ, pass strict=False, and train what is left out."
+        + _own_loader(model)
+    )
+
+
+def nothing_matches(model: nn.Module, saved: list[str], resized: Mapping[str, str]) -> KeyMatchError:
+    shapes = f" {listing(resized, 3)} differ in shape." if resized else ""
+    return KeyMatchError(
+        f"No key matches. The checkpoint has {listing(saved, 3) or 'none'}, and the model has "
+        f"{listing(model.state_dict(), 3)}.{shapes} Check that they belong together, or map the keys with "
+        f"rename=.{_own_loader(model)}"
+    )
+
+
+def _own_loader(model: nn.Module) -> str:
+    if not hasattr(model, "from_pretrained"):
+        return ""
+    return (
+        " The model's own from_pretrained may rename or fuse keys, so load such a folder with that. "
+        "torchstow.hf can quantize it on the way."
+    )

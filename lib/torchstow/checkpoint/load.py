@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from torchstow.checkpoint.reader import Key, blocks_of, open_checkpoint
+from torchstow.checkpoint.keys import Key
+from torchstow.checkpoint.reader import open_checkpoint
 from torchstow.errors import UnsupportedError
 from torchstow.formats.sources import File
 from torchstow.index.live import settable
@@ -15,8 +16,6 @@ from torchstow.index.nodes import Foreign, class_name
 from torchstow.progress import Meter, metering, silent
 from torchstow.tensors.trees import Mapper
 from torchstow.text import listing
-
-# `load`.
 
 
 def load(
@@ -31,6 +30,9 @@ def load(
 ) -> Any:
     """Return the tree that a checkpoint holds. Nothing in the file is run.
 
+    The tensors are read, and compared with their checksums on the way. They own their memory, so the file
+    may change or go afterwards.
+
     The format is found from the content: PyTorch's zip format and the one before it, TorchScript
     archives, safetensors, sharded sets of those, and ``torch.distributed.checkpoint`` folders, whose
     tensors are put together in memory. A pickled module gives its state dict. Any other
@@ -43,8 +45,9 @@ def load(
             Writing to them doesn't change the file. But nothing may write over the file in place, as
             ``torch.save`` and ``cp`` do, while they live. Data that is remote, compressed, misaligned or
             bound for another device is read anyway.
-        verify: Compare the tensors with their checksums, if the file has any. That is one pass over the
-            bytes, which leaves none in memory. With ``mmap=True, verify=False`` nothing is read until used.
+        verify: Compare the tensors with their checksums, if the file has any. For mapped tensors that is
+            one pass over their bytes, which keeps none. With ``mmap=True, verify=False``, nothing is read
+            until it is used.
         key: Return only this part: a key, a dotted path or a prefix to strip. The rest is not read.
         allow: Dataclasses, enums and namedtuples to rebuild. A file can't add to these.
         progress: True shows a bar while bytes are read. Or a function that is called once with the
@@ -54,33 +57,28 @@ def load(
         What was saved, which is usually a dict of tensors and plain values.
 
     Raises:
-        CheckpointError: The file is damaged, or no checkpoint. The message says which, and what to do.
+        CheckpointError: The file is damaged, too large for memory, or no checkpoint.
+            The message says which, and what to do.
 
     >>> stow.save({"model": {"w": torch.ones(2)}, "epoch": 3}, "run.pt")
     >>> stow.load("run.pt", key="model")
     {'w': tensor([1., 1.])}
     """
     target, allowed = torch.device(device), Allowed(allow)
-    with open_checkpoint(path, verify=verify) as reader, metering(progress, "loading") as meter:
-        reader.mmap = mmap and target.type == "cpu" and not reader.remote
-        reads_all = target.type != "meta" and not reader.mmap
+    mmap = mmap and target.type == "cpu"
+    with open_checkpoint(path, mmap=mmap, verify=verify) as reader, metering(progress, "loading") as meter:
+        tree, advance = reader.subtree(key), silent
+        reader.warn_of_subclasses(key)
         if target.type != "meta":
             reader.begin(everything=verify and key is None and not reader.remote)
-        tree = reader.subtree(key)
-        reader.warn_of_subclasses(key)
-        if reads_all or (verify and reader.mmap):
             reader.expect(tree)
-        advance = meter(sum(block.nbytes for block in blocks_of(tree))) if reads_all and progress else silent
+            if progress and not reader.mmap:
+                advance = meter(sum(block.nbytes for block in reader.blocks(tree)))
         loaded = reader.load(tree, target, advance)
         reader.finish()
         with reader.explaining():
             return allowed.rebuild(loaded)
 
-
-# `load(allow=)`: rebuilding the caller's own dataclasses, enums and namedtuples from placeholders.
-#
-# Only the caller's list says which classes those are. Nothing is imported, and no constructor, `__setstate__`
-# or other method that a file chooses is called.
 
 _SCRIPTS = ("__main__", "__mp_main__")  # what a file calls the module of a class that a script defined
 
@@ -90,6 +88,12 @@ def _is_namedtuple(cls: type) -> bool:
 
 
 class Allowed:
+    """Rebuilds the caller's own dataclasses, enums and namedtuples from their placeholders.
+
+    Only the caller's list says which classes those are. Nothing is imported, and no constructor,
+    ``__setstate__`` or other method that a file chooses is called.
+    """
+
     def __init__(self, classes: Iterable[type]) -> None:
         listed = [classes] if isinstance(classes, type) else list(classes)
         for cls in listed:

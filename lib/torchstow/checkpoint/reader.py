@@ -1,8 +1,7 @@
 """The one reader. Every verb opens its checkpoint here, once, and reads through it only what it needs."""
 
 import copy
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,80 +11,36 @@ import torch
 from torch import Tensor
 
 from torchstow.checkpoint import objects
-from torchstow.errors import KeyMatchError, naming, warn
+from torchstow.checkpoint.keys import Key as Key
+from torchstow.checkpoint.keys import pick
+from torchstow.errors import CheckpointError, UnsupportedError, naming, warn
 from torchstow.formats.guards import collector_paused, reading
 from torchstow.formats.sources import File, open_index
 from torchstow.importers import manifest, torchao
 from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source
 from torchstow.index.contents import Index
-from torchstow.index.live import materialize
+from torchstow.index.live import materialize, read_tensor
 from torchstow.index.nodes import Stored
 from torchstow.index.regions import Box, blocks_under, read_box
 from torchstow.index.repack import pack
 from torchstow.progress import Progress, silent
 from torchstow.quant import stored
 from torchstow.quant.tensor import IntxTensor
-from torchstow.quantize.saved import quantize_stored
+from torchstow.quantize.driver import quantize_weight
 from torchstow.quantize.selection import Choice
 from torchstow.storage import system
 from torchstow.storage.locations import written_over
 from torchstow.storage.read_ahead import read_ahead
+from torchstow.storage.source import Source
 from torchstow.tensors.kinds import mark_mapped
-from torchstow.tensors.trees import children, collect, dotted, map_tree
-from torchstow.text import listing
+from torchstow.tensors.trees import collect, dotted, map_tree
+from torchstow.text import human, listing
 
-# Picking a part of a tree by its key.
-
-Key = str | int | Sequence[str | int]
-
-_MISSING = object()
+_SURELY_FITS = 64 << 20  # bytes that are read without asking how much memory is left
 
 
-def pick(tree: Any, key: Key | None) -> Any:
-    """The subtree at a key, a dotted path or a sequence of keys; or a flat dict's entries under a prefix.
-
-    >>> pick({"ema": {"model": {"encoder.weight": 1, "head.weight": 2}}}, "ema.model.encoder")
-    {'weight': 1}
-    """
-    if key is None:
-        return tree
-    path = [key] if isinstance(key, str | int) else list(key)
-    for step in path:
-        found = _descend(tree, str(step))
-        if found is _MISSING:
-            names = dict.fromkeys(str(name).partition(".")[0] for name, _ in children(tree) or ())
-            raise KeyMatchError(
-                f"The checkpoint has nothing under the key {dotted(tuple(path))!r}. "
-                f"Pick from {listing(names, most=12) or 'nothing: leave the key out'}."
-            )
-        tree = found
-    return tree
-
-
-def _descend(node: Any, rest: str) -> Any:
-    below = {str(name): child for name, child in children(node) or ()}
-    if rest in below:
-        return below[rest]
-    for name, child in below.items():
-        if rest.startswith(name + ".") and (found := _descend(child, rest[len(name) + 1 :])) is not _MISSING:
-            return found
-    prefix = rest.removesuffix(".") + "."
-    entries = {name.removeprefix(prefix): child for name, child in below.items() if name.startswith(prefix)}
-    if not entries:
-        return _MISSING
-    if not isinstance(versions := getattr(node, "_metadata", None), dict):
-        return entries
-    state = OrderedDict(entries)
-    vars(state)["_metadata"] = OrderedDict(
-        (name[len(prefix) :], value) for name, value in versions.items() if f"{name}.".startswith(prefix)
-    )
-    return state
-
-
-# The one reader. Every verb opens its checkpoint here, once, and reads through it only what it needs.
-
-# A model keeps its packed weights, and the temporary tensors of larger bands leave larger gaps between them.
-_BAND = 1 << 16
+class TooLargeError(UnsupportedError, MemoryError):
+    """Reading the tensors would take more memory than this process can get."""
 
 
 def blocks_of(tree: Any) -> list[FileBlock]:
@@ -103,15 +58,12 @@ class Reader:
     """
 
     def __init__(self, index: Index, *, mmap: bool = False, verify: bool = True) -> None:
-        self.index, self.name, self.mmap, self.verify = index, index.name, mmap, verify
-        files = [
-            (each.location.absolute(), each.version)
-            for each in index.sources
-            if isinstance(each.location, Path)
-        ]
-        self._mark_mapped = partial(
-            mark_mapped, intact=lambda: not any(written_over(*file) for file in files)
-        )
+        self.index, self.name, self.verify = index, index.name, verify
+        self.remote = any(source.remote for source in index.sources)
+        self.mmap = mmap and not self.remote
+        files = [(s.location.absolute(), s.version) for s in index.sources if isinstance(s.location, Path)]
+        self._on_disk = len(files) == len(index.sources) and all(each.concurrent for each in index.sources)
+        self._intact = lambda: not any(written_over(*file) for file in files)
 
     def begin(self, *, everything: bool = False) -> None:
         """Refuse or warn before tensors are used. With ``everything``, also check what is not tensor data."""
@@ -155,76 +107,126 @@ class Reader:
                 self.index.name_damage(error)
                 raise
 
+    def blocks(self, tree: Any) -> list[FileBlock]:
+        """The stretches of files that a part of the tree draws on: for the whole tree, all of them."""
+        known = self.index.blocks
+        return known if tree is self.index.tree and isinstance(known, list) else blocks_of(tree)
+
     def expect(self, tree: Any) -> None:
         """Say that all of a tree is about to be read, in order, so that it can be fetched ahead."""
+        if self.mmap and not self.verify:
+            return
         on_disk = {}
-        for source, blocks in blocks_by_source(blocks_of(tree)).items():
+        for source, blocks in blocks_by_source(self.blocks(tree)).items():
             source.expect(ranges := [block.extent() for block in blocks])
             if isinstance(source.location, Path) and source.location.is_file():  # and not a pipe
                 on_disk[source.location] = ranges
         read_ahead(on_disk)
 
-    @property
-    def remote(self) -> bool:
-        return any(source.remote for source in self.index.sources)
+    def maps(self, tree: Any) -> bool:
+        """Whether the tensors would be left in the mapped file."""
+        return self.mmap and bool(blocks := blocks_of(tree)) and all(block.mappable for block in blocks)
 
-    def check(self, blocks: Iterable[FileBlock]) -> None:
-        """Compare those of the blocks with their checksums that reading has not, in constant memory."""
-        if self.verify:
-            with self.explaining():
-                for block in blocks:
-                    block.check()
+    def require_memory(self, nbytes: int) -> None:
+        """Refuse now what would end with the system killing the process, after a long wait."""
+        if nbytes <= _SURELY_FITS or nbytes <= (available := system.available_memory()):
+            return
+        if self.remote:
+            remedy = "Download it, and pass mmap=True"
+        elif self.mmap:
+            remedy = (
+                "They can't be mapped as they are. Make a copy with torchstow.convert, and pass mmap=True"
+            )
+        else:
+            remedy = "Pass mmap=True, and no dtype"
+        raise TooLargeError(
+            f"{self.name}: Its tensors need {human(nbytes)} of memory, and {human(available)} is left. "
+            f"{remedy}, so that they stay in the file. Or take only a part, with key=."
+        )
 
     @contextmanager
-    def _using(self, tree: Any) -> Iterator[None]:
-        """Reading a block checks it on the way. What was only mapped is checked afterwards."""
+    def _using(self, blocks: list[FileBlock]) -> Iterator[None]:
+        """Reading a whole block checks it on the way. What was mapped, or read in part, is checked last."""
         with self.explaining():
-            blocks = blocks_of(tree)
             for block in () if self.verify else blocks:
                 block.checked = True
             yield
-            self.check(blocks)
+            for block in blocks:
+                block.check()
+
+    def check(self, tree: Any) -> None:
+        """Compare the tensors with their checksums, and keep none of their bytes."""
+        with self._using(blocks_of(tree)):
+            pass
 
     def load(self, tree: Any, device: torch.device | str = "cpu", progress: Progress = silent) -> Any:
         """A part of the index's tree with real tensors, which share storage as they did when saved."""
-        on_meta = torch.device(device).type == "meta"
-        with self._using(None if on_meta else tree), collector_paused():
-            return materialize(tree, device=device, mmap=self.mmap, leave=objects.decode, progress=progress)
+        target = torch.device(device)
+        with collector_paused():
+            blocks = [] if target.type == "meta" else self.blocks(tree)
+            if target.type == "cpu":
+                self.require_memory(sum(b.nbytes for b in blocks if not (self.mmap and b.mappable)))
+            with self._using(blocks):
+                return materialize(
+                    tree, device=target, mmap=self.mmap, leave=objects.decode, progress=progress
+                )
 
     def weight(self, node: Any) -> Tensor:
         """One tensor. Unless it is mapped, it takes only its own share of a storage that holds others too."""
-        with self._using(node):
-            blocks = blocks_of(node)
-            mmap = self.mmap and all(block.mappable for block in blocks)
-            own = node if mmap and blocks else pack(node)
-            return materialize(own, mmap=mmap, leave=objects.decode, on_map=self._mark_mapped)
+        with self._using(blocks_of(node)):
+            if not self.maps(node):
+                return materialize(pack(node), mmap=False, leave=objects.decode)
+            mark = partial(mark_mapped, intact=self._intact)
+            return materialize(node, mmap=True, leave=objects.decode, on_map=mark)
 
-    def quantized(self, name: str, node: Stored, choice: Choice) -> IntxTensor:
-        with self._using(node):
-            result = quantize_stored(name, node, choice, _BAND)
-        if node.block.nbytes > 8 * _BAND:
-            system.trim()
-        return result
+    def quantized(self, name: str, node: Any, choice: Choice) -> IntxTensor:
+        with self._using(blocks_of(node)):
+            weight = quantize_weight(
+                name, node if isinstance(node, Stored | Tensor) else self.weight(node), choice
+            )
+        if weight.numel() > 1 << 17:
+            system.trim()  # the temporary floats have left gaps between the packed weights
+        return weight
 
     def part(self, node: Any, box: Box, dtype: torch.dtype) -> Tensor:
         """A box of a tensor, dense and in memory of its own. Verifying reads each block that it touches."""
         out = torch.empty(box.sizes, dtype=dtype, device="cpu")
         if type(node) is Stored:
-            with self.explaining():
-                blocks = list(blocks_under(node, box))
-                for block in () if self.verify else blocks:
-                    block.checked = True
+            with self._using(list(blocks_under(node, box))):
                 read_box(node, box, out)
-            self.check(blocks)
         elif out.numel():
             value = self.weight(node).detach()
             out.copy_(_dequantized(value, box) if isinstance(value, IntxTensor) else box.of(value.to_dense()))
         return out
 
+    def can_read_again(self, node: Any) -> bool:
+        """Whether it is a dense tensor in a local file, so that a second read is cheap and gives the same."""
+        return self._on_disk and type(node) is Stored and bool(node.block.stored_in())
+
+    def after_closing(self, node: Stored) -> Callable[[], Tensor | None]:
+        """A function that reads such a tensor later, and holds no file open. None if that changed or went."""
+        return partial(_read_again, node, self.index.sources)
+
     def finish(self) -> None:
-        """After the last read: refuse if a save has replaced a remote file meanwhile."""
+        """After the last read: refuse if the reads may have come from two versions of a file."""
         for source in self.index.sources:
             source.confirm_unchanged()
+        if self._on_disk and not self._intact():
+            raise CheckpointError(
+                f"{self.name} was written over while it was being read. Load it again when its writer has "
+                "finished. torchstow.save replaces a file without disturbing its readers."
+            )
+
+
+def _read_again(node: Stored, sources: list[Source]) -> Tensor | None:
+    for source in sources:
+        source.spare_descriptor()  # so that each read opens the file, and refuses another version of it
+    for block in blocks_of(node):
+        block.checked = False
+    try:
+        return read_tensor(node)
+    except (CheckpointError, OSError):
+        return None
 
 
 def _dequantized(weight: IntxTensor, box: Box) -> Tensor:
@@ -272,17 +274,16 @@ def _as_dict(state: Mapping[str, Any]) -> dict[str, Any]:
     return state if isinstance(state, dict) else dict(state)
 
 
-# A checkpoint's tree with a meta tensor for each tensor, so that it can be matched before it is read.
-
-
 class StandIns:
-    """``tree`` is a part of a reader's tree, with stand-ins. Tied tensors have the same one."""
+    """A part of a reader's tree, to be matched with a model before it is read.
+
+    In ``tree``, a meta tensor stands in for each saved tensor. Tied tensors have the same one.
+    """
 
     def __init__(self, reader: Reader, tree: Any) -> None:
         self.reader = reader
         self._by_identity: dict[Any, Tensor] = {}
         self._nodes: dict[int, Any] = {}  # by the id of the stand-in
-        self._quantized: dict[tuple[int, Choice], IntxTensor] = {}
         with reader.explaining(), collector_paused():
             self.tree = map_tree(tree, self._stand_in)
 
@@ -324,10 +325,3 @@ class StandIns:
         if id(stand_in) not in self._nodes:
             return box.of(stand_in).clone()
         return self.reader.part(self._nodes[id(stand_in)], box, stand_in.dtype)
-
-    def quantized(self, name: str, stand_in: Tensor, choice: Choice) -> IntxTensor:
-        """Kept, so that a model which has to be built twice is quantized once."""
-        key = id(stand_in), choice
-        if key not in self._quantized:
-            self._quantized[key] = self.reader.quantized(name, self._nodes[id(stand_in)], choice)
-        return self._quantized[key]

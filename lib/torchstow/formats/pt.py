@@ -1,4 +1,7 @@
-"""PyTorch's own files: the zip format since 1.6, TorchScript archives, and the format before them."""
+"""PyTorch's own files: the zip format since 1.6, TorchScript archives, and the format before them.
+
+The first two are a zip of one pickle and a record for each storage.
+"""
 
 import struct
 from collections.abc import Sequence
@@ -18,8 +21,6 @@ from torchstow.index.nodes import is_tensor
 from torchstow.storage.source import Source
 from torchstow.tensors.trees import dotted, walk
 from torchstow.text import listing
-
-# PyTorch's format since 1.6, and TorchScript archives: a zip of one pickle and a record a storage.
 
 _NEWEST_VERSION = 10  # of the archive; TorchScript raised it when an operator's meaning changed
 

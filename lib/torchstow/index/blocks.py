@@ -1,12 +1,15 @@
 """The bytes of one storage, wherever they are: in a file, in memory, or not computed yet."""
 
 import ctypes
+import os
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
-from zlib_ng.zlib_ng import crc32
+from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from torchstow.errors import REFETCH, DamagedFileError, PrecisionError
 from torchstow.progress import Progress, silent
@@ -15,6 +18,11 @@ from torchstow.tensors.kinds import memory_place, storage_bytes
 
 CHUNK = 4 << 20
 _SMALL = 64 << 10
+_PIECE = 512 << 10  # still in the CPU's cache when it is summed, after it was read
+_SPAN = 16 << 20  # the most that one thread reads before it reports
+_THREADS = min(4, os.cpu_count() or 1)
+
+Result = TypeVar("Result")
 
 
 class ChecksumError(DamagedFileError):
@@ -115,22 +123,44 @@ class FileBlock(Block):
 
     def read_all(self, buffer: memoryview) -> None:
         """Fill ``buffer`` with the block, which is not compressed, and compare it with its checksum."""
-        crc, wanted = 0, self.crc is not None and not self.checked
-        for at in range(0, self.nbytes, CHUNK):  # a piece is summed while it is in the CPU's cache
-            piece = buffer[at : at + CHUNK]
-            self.source.read_into(piece, self.offset + at)
-            crc = crc32(piece, crc) if wanted else 0
-        if wanted:
-            self._compare(crc)
+        self._scan(buffer)
 
     def pieces(self) -> Iterable[bytes | memoryview]:
         return self.chunks() if self.swap == 1 else super().pieces()  # copied through, however large
 
     def check(self, progress: Progress = silent) -> None:
         """Compare the bytes with the checksum, in constant memory."""
-        if not self.checked and (self.crc is not None or self.deflated is not None):
+        if self.checked:
+            return
+        if self.deflated is not None:
             for chunk in self.chunks():
                 progress(len(chunk))
+        elif self.crc is not None:
+            self._scan(None, progress)
+
+    def _scan(self, out: memoryview | None, progress: Progress = silent) -> None:
+        """Read every byte, into ``out`` if there is one. Threads share a large block, a span at a time."""
+        summing = self.crc is not None and not self.checked
+        threads = _THREADS if self.source.concurrent and self.nbytes >= 4 * _PIECE else 1
+        piece = _PIECE if self.source.concurrent else CHUNK
+        span = min(_SPAN, self.nbytes // threads + 1)
+
+        def read_span(start: int) -> tuple[int, int]:
+            stop, crc = min(start + span, self.nbytes), 0
+            scratch = memoryview(bytearray(min(piece, stop - start) if out is None else 0))
+            for at in range(start, stop, piece):
+                count = min(piece, stop - at)
+                buffer = scratch[:count] if out is None else out[at : at + count]
+                self.source.read_into(buffer, self.offset + at)
+                crc = crc32(buffer, crc) if summing else 0
+            return crc, stop - start
+
+        total = 0
+        for crc, count in _map(read_span, range(0, self.nbytes, span), threads):
+            total = crc32_combine(total, crc, count) if total else crc
+            progress(count)
+        if summing:
+            self._compare(total)
 
     def chunks(self) -> Iterator[bytes]:
         """All the bytes in order. The checksum is compared after the last."""
@@ -162,6 +192,20 @@ class FileBlock(Block):
                     yield chunk
         except zlib.error:
             raise ChecksumError(self) from None
+
+
+def _map(function: Callable[[int], Result], items: range, threads: int) -> Iterator[Result]:
+    """``map`` on threads that end with it, so that none is left for a fork to lose."""
+    if threads > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            try:
+                results = pool.map(function, items)
+            except RuntimeError:  # Python is exiting, and starts no more threads
+                pass
+            else:
+                yield from results
+                return
+    yield from map(function, items)
 
 
 def blocks_by_source(blocks: Iterable[FileBlock]) -> dict[Source, list[FileBlock]]:
@@ -221,9 +265,6 @@ class ComputedBlock(Block):
     def freeze(self, buffer: torch.UntypedStorage) -> None:
         copy = storage_bytes(buffer).copy_(self.read(0, self.nbytes))
         self.compute, self.inputs = (lambda: copy), ()
-
-
-# A saved tensor's values as a stream of pieces, so that none need be in memory whole.
 
 
 def runs(block: Block, dtype: torch.dtype, count: int) -> Iterator[torch.Tensor]:

@@ -184,9 +184,6 @@ _BUILDERS: dict[str, Any] = {
 }
 
 
-# Between an index's tree and a tree of live tensors, in both directions.
-
-
 def settable(attributes: Any, cls: type) -> dict[str, Any]:
     """The attributes from a file that would shadow nothing on an instance of ``cls``."""
     if not isinstance(attributes, dict):
@@ -202,7 +199,7 @@ def materialize(
     tree: Any,
     *,
     device: torch.device | str = "cpu",
-    mmap: bool = True,
+    mmap: bool = False,
     leave: Callable[[Any], Any] | None = None,
     on_map: Callable[[torch.Tensor], None] | None = None,
     progress: Progress = silent,

@@ -9,7 +9,7 @@ import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchstow.tensors.kinds import has_storage, is_plain
-from torchstow.tensors.slots import Slot, dressed_as
+from torchstow._torch.dtensors import is_dtensor
+from torchstow.tensors import slots
+from torchstow.tensors.kinds import has_storage, identity, is_plain
 
 _thread = threading.local()
 
@@ -64,8 +65,8 @@ class _SkipInitialisers(TorchFunctionMode):
 
 
 @dataclass
-class _Stand:
-    """The meta stand-in for one real storage, and for each parameter that views it."""
+class _Twin:
+    """The meta twin of one real storage, and of each parameter that views it."""
 
     number: int
     real: weakref.ref[torch.UntypedStorage]
@@ -79,72 +80,87 @@ class MetaBuild:
 
     def __init__(self, real: Set[int] = frozenset()) -> None:
         self.real = real
-        self._stands: list[_Stand] = []
-        self._by_storage: dict[int, _Stand] = {}
-        self._devices: dict[int, torch.device] = {}  # by the id of a stand-in's storage
-        self._registrations = 0
+        self._twins: list[_Twin] = []
+        self._by_storage: dict[int, _Twin] = {}
+        self._devices: dict[int, torch.device] = {}  # by the id of a meta storage
         # What each slot was last given, before sharding put a DTensor there. A module's id is its key.
-        self.given: dict[tuple[int, str], Tensor] = {}
+        self._given: dict[tuple[int, str], Tensor] = {}
 
     def build(self, build: Callable[[], nn.Module]) -> nn.Module:
-        with _active(self), _SkipInitialisers() as mode:
+        with _interception, _active(self), _SkipInitialisers() as mode:
             model = build()
         if mode.failure is not None:  # the module may now differ from one that was built with values
             raise mode.failure
         return model
 
-    @property
-    def made_parameters(self) -> bool:
-        """False if the function only handed over a module that existed before."""
-        return self._registrations > 0
-
-    def device_of(self, stand_in: Tensor) -> torch.device | None:
+    def device_of(self, tensor: Tensor) -> torch.device | None:
         """Where the constructor made the parameter that this stands for."""
-        return self._devices.get(id(stand_in.untyped_storage())) if is_plain(stand_in) else None
+        return self._devices.get(id(tensor.untyped_storage())) if is_plain(tensor) else None
 
-    def unsharded(self, slot: Slot, sharded: Tensor) -> Tensor:
-        """The stand-in that a DTensor was sharded from, so that it alone need be built again with values."""
-        return self.given.get((id(slot.module), slot.leaf), sharded)
+    def needs_values(self, model: nn.Module, filled: Set[int]) -> set[int] | None:
+        """The storages to leave real next time, given the ids of the tensors that the checkpoint fills.
 
-    def escaped(self) -> set[int]:
-        """The storages that something still refers to, unaware that the module now has a stand-in."""
-        for collect in (lambda: None, gc.collect):
-            collect()
-            alive = {s.number for s in self._stands if s.base is not None and s.real() is not None}
-            if not alive:
-                break
-        return alive
-
-    def numbers(self, tensors: list[Tensor]) -> set[int] | None:
-        """The storages behind these meta tensors, or ``None`` if one was computed rather than registered."""
-        known = {id(s.base.untyped_storage()): s.number for s in self._stands if s.base is not None}
+        None if some meta tensor was computed rather than registered, so that all must be real.
+        """
+        held = slots.registered(model)
+        tensors = [*left_on_meta(model, filled).values(), *_aliased(model, filled)]
+        for i, tensor in enumerate(tensors):
+            if is_dtensor(tensor) and id(tensor) in held:  # only what it was sharded from need be real
+                slot = held[id(tensor)].slots[0]
+                tensors[i] = self._given.get((id(slot.module), slot.leaf), tensor)
+        known = {id(s.base.untyped_storage()): s.number for s in self._twins if s.base is not None}
         keys = [id(tensor.untyped_storage()) if is_plain(tensor) else 0 for tensor in tensors]
-        return {known[key] for key in keys} if all(key in known for key in keys) else None
+        return {known[key] for key in keys} | self._escaped() if all(key in known for key in keys) else None
 
-    def stand_in(self, parameter: Tensor) -> Tensor:
-        self._registrations += 1
+    def _escaped(self) -> set[int]:
+        """The storages that something still refers to, unaware that the module now has a meta tensor."""
+        if any(s.base is not None and s.real() is not None for s in self._twins):
+            gc.collect()
+        return {s.number for s in self._twins if s.base is not None and s.real() is not None}
+
+    def on_meta(self, module: nn.Module, name: str, parameter: Tensor) -> Tensor:
+        """What to register in place of a parameter. Those that share a storage share one on meta."""
         if not has_storage(parameter) or parameter.is_meta or not parameter.numel():
             return parameter
         storage = parameter.untyped_storage()
-        stand = self._by_storage.get(id(storage))
-        if stand is None or stand.real() is not storage:
-            number = len(self._stands)
+        twin = self._by_storage.get(id(storage))
+        if twin is None or twin.real() is not storage:
+            number = len(self._twins)
             base = torch.empty(storage.nbytes(), dtype=torch.uint8, device="meta")
-            stand = _Stand(number, weakref.ref(storage), None if number in self.real else base)
-            self._stands.append(stand)
-            if stand.base is not None:
+            twin = _Twin(number, weakref.ref(storage), None if number in self.real else base)
+            self._twins.append(twin)
+            if twin.base is not None:
                 self._devices[id(base.untyped_storage())] = parameter.device
-            self._by_storage[id(storage)] = stand
-        if stand.base is None:
+            self._by_storage[id(storage)] = twin
+        if twin.base is None:
             return parameter
-        known = stand.parameters.get(id(parameter))
+        known = twin.parameters.get(id(parameter))
         if known is None or known[0]() is not parameter:
-            view = stand.base.view(parameter.dtype).as_strided(
+            view = twin.base.view(parameter.dtype).as_strided(
                 parameter.shape, parameter.stride(), parameter.storage_offset()
             )
-            known = weakref.ref(parameter), dressed_as(parameter, view)
-            stand.parameters[id(parameter)] = known
+            known = weakref.ref(parameter), slots.dressed_as(parameter, view)
+            twin.parameters[id(parameter)] = known
+        self._given[id(module), name] = known[1]
         return known[1]
+
+
+def left_on_meta(model: nn.Module, filled: Set[int]) -> dict[str, Tensor]:
+    """By name, the module's meta tensors whose ids are not among ``filled``."""
+    registered = [(held.name, held.tensor) for held in slots.registered(model).values()]
+    return {
+        name: t for name, t in (*registered, *slots.unregistered(model)) if t.is_meta and id(t) not in filled
+    }
+
+
+def _aliased(model: nn.Module, filled: Set[int]) -> list[Tensor]:
+    """Meta tensors that are filled, but are different views of one storage, as only real memory can stay."""
+    tensors = [held.tensor for held in slots.registered(model).values()]
+    tensors = [t for t in tensors if t.is_meta and has_storage(t) and t.numel() and id(t) in filled]
+    views: dict[int, set[object]] = {}
+    for tensor in tensors:
+        views.setdefault(id(tensor.untyped_storage()), set()).add(identity(tensor))
+    return [tensor for tensor in tensors if len(views[id(tensor.untyped_storage())]) > 1]
 
 
 @contextmanager
@@ -156,23 +172,42 @@ def _active(attempt: MetaBuild | None) -> Iterator[None]:
         _thread.attempt = outer
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
+def suspended() -> AbstractContextManager[None]:
     """Register parameters as they are, even inside a constructor that is being built on meta."""
-    with _active(None):
-        yield
+    return _active(None)
 
 
-def _on_registration(module: nn.Module, name: str, parameter: Tensor) -> Tensor | None:
-    attempt = getattr(_thread, "attempt", None)
-    if attempt is None:
-        return None
-    stand_in = attempt.stand_in(parameter)
-    if stand_in is not parameter:
-        attempt.given[id(module), name] = stand_in
-    return stand_in
+class _Interception:
+    """Wraps ``Module.register_parameter`` while any thread is building, and changes it only for that thread.
+
+    PyTorch has a hook for this, but adding or removing one breaks a thread that is running the others.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._builds = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._builds:
+                self._original = nn.Module.register_parameter
+                nn.Module.register_parameter = _intercepting(self._original)  # type: ignore[method-assign]
+            self._builds += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._builds -= 1
+            if not self._builds:
+                nn.Module.register_parameter = self._original  # type: ignore[method-assign]
 
 
-# PyTorch keeps these hooks in one process-wide dict. Adding and removing ours around each build would
-# break another thread that is iterating over it, so it stays, and is inert outside `MetaBuild.build`.
-nn.modules.module.register_module_parameter_registration_hook(_on_registration)  # type: ignore[arg-type]
+def _intercepting(register: Callable[..., None]) -> Any:
+    def register_parameter(module: nn.Module, name: str, param: Any) -> None:
+        attempt = getattr(_thread, "attempt", None)
+        if attempt is not None and isinstance(param, nn.Parameter):
+            param = attempt.on_meta(module, name, param)
+        register(module, name, param)
+
+    return register_parameter
+
+
+_interception = _Interception()

@@ -8,7 +8,6 @@ from torch import nn
 
 from torchstow.cast import Cast, check_target, is_castable, origin, override, remember
 from torchstow.tensors import slots
-from torchstow.tensors import slots as replacing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -18,7 +17,8 @@ def to_dtype(model: Model, dtype: torch.dtype) -> Model:
 
     Unlike ``model.to(dtype)`` it casts only what a checkpoint holds, so computed buffers such as rotary
     frequencies keep their precision. Integers and ties are kept. A quantized weight keeps its codes and
-    scales, and only computes in the new dtype. :func:`checkpoint_dtype` remembers the old one.
+    scales, and only computes in the new dtype. For float16, BatchNorm layers stay in float32, as their
+    variances need its range. :func:`checkpoint_dtype` remembers the old dtype.
 
     Args:
         model: Any module.
@@ -39,13 +39,13 @@ def to_dtype(model: Model, dtype: torch.dtype) -> Model:
     """
     check_target(dtype)
     cast, saved = Cast(dtype), [held for held in slots.saved(model) if not nn.parameter.is_lazy(held.tensor)]
-    cast.keep_scales((held.name, held.tensor) for held in saved)
+    cast.exempt(((slot.name, held.tensor) for held in saved for slot in held.slots), model)
     changes = [(held, *override(cast, held.name, held.tensor, origin(held))) for held in saved]
     cast.warn()  # before any change, in case warnings are errors
     for held, value, source in changes:
         if value is not held.tensor:
             remember(held, source)
-            replacing.overwrite(held, value)
+            slots.overwrite(held, value)
     return model
 
 
