@@ -182,7 +182,7 @@ def a_load_error_on_one_rank_is_raised_on_all(folder):
         if first:
             path.write_bytes(path.read_bytes().replace(struct.pack("<f", 1e6), struct.pack("<f", 2e6)))
     with pytest.raises(DamagedFileError, match="checksum fails for 'weight'"):
-        stow.load_model(model, path, verify=True)
+        stow.load_model(model, path)
 
 
 def quantizing_is_refused_and_a_quantized_file_is_dequantized(folder):
@@ -229,7 +229,7 @@ def a_rank_reads_only_its_slice(folder):
     for path in (folder / "big", unaligned):
         for dim in (0, 1):
             model, before = holder(values.shape, Shard(dim)), bytes_read()
-            stow.load_model(model, path, rename={"optimizer": None})
+            stow.load_model(model, path, rename={"optimizer": None}, verify=False)
             share = (bytes_read() - before) / values.nbytes * dist.get_world_size()
             assert 0.99 < share < 1.1, (path, dim, share)
             assert torch.equal(model.weight.to_local(), spread(values, Shard(dim)).to_local())

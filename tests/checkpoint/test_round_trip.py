@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import weakref
-from pathlib import Path
 
 import pytest
 import safetensors
@@ -15,7 +14,7 @@ import safetensors.torch
 import torch
 
 import torchstow as stow
-from mappings import is_mapped
+from mappings import is_mapped, maps_a_file_in
 from sample_trees import (
     SUFFIXES,
     assert_same,
@@ -38,7 +37,7 @@ def test_both_formats_hold(tmp_path, name, suffix):
     path = tmp_path / f"x{suffix}"
     stow.save(PORTABLE[name], path)
     assert_same(stow.load(path), PORTABLE[name])
-    assert_same(stow.load(path, mmap=False, verify=True), PORTABLE[name])
+    assert_same(stow.load(path, mmap=True), PORTABLE[name])
 
 
 @pytest.mark.parametrize("tree", [*PORTABLE.values(), *EXOTIC.values()], ids=[*PORTABLE, *EXOTIC])
@@ -46,8 +45,8 @@ def test_stock_torch_and_we_read_each_other(tmp_path, tree):
     ours, theirs = tmp_path / "ours.pt", tmp_path / "theirs.pt"
     stow.save(tree, ours)
     torch.save(tree, theirs)
-    assert_same(stow.load(ours, verify=True), tree)
-    assert_same(stow.load(theirs, verify=True), tree)
+    assert_same(stow.load(ours), tree)
+    assert_same(stow.load(theirs), tree)
     assert stow.diff(ours, theirs) == []
     stow.convert(theirs, theirs)
     assert_same(stow.load(theirs), tree)
@@ -128,27 +127,28 @@ def test_the_library_loads_a_tied_model_and_may_rewrite_the_file(tmp_path):
     assert safetensors.torch.load_model(tied_model(), path) == (set(), [])
     with safetensors.safe_open(path, "pt") as file:
         safetensors.torch.save_file(safetensors.torch.load_file(path), tmp_path / "y", file.metadata())
-    assert_same(stow.load(tmp_path / "y", verify=True), tied_model().state_dict())
+    assert_same(stow.load(tmp_path / "y"), tied_model().state_dict())
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_loading_maps_privately(tmp_path, suffix):
     path = tmp_path / f"x{suffix}"
     stow.save({"odd": torch.ones(3, dtype=torch.uint8), "w": torch.ones(8192)}, path)
-    saved, tree = path.read_bytes(), stow.load(path)
+    saved, tree = path.read_bytes(), stow.load(path, mmap=True)
     assert all(map(is_mapped, tree.values()))
     assert tree["w"].data_ptr() % 64 == 0
-    assert not any(map(is_mapped, stow.load(path, mmap=False).values()))
+    assert not any(map(is_mapped, stow.load(path).values()))
     tree["w"].zero_()
     assert path.read_bytes() == saved
     assert stow.load(path)["w"].all()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("suffix", SUFFIXES)
-def test_no_file_stays_open(tmp_path, suffix):
+def test_a_mapping_holds_no_descriptor(tmp_path, suffix):
     stow.save(training_state(), tmp_path / f"x{suffix}", max_shard_size=200)
     before = len(os.listdir("/dev/fd"))
-    mapped = stow.load(tmp_path / f"x{suffix}")
+    mapped = stow.load(tmp_path / f"x{suffix}", mmap=True)
     assert len(os.listdir("/dev/fd")) <= before
     assert_same(mapped, training_state())
 
@@ -156,19 +156,22 @@ def test_no_file_stays_open(tmp_path, suffix):
 def test_a_mapping_ends_with_its_last_tensor(tmp_path):
     stow.save([torch.ones(4), torch.ones(4)], tmp_path / "x.pt")
     with collector_paused():
-        view = stow.load(tmp_path / "x.pt")[1][:2]
-        assert str(tmp_path) in Path("/proc/self/maps").read_text()
+        view = stow.load(tmp_path / "x.pt", mmap=True)[1][:2]
+        assert maps_a_file_in(tmp_path)
         assert view.tolist() == [1, 1]
         del view
-        assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+        assert not maps_a_file_in(tmp_path)
 
 
+@pytest.mark.linux
 def test_a_file_larger_than_memory_maps(tmp_path):
     size = 1 << 40
     header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
     with open(tmp_path / "hole", "wb") as file:
         file.truncate(file.write(len(header).to_bytes(8, "little") + header) + size)
-    weight = stow.load(tmp_path / "hole")["w"]
+    with pytest.raises(stow.CheckpointError, match="mmap=True"):
+        stow.load(tmp_path / "hole")
+    weight = stow.load(tmp_path / "hole", mmap=True)["w"]
     os.remove(tmp_path / "hole")
     assert (len(weight), weight[-1]) == (size, 0)
 
@@ -180,6 +183,7 @@ def test_sparse_tensors_keep_requires_grad(tmp_path):
     assert all(tensor.is_leaf for tensor in back)
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_open_files_and_pipes(tmp_path, suffix):
     tree, path = training_state(), tmp_path / f"x{suffix}"
@@ -249,7 +253,7 @@ def test_quantized_weights_keep_their_ties(tmp_path, how):
         torch.save(tree, path)
     else:
         stow.save(tree, path, max_shard_size=100 if how == "sharded" else None)
-    back = stow.load(path, verify=True)
+    back = stow.load(path, mmap=True)
     assert len({tensor.codes.data_ptr() for tensor in back.values()}) == 1
     assert is_mapped(back["head"].codes)
     assert isinstance(back["frozen"], torch.nn.Parameter)

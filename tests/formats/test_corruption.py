@@ -30,7 +30,7 @@ def test_no_flipped_bit_loads_wrong(tmp_path, suffix, shard):
             edit.seek(at)
             edit.write(bytes([files[file][at] ^ 1 << rng.randrange(8)]))
             try:
-                assert_same(stow.load(path, verify=True), tree)
+                assert_same(stow.load(path), tree)
             except stow.CheckpointError:
                 refused += 1
             edit.seek(at)
@@ -66,8 +66,8 @@ def test_whatever_reads_all_bytes_names_the_damaged_tensor(tmp_path, kind):
         file.write(b"\xaa\x55")
     readers = [
         stow.verify,
-        lambda path: stow.load(path, verify=True),
-        lambda path: stow.load(path, mmap=False),
+        stow.load,
+        lambda path: stow.load(path, mmap=True),
         lambda path: stow.convert(path, good),
         lambda path: stow.convert(path, good, dtype=torch.float64),
         lambda path: stow.diff(good, path),
@@ -76,7 +76,7 @@ def test_whatever_reads_all_bytes_names_the_damaged_tensor(tmp_path, kind):
         with pytest.raises(DamagedFileError, match=r"checksum fails for 'model\.2\.bias'\."):
             read(path)
     assert stow.inspect(path).checksums
-    assert_same(stow.load(good, verify=True), small_tree())
+    assert_same(stow.load(good), small_tree())
 
 
 @pytest.mark.filterwarnings("ignore")

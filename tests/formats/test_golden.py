@@ -34,6 +34,6 @@ def version_1():
     "name", ["v1.pt", "v1.safetensors", "v1-sharded.safetensors", "v1-sharded.bin", "v1-fingerprints.bin"]
 )
 def test_version_1(name):
-    tree = stow.load(GOLDEN / name, verify=True)
+    tree = stow.load(GOLDEN / name)
     assert_same(tree, version_1())
     assert sharing(tree["model"].values()) == sharing(version_1()["model"].values())

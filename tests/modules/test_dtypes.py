@@ -98,7 +98,7 @@ def test_codes_come_from_the_checkpoint_in_any_order(saved, dtype, calibration):
     def load(**options):
         return quietly(stow.load_model, lambda: Transformer(depth=1), path, **options)
 
-    models = [load(dtype=dtype), quietly(stow.to_dtype, load(), dtype)]
+    models = [load(dtype=dtype), quietly(stow.to_dtype, load(mmap=True), dtype)]
     for model in (original, *models):
         stow.quantize_(model, config, calibration=calibration)
     if calibration is None:
@@ -128,7 +128,9 @@ def test_quantized_weights_stay_mapped_and_are_checked_for_overflow(tmp_path):
     model.weight.data[0, 0] = 1e5
     stow.quantize_(model, stow.IntxConfig())
     stow.save(model, tmp_path / "q.pt")
-    model = stow.load_model(lambda: nn.Linear(8, 8, bias=False), tmp_path / "q.pt", dtype=torch.bfloat16)
+    model = stow.load_model(
+        lambda: nn.Linear(8, 8, False), tmp_path / "q.pt", dtype=torch.bfloat16, mmap=True
+    )
     assert is_mapped(model.weight.codes)
     with pytest.raises(stow.PrecisionError, match="overflows"):
         stow.to_dtype(model, torch.float16)

@@ -25,14 +25,15 @@ def module(constructor):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
-def test_the_result_is_mapped_tied_and_trains_like_the_original(tmp_path, suffix):
+@pytest.mark.parametrize("mmap", [False, True])
+def test_the_result_is_tied_and_trains_like_the_original(tmp_path, suffix, mmap):
     original, path = tiny_transformer(), tmp_path / f"model{suffix}"
     stow.save(original, path)
     before, random_state = path.read_bytes(), torch.get_rng_state()
-    model = stow.load_model(Transformer, path)
+    model = stow.load_model(Transformer, path, mmap=mmap)
     assert torch.equal(torch.get_rng_state(), random_state)  # no initialiser ran
     assert model.head.weight is model.embed.weight
-    assert all(type(p) is nn.Parameter and is_mapped(p) for p in model.parameters())
+    assert all(type(p) is nn.Parameter and is_mapped(p) == mmap for p in model.parameters())
     for each in (original, model):
         optimizer = torch.optim.Adam(each.parameters())
         each(tokens()).square().mean().backward()
@@ -310,6 +311,36 @@ def test_other_threads_build_real_modules_meanwhile(saved):
     assert [other.weight.is_meta for other in others] == [False]
 
 
+def test_builds_may_overlap_and_leave_pytorch_as_it_was(saved):
+    path, register = saved(nn.Linear(2, 2).state_dict()), nn.Module.register_parameter
+    second_began, first_ended, on_meta = threading.Event(), threading.Event(), []
+
+    def first():
+        thread.start()
+        assert second_began.wait(30)
+        return nn.Linear(2, 2)
+
+    def second():
+        second_began.set()
+        assert first_ended.wait(30)
+        on_meta.append((layer := nn.Linear(2, 2)).weight.is_meta)
+        return layer
+
+    thread = threading.Thread(target=stow.load_model, args=(second, path))
+    stow.load_model(first, path)
+    first_ended.set()
+    thread.join()
+    assert on_meta == [True]
+    assert nn.Module.register_parameter is register
+
+
+@pytest.mark.parametrize("build_first", [False, True])
+def test_a_scalar_that_was_saved_with_one_dimension(saved, build_first):
+    build = module(lambda self: setattr(self, "gain", nn.Parameter(torch.tensor(0.0))))
+    model = stow.load_model(build() if build_first else build, saved({"gain": torch.tensor([2.0])}))
+    assert model.gain.tolist() == 2
+
+
 def test_a_constructor_may_load_a_model_itself(saved):
     inner = nn.Linear(2, 2)
     path = saved(inner.state_dict())
@@ -328,9 +359,7 @@ def test_the_constructors_own_error_comes_through(saved):
     assert not nn.Linear(1, 1).weight.is_meta
 
 
-@pytest.mark.parametrize(
-    "options", [{"verify": True}, {"dtype": torch.float64}, {"quantize": stow.IntxConfig()}]
-)
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float64}, {"quantize": stow.IntxConfig()}])
 def test_whatever_reads_every_byte_checks_it(saved, options):
     path = saved({"weight": torch.full((4, 4), 1.5), "bias": torch.zeros(4)})
     path.write_bytes(path.read_bytes().replace(b"\x00\x00\xc0\x3f", b"\x01\x00\xc0\x3f", 1))

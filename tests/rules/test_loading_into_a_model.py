@@ -1,6 +1,5 @@
 """Rule 3: loading into a model is as safe as load_state_dict. The lazy device stands for an accelerator."""
 
-import builtins
 import re
 import warnings
 from pathlib import Path
@@ -11,6 +10,7 @@ from torch import nn
 
 import torchstow as stow
 from mappings import is_mapped
+from torchstow.storage import system
 
 Q4 = stow.IntxConfig(bits=4)
 
@@ -91,16 +91,11 @@ def test_a_failure_leaves_a_module_as_it_was(saved, device):
     assert values(model) == before
 
 
-@pytest.mark.parametrize(
-    "how", ["a module", "a function that returns an old one", "mapped before", "mmap=False"]
-)
-def test_the_file_can_be_overwritten_in_place(saved, how):
-    path, model = saved(build().state_dict()), build()
-    if how == "mapped before":
-        model = stow.load_model(build, path)
-    old = model
-    target = {"mmap=False": build, "a function that returns an old one": lambda: old}.get(how, old)
-    model = stow.load_model(target, path, mmap=how != "mmap=False")
+@pytest.mark.parametrize("how", ["a module", "a function that returns an old one", "mapped before"])
+def test_a_module_that_has_memory_is_never_mapped(saved, how):
+    path = saved(build().state_dict())
+    old = stow.load_model(build, path, mmap=True) if how == "mapped before" else build()
+    model = stow.load_model((lambda: old) if "function" in how else old, path, mmap=True)
     assert not any(map(is_mapped, model.state_dict().values()))
 
 
@@ -122,21 +117,22 @@ def test_exact_values_are_not_fetched_from_a_file_that_was_overwritten(saved):
 
 
 def bytes_read():
-    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text(encoding="ascii"))[1])
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize("verify", [False, True])
 def test_quantizing_opens_once_and_reads_each_byte_once(tmp_path, monkeypatch, verify):
     def make():
         return nn.Sequential(nn.Linear(700, 900, bias=False), nn.Linear(900, 8, bias=False))
 
-    path, opened, real = tmp_path / "run.pt", [], builtins.open
+    path, opened, real = tmp_path / "run.pt", [], system.open_to_read
     stow.save({"model": (model := make()), "other": torch.ones(600_000)}, path)
     stow.load_model(make, path, quantize=Q4)  # imports what it needs
-    monkeypatch.setattr(builtins, "open", lambda file, *a, **k: opened.append(file) or real(file, *a, **k))
+    monkeypatch.setattr(system, "open_to_read", lambda file: opened.append(file) or real(file))
     before = bytes_read()
     loaded = stow.load_model(make, path, key="model", quantize=Q4, verify=verify)
-    needed = 4 * (700 * 900 + 900 * 8 + 600_000 * verify)
+    needed = 4 * (700 * 900 + 900 * 8)
     assert needed < bytes_read() - before < needed + 100_000
     assert opened.count(path) == 1
     stow.quantize_(model, Q4)
@@ -145,7 +141,7 @@ def test_quantizing_opens_once_and_reads_each_byte_once(tmp_path, monkeypatch, v
     )
 
 
-@pytest.mark.parametrize("options", [{"quantize": Q4}, {"dtype": torch.float64}, {"mmap": False}], ids=str)
+@pytest.mark.parametrize("options", [{"quantize": Q4}, {"dtype": torch.float64}, {}], ids=str)
 def test_only_what_is_read_is_checked(tmp_path, options):
     stow.save({name: nn.Linear(32, 32) for name in ("good", "bad")}, path := tmp_path / "run.pt")
     data = stow.load(path)["bad"]["weight"].numpy().tobytes()

@@ -1,7 +1,6 @@
 """Rule 6: reading drops nothing, and "good" means good."""
 
 import itertools
-import resource
 import shutil
 import warnings
 
@@ -84,12 +83,15 @@ def test_a_file_that_another_program_edited(tmp_path):
         stow.load(path)
 
 
+@pytest.mark.posix
 def test_more_shards_than_descriptors(tmp_path):
+    import resource
+
     stow.save({str(i): torch.full((100,), float(i)) for i in range(200)}, tmp_path, max_shard_size=400)
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (160, limit[1]))
     try:
-        assert stow.load(tmp_path, verify=True)["199"][0] == 199
+        assert stow.load(tmp_path)["199"][0] == 199
         assert not stow.diff(tmp_path, stow.convert(tmp_path, tmp_path / "copy.pt", max_shard_size=400))
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limit)
