@@ -1,8 +1,8 @@
-"""Opening, saving and converting checkpoints, beside the stock tools.
+"""Loading, saving and converting checkpoints, beside the stock tools.
 
-python -m benchmarks.files [open] [save] [save-small] [convert] [large] [million] [--folder DIR]
+python -m benchmarks.files [load] [open] [save] [save-small] [convert] [large] [million] [--folder DIR]
 
-The first four are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
+The first five are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from torchstow.index.nodes import Stored
 
 MIB = 1 << 20
 MATRIX = (2048, 4096)  # 32 MiB of float32
+LAZY: dict[str, Any] = {"mmap": True, "verify": False}
 
 
 def race(
@@ -50,6 +51,33 @@ def many(count: int) -> dict[str, torch.Tensor]:
     return {f"model.layers.{i}.mlp.weight": torch.ones(16, 16) for i in range(count)}
 
 
+def write_large(path: Path, count: int, shape: tuple[int, int] = MATRIX) -> None:
+    """A checkpoint of ``count`` matrices, of which only one is ever in memory."""
+    matrix = torch.randn(shape)
+    tree = {f"{i}.weight": Stored.lazy(matrix.dtype, shape, lambda: matrix) for i in range(count)}
+    Write(tree, destination(path)).run()
+
+
+def bench_load(folder: Path) -> None:
+    print("load: 1 GiB that is in the page cache")
+    path, seconds = folder / "big.pt", {}
+    runners: dict[str, Callable[[], Any]] = {
+        "torch.load": partial(torch.load, path),
+        "stow.load": partial(stow.load, path),
+        "torch.load(mmap=True)": partial(torch.load, path, mmap=True),
+        "stow.load(mmap=True)": partial(stow.load, path, mmap=True),
+        "stow.load(mmap=True, verify=False)": partial(stow.load, path, **LAZY),
+    }
+    for label, count, shape in (("32 MiB", 32, MATRIX), ("1 MiB", 1024, (512, 512))):
+        write_large(path, count, shape)
+        stow.verify(path)  # which brings it into the cache
+        seconds[label] = race(runners, 5)
+    for name, run in runners.items():
+        row = {f"In tensors of {label} (ms)": f"{times[name] * 1e3:,.0f}" for label, times in seconds.items()}
+        results.record("load", {"Call": name} | row | {"Memory (MiB)": f"{lab.probe(run).peak / MIB:,.0f}"})
+    path.unlink()
+
+
 def bench_open(folder: Path) -> None:
     print("open: microseconds a tensor")
     for count, rounds in ((10_000, 5), (100_000, 5)):
@@ -59,9 +87,11 @@ def bench_open(folder: Path) -> None:
         del state
         runners: dict[str, Callable[[], Any]] = {
             "torch.load(mmap=True)": partial(torch.load, zipped, mmap=True),
-            "stow.load (zip)": partial(stow.load, zipped),
+            "stow.load (zip)": partial(stow.load, zipped, **LAZY),
             "load_file": partial(safetensors.torch.load_file, flat),
-            "stow.load (safetensors)": partial(stow.load, flat),
+            "stow.load (safetensors)": partial(stow.load, flat, **LAZY),
+            "torch.load": partial(torch.load, zipped),
+            "stow.load (zip, read and checked)": partial(stow.load, zipped),
         }
         times = race(runners, rounds)
         results.record(
@@ -110,11 +140,8 @@ def our_convert(source: Path, target: Path, **options: Any) -> None:
 
 def bench_convert(folder: Path, gibibytes: int = 1) -> None:
     print(f"convert {gibibytes} GiB in 32 MiB tensors, .pt to safetensors: growth of peak resident memory")
-    source, target, matrix = folder / "big.pt", folder / "big.safetensors", torch.randn(MATRIX)
-    Write(
-        {f"{i}.weight": Stored.lazy(matrix.dtype, MATRIX, lambda: matrix) for i in range(32 * gibibytes)},
-        destination(source),
-    ).run()
+    source, target = folder / "big.pt", folder / "big.safetensors"
+    write_large(source, 32 * gibibytes)
     cases: dict[str, Callable[..., None]] = {
         f"stow.convert to bfloat16, {gibibytes} GiB": partial(our_convert, dtype=torch.bfloat16)
     }
@@ -140,6 +167,7 @@ def bench_million(folder: Path) -> None:
 
 def main() -> None:
     parts: dict[str, Callable[[Path], None]] = {
+        "load": bench_load,
         "open": bench_open,
         "save": bench_save,
         "save-small": partial(bench_save, small=True),

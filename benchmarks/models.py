@@ -1,4 +1,4 @@
-"""What ``load_model`` costs in memory on the Hub's own files, beside the stock recipe.
+"""What ``load_model`` costs in memory on a model from the Hub, beside PyTorch's own recipes.
 
 python -m benchmarks.models
 """
@@ -52,14 +52,22 @@ def warm_up_transformers(folder: Path) -> None:
 def record(name: str, usage: lab.Usage) -> None:
     figures = {"Anonymous (MiB)": usage.anonymous, "Peak (MiB)": usage.peak}
     row = {"Method": name} | {k: f"{v / MIB:.1f}" for k, v in figures.items()}
-    results.record("models", row | {"Time (s)": f"{usage.seconds:.1f}"})
+    results.record("models", row | {"Time (s)": f"{usage.seconds:.2f}"})
 
 
 def build_then_copy(path: Path) -> Any:
-    import safetensors.torch
-
     model = build()
-    model.load_state_dict(safetensors.torch.load_file(path), strict=False)  # the file omits the tied head
+    model.load_state_dict(torch.load(path), strict=False)  # the file omits the tied head
+    return model
+
+
+def meta_then_assign(path: Path, mmap: bool) -> Any:
+    """PyTorch's own recipe, and the two repairs that this model needs afterwards."""
+    with torch.device("meta"):
+        model = build()
+    model.load_state_dict(torch.load(path, mmap=mmap), strict=False, assign=True)
+    model.tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
     return model
 
 
@@ -68,14 +76,20 @@ def main() -> None:
     source = Path(hf_hub_download(NAME, "model.safetensors"))
     with tempfile.TemporaryDirectory() as folder:
         stow.convert(source, packed := Path(folder) / "4bit.pt", quantize=stow.IntxConfig())
+        stow.convert(source, zipped := Path(folder) / "model.pt")
+        for path in (zipped, packed):
+            stow.verify(path)  # which brings it into the page cache
+        load_model = partial(stow.load_model, build)
         runs = {
-            "build, then load_state_dict": partial(build_then_copy, source),
-            "load_model": partial(stow.load_model, build, source),
-            "load_model(dtype=float32)": partial(stow.load_model, build, source, dtype=torch.float32),
-            "load_model(quantize=4 bits)": partial(
-                stow.load_model, build, source, quantize=stow.IntxConfig()
-            ),
-            "load_model of the 4-bit file": partial(stow.load_model, build, packed),
+            "build, then load_state_dict": partial(build_then_copy, zipped),
+            "meta, then assign": partial(meta_then_assign, zipped, mmap=False),
+            "load_model": partial(load_model, zipped),
+            "meta, mmap, then assign": partial(meta_then_assign, zipped, mmap=True),
+            "load_model(mmap=True)": partial(load_model, zipped, mmap=True),
+            "load_model(mmap=True, verify=False)": partial(load_model, zipped, mmap=True, verify=False),
+            "load_model(dtype=float32)": partial(load_model, zipped, dtype=torch.float32),
+            "load_model(quantize=4 bits)": partial(load_model, zipped, quantize=stow.IntxConfig()),
+            "load_model of the 4-bit file": partial(load_model, packed),
         }
         print(
             f"files: {source.stat().st_size / 1e6:.1f} MB, and at 4 bits {packed.stat().st_size / 1e6:.1f} MB"

@@ -5,8 +5,8 @@ Loading with mmap
 Open a checkpoint of any size at once, and pay only for the tensors that you touch.
 
 **tl;dr** Pass ``mmap=True`` to ``torch.load``. The tensors then point into the file, and the operating
-system reads each page when it is first used. :func:`torchstow.load` maps by default, and also gets right
-the files that ``torch.load`` maps wrongly.
+system reads each page when it is first used. The price is that they depend on that file for as long as they
+live, and that nothing checks them. So :func:`torchstow.load` maps only when you ask, and checks first.
 
 .. lesson::
    :track: loading
@@ -16,6 +16,7 @@ the files that ``torch.load`` maps wrongly.
 
    - the two kinds of memory, and which one runs out
    - what ``mmap=True`` saves, and what it still copies
+   - when to map a file, and when to read it
 """
 
 # %%
@@ -33,6 +34,7 @@ the files that ``torch.load`` maps wrongly.
 #
 # ``lab.probe`` runs a function in a fresh process and reports both. Here is an ordinary load.
 
+import shutil
 import struct
 import zipfile
 
@@ -187,11 +189,31 @@ assert edited.anonymous > 0.95 * size, "writing to every page should copy the wh
 assert torch.load(path, mmap=True)["embed.weight"].any(), "the file should be unchanged"
 
 # %%
-# Where it goes wrong
-# -------------------
-# ``torch.load`` takes for granted that the records are uncompressed. Unzip a checkpoint and zip it again, as
-# some upload tools do, and it maps compressed bytes as if they were weights, without an error.
-# :func:`torchstow.load` maps what can be mapped, and reads the rest.
+# What mapping costs
+# ------------------
+# A mapped tensor *is* the file, so whatever happens to the file happens to the tensor. ``torch.save`` and
+# ``cp`` write over a file in place, as the copy below does. The weights change under the running program.
+# If the new file is shorter, the program dies instead (:doc:`plot_10_crashes`). Windows refuses to cut a
+# mapped file short, so there it is the save that fails.
+
+torch.save(torch.full((3,), 1.0), folder / "best.pt")
+torch.save(torch.full((3,), 9.0), folder / "next.pt")
+window, copy = torch.load(folder / "best.pt", mmap=True), torch.load(folder / "best.pt")
+
+with open(folder / "best.pt", "r+b") as old, open(folder / "next.pt", "rb") as new:
+    shutil.copyfileobj(new, old)
+print("mapped:", window, " read:", copy)
+
+
+# %% checks
+
+assert window.tolist() == [9, 9, 9], "the mapped tensor should follow its file"
+assert copy.tolist() == [1, 1, 1], "the tensor that was read should keep its values"
+
+# %%
+# Nor does anything look at the bytes. ``torch.load`` takes for granted that the records are uncompressed.
+# Unzip a checkpoint and zip it again, as some upload tools do, and it maps compressed bytes as if they were
+# weights, without an error. :func:`torchstow.load` maps what can be mapped, and reads the rest.
 
 original = {"first": torch.arange(4.0).repeat(50), "second": torch.randn(1000)}
 torch.save(original, folder / "small.pt")
@@ -203,21 +225,64 @@ with (
         target.writestr(name, source.read(name))
 
 stock = torch.load(folder / "rezipped.pt", mmap=True)["first"]
-ours = stow.load(folder / "rezipped.pt")["first"]
-usage = lab.probe(lambda: stow.load(path))
+ours = stow.load(folder / "rezipped.pt", mmap=True)["first"]
 print("torch.load:", stock[:4])
 print("stow.load: ", ours[:4])
-print("stow.load of the model:", describe(usage))
 
 
 # %% checks
 
 assert not torch.equal(stock, original["first"]), "torch.load should misread the compressed file"
 assert torch.equal(ours, original["first"]), "stow.load should read it right"
-assert usage.anonymous + usage.file_backed < 0.1 * size, "stow.load should map an ordinary file"
 
 # %%
-# The other trap is saving over a file that is mapped, which :doc:`plot_10_crashes` takes up.
+# Read, or map?
+# -------------
+# Both mistakes are silent, and a model that fits in memory gains little from mapping: its first forward pass
+# touches every page anyway. So :func:`torchstow.load` reads by default, and compares each tensor with the
+# checksum that the zip format keeps. You give up one guarantee at a time, by name.
+
+choices = {
+    "stow.load(path)": lab.probe(lambda: stow.load(path)),
+    "mmap=True": lab.probe(lambda: stow.load(path, mmap=True)),
+    "mmap=True, verify=False": lab.probe(lambda: stow.load(path, mmap=True, verify=False)),
+}
+for name, usage in choices.items():
+    print(f"{name:<24}{describe(usage)}")
+
+
+# %% checks
+
+owned, checked, unchecked = choices.values()
+
+assert owned.anonymous > 0.95 * size, "the default should own its tensors"
+assert all(each.anonymous + each.file_backed < 0.1 * size for each in (checked, unchecked)), (
+    "a mapped load should keep next to nothing, checked or not"
+)
+
+# %%
+# .. list-table::
+#    :header-rows: 1
+#
+#    * - Options
+#      - Finds damage
+#      - The file may change
+#      - Use it for
+#    * - none
+#      - yes
+#      - yes
+#      - anything that fits in memory
+#    * - ``mmap=True``
+#      - yes
+#      - no
+#      - a file larger than memory, or one that several processes share
+#    * - ``mmap=True, verify=False``
+#      - no
+#      - no
+#      - a few tensors of a large file, or a quick start from a file that was checked before
+#
+# The check of a mapped file passes it through a small buffer, so it takes time but no memory. And you needn't
+# guess whether a file fits: if it doesn't, the default stops at once and tells you to map it.
 #
 # Plan your own
 # -------------

@@ -76,8 +76,8 @@ assert default.weight.is_meta and not explicit.weight.is_meta, (
 # Assign, don't copy
 # ------------------
 # ``load_state_dict`` normally copies values into the model's tensors, and a meta tensor has nowhere to put
-# them. With ``assign=True`` the model takes the checkpoint's tensors themselves. If those are mapped
-# (:doc:`plot_01_mmap`), nothing is allocated at all.
+# them. With ``assign=True`` the model takes the checkpoint's tensors themselves, so the weights are in memory
+# once. If those tensors are mapped (:doc:`plot_01_mmap`), nothing is allocated at all.
 #
 # .. diagram:: meta
 
@@ -97,10 +97,10 @@ def usual():
     return model
 
 
-def assigned():
+def assigned(mmap=False):
     with torch.device("meta"):
         model = build()
-    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    model.load_state_dict(torch.load(path, mmap=mmap), assign=True)
     return model
 
 
@@ -114,6 +114,8 @@ runs = {
     "build, then copy": lab.probe(usual),
     "meta, then assign": lab.probe(assigned, setup=warm_up),
     "stow.load_model": lab.probe(lambda: stow.load_model(build, path)),
+    "meta, then assign, mapped": lab.probe(assigned, True, setup=warm_up),
+    "stow.load_model, mapped": lab.probe(lambda: stow.load_model(build, path, mmap=True)),
 }
 size = path.stat().st_size
 
@@ -122,15 +124,16 @@ size = path.stat().st_size
 
 fig, ax = lab.figure(
     "Bar chart of peak memory while loading a 92 MB model. Building and copying takes twice its size. "
-    "Building on meta and assigning, and stow.load_model, take almost nothing.",
-    height=2.4,
+    "Building on meta and assigning, and stow.load_model, take its size once. With the file "
+    "mapped, both take almost nothing.",
+    height=3.2,
 )
 lab.bars(
     ax,
     {name: run.peak / 1e6 for name, run in runs.items()},
     title=f"Loading a model of {lab.human(size)}",
     xlabel="peak memory (MB)",
-    colors=[lab.ORANGE, lab.ORANGE, lab.BLUE],
+    colors=[lab.ORANGE, lab.ORANGE, lab.BLUE, lab.ORANGE, lab.BLUE],
     label=lambda megabytes: lab.human(megabytes * 1e6),
 )
 plt.show()
@@ -138,12 +141,21 @@ plt.show()
 
 # %% checks
 
-assert runs["build, then copy"].peak > 1.8 * size, "building and copying should hold the model twice"
-assert runs["meta, then assign"].anonymous < 0.1 * size and runs["stow.load_model"].anonymous < 0.1 * size, (
-    "assigning should allocate next to nothing"
+twice, *once, stock_mapped, ours_mapped = runs.values()
+
+assert twice.peak > 1.8 * size, "building and copying should hold the model twice"
+assert all(0.95 * size < run.peak < 1.2 * size for run in once), "assigning should hold it once"
+assert max(stock_mapped.anonymous, ours_mapped.anonymous) < 0.1 * size, (
+    "assigning mapped tensors should allocate next to nothing"
 )
 
 # %%
+# These are two separate savings. The meta device removes the second copy, and the model is as safe as before.
+# Mapping removes the first, and the model then depends on its file: a ``torch.save`` to the same path, which
+# is how many training scripts end an epoch, changes its weights or kills the process. So
+# :func:`torchstow.load_model` always builds on meta, and maps only with ``mmap=True``. Ask for that when the
+# model doesn't fit in memory, or when several processes serve it.
+#
 # The optimizer comes after
 # -------------------------
 # Assigning replaces the model's ``Parameter`` objects. An optimizer made earlier still holds the old ones, so

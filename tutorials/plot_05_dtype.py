@@ -174,7 +174,7 @@ assert 0 < changed[4] < 0.02 and changed[8] > 0.05, (
 # Codes from the checkpoint alone
 # -------------------------------
 # Torchstow chooses codes in float32, from the values in the file. A quantized weight's dtype only says what
-# it computes in. Even if you narrow first, :func:`torchstow.quantize_` goes back to the mapped file.
+# it computes in. Even if you narrow as you load, :func:`torchstow.quantize_` goes back to the file.
 
 warnings.simplefilter("ignore", stow.PrecisionWarning)  # biases and norms are rounded, as we asked
 path, config = folder / "fp32.pt", stow.IntxConfig(bits=8)

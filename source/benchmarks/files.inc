@@ -3,18 +3,29 @@ Files
 
 .. code-block:: bash
 
-   make bench BENCH=files                     # opening, saving, and converting 1 GiB
+   make bench BENCH=files                     # loading, saving and converting 1 GiB
+   python -m benchmarks.files load            # the first table alone
    python -m benchmarks.files large million   # 10 GiB, and a million tensors
 
 Measured on two cores of a shared virtual machine, with safetensors 0.8.
 The contenders take turns, and each time is a median. Times there drift by a third between runs, so
 compare figures only within a row.
 
+Loading
+~~~~~~~
+
+A ``.pt`` file of 1 GiB that is in the page cache. Times are medians of five rounds, and memory is the peak growth
+of a fresh process, mapped pages included. ``torch.load`` compares no checksums. Ours sums each piece while it is
+in the CPU's cache, and reads on up to four threads.
+
+.. results:: load
+
 Opening
 ~~~~~~~
 
 Microseconds a tensor, for a flat dict of 1 KiB tensors that the stock tool wrote, in the page cache. Each is
-the median of five rounds.
+the median of five rounds. The first four columns map the file and check nothing, which for ours is
+``mmap=True, verify=False``.
 
 .. results:: open
 
