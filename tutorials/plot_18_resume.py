@@ -79,9 +79,9 @@ def train(state, step, after_step=lambda step: None):
     while step < STEPS:
         for x, y in state["loader"]:
             loss = nn.functional.mse_loss(state["model"](x), y)
-            state["optimizer"].zero_grad()
             loss.backward()
             state["optimizer"].step()
+            state["optimizer"].zero_grad()
             state["scheduler"].step()
             step += 1
             losses[step] = loss.item()
@@ -192,7 +192,8 @@ assert all(mean(forgetful[name], late) < 1.5 * mean(unbroken, late) for name in 
 # only an exact resume can be *tested*: if the bits are the same, nothing was forgotten.
 #
 # Your run may have more pieces. Mixed precision has a :term:`gradient scaler`, an :term:`EMA` is a second
-# set of weights, and augmentations often draw from Python's or NumPy's generator.
+# set of weights, and augmentations often draw from Python's or NumPy's generator, in each of the loader's
+# workers. Gradients that you are accumulating, and which layers are frozen, are in no state dict at all.
 #
 # The same in two calls
 # ---------------------
@@ -200,6 +201,7 @@ assert all(mean(forgetful[name], late) < 1.5 * mean(unbroken, late) for name in 
 # order. It checks first, so if one piece doesn't fit, nothing is changed. :class:`torchstow.RandomState`
 # stands for all the global generators, a GPU's included. A plain value, such as the step, is read back into
 # the dict. ``restore`` also allows for the loader's extra draw, so with it the loader needs no generator.
+# Gradients, frozen layers and the workers' generators :ref:`come back too <exact-resume>`.
 
 
 def save_with_stow(step):

@@ -241,13 +241,15 @@ def averaged(paths):
 check(averaged)
 
 # %% solution
-# ``load_model`` takes a state dict as well as a path. In a model with batch normalization, compute the
-# running averages again afterwards, with ``torch.optim.swa_utils.update_bn``.
+# Add up in float32, since each sum in bfloat16 would round away the small differences that are to be
+# averaged. ``load_model`` takes a state dict as well as a path. In a model with batch normalization, compute
+# the running averages again afterwards, with ``torch.optim.swa_utils.update_bn``.
 
 
 def averaged(paths):
     states = [stow.load(path, key="model") for path in paths]
-    return {key: sum(state[key] for state in states) / len(states) for key in states[0]}
+    means = {key: sum(state[key].float() for state in states) / len(states) for key in states[0]}
+    return {key: mean.to(states[0][key].dtype) for key, mean in means.items()}
 
 
 check(averaged)

@@ -16,6 +16,7 @@ from torch import nn
 import torchstow as stow
 import training_job
 from sample_trees import SUFFIXES
+from torchstow import lab
 
 pytestmark = pytest.mark.filterwarnings("error::torchstow.TorchstowWarning")
 
@@ -461,3 +462,39 @@ def test_restoring_before_cuda_is_initialised(path):
     )
     printed = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, check=True)
     assert printed.stdout.strip() == str(torch.rand(3, device="cuda").tolist())
+
+
+@pytest.mark.slow
+def test_each_rank_gets_the_gradients_that_it_had_accumulated(tmp_path):
+    def on_a_rank(folder):
+        import contextlib
+
+        import torch.distributed as dist
+        from torch.distributed.fsdp import fully_shard
+        from torch.nn.parallel import DistributedDataParallel
+
+        def build(wrap, trains_all=True):
+            model = nn.Sequential(nn.Linear(3, 3).requires_grad_(trains_all), nn.Linear(3, 1))
+            return {"model": (model := wrap(model)), "optimizer": torch.optim.SGD(model.parameters(), lr=0.1)}
+
+        def finish(state):
+            state["model"](inputs * 2).sum().backward()
+            state["optimizer"].step()
+            return state["model"](inputs).tolist()
+
+        inputs, outcomes = torch.full((1, 3), dist.get_rank() + 1.0), []
+        for wrap in (fully_shard, DistributedDataParallel):
+            first, second = build(wrap), build(wrap)
+            with getattr(first["model"], "no_sync", contextlib.nullcontext)():
+                first["model"](inputs).sum().backward()
+            with stow.Run(folder / wrap.__name__) as run:
+                run.save(1, first)
+                run.restore(second)
+            outcomes.append(finish(first) == finish(second))
+        try:
+            run.restore(build(wrap, trains_all=False))
+        except stow.KeyMatchError as error:
+            outcomes.append("before you wrap" in str(error))
+        return outcomes
+
+    assert lab.on_ranks(2, on_a_rank, tmp_path) == [[True] * 3] * 2

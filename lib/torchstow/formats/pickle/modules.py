@@ -89,6 +89,15 @@ def _traced_scaling(module: Call, read_code: ReadCode) -> dict[str, Any]:
     return {"scale": float(scale), "zero_point": int(zero_point)}
 
 
+def _packed_linear(packed: Any) -> Any:
+    """The weight and bias, if these are a linear layer's packed parameters."""
+    if not isinstance(packed, Call) or type(packed.state) is not tuple:
+        return None
+    if packed.name == "torch.ScriptObject":  # outside TorchScript, its class is a part of its state
+        return packed.state[0] if packed.state[1:] == (_PACKED_LINEAR,) else None
+    return packed.state if packed.name == _PACKED_LINEAR else None
+
+
 def _quantized_entries(module: Call, revive: Revive, read_code: ReadCode) -> dict[str, Any]:
     """What one of ``torch.ao``'s layers adds to its state dict, from attributes that are no tensors."""
     entries: dict[str, Any] = {}
@@ -100,10 +109,10 @@ def _quantized_entries(module: Call, revive: Revive, read_code: ReadCode) -> dic
     packed = attributes.get("_packed_params")
     if isinstance(packed, Call) and packed.name.endswith(".LinearPackedParams") and "scale" not in attributes:
         attributes |= _traced_scaling(module, read_code)
-    elif isinstance(packed, Call) and _PACKED_LINEAR in (packed.name, *packed.args[1:2]):
+    elif weight_and_bias := _packed_linear(packed):
         dtype = revive(attributes.get("dtype"))
         entries["dtype"] = _SCRIPTED_DTYPES.get(dtype, dtype) if type(dtype) is int else dtype
-        entries["_packed_params"] = revive(packed.state if _is_scripted(packed) else packed.args[0])
+        entries["_packed_params"] = revive(weight_and_bias)
     for name, kind, dtype in (("scale", float, torch.float64), ("zero_point", int, torch.int64)):
         if type(value := attributes.get(name)) is kind:
             entries[name] = constant(torch.tensor(value, dtype=dtype, device="cpu"))
