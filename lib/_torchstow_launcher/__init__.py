@@ -4,6 +4,14 @@ It is outside the package because importing that loads torch, which takes second
 those would print a traceback.
 """
 
-from _torchstow_launcher.launching import main
+import signal
 
-__all__ = ["main"]
+
+def main() -> int:
+    handler = signal.getsignal(signal.SIGINT)
+    if handler is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # nothing is open yet, so just stop
+    from torchstow import cli
+
+    signal.signal(signal.SIGINT, handler)
+    return cli.main()
