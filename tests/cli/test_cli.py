@@ -1,9 +1,11 @@
+import errno
 import io
 import json
 import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -94,6 +96,49 @@ def test_names_cannot_drive_the_terminal(run):
         assert "\\x1b]0;x\\x07[red]" in text
 
 
+@pytest.mark.parametrize("as_json", ["", " --json"])
+def test_secrets_in_urls_are_never_printed(run, monkeypatch, as_json):
+    url = "memory://me:hunter2@host"
+    lines = [f"convert a.pt {url}/a.pt", f"inspect {url}/a.pt", f"verify {url}/a.pt {url}/none.pt"]
+    lines += [f"diff {url}/a.pt {url}/none.pt", "inspect a.pt https://host/a.pt?token=hunter2"]
+    said = [run(line + as_json) for line in lines]
+
+    def fail(*args, **kwargs):
+        raise LookupError("no answer from https://host/a.pt?token=hunter2")
+
+    monkeypatch.setattr(stow, "inspect", fail)
+    said.append(run("inspect a.pt" + as_json))
+    assert [code for code, _, _ in said] == [0, 0, 6, 6, 2, 70]
+    for _, out, err in said:
+        assert "hunter2" not in out + err
+        assert "***" in out + err
+        if as_json and out:
+            json.loads(out)
+
+
+def test_wildcards_that_the_shell_left_are_expanded(run):
+    assert [each["path"] for each in json.loads(run("verify [a]* ?.pt o*.pt --json")[1])] == [
+        "[a]*",
+        "a.pt",
+        "old.pt",
+    ]
+
+
+def test_a_closed_pipe_as_windows_reports_it(run, monkeypatch):
+    class Closed(io.FileIO):
+        def write(self, text):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with Closed("out", "w") as closed, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", closed)
+        assert cli.main(["inspect", "a.pt"]) == 141
+
+
+def test_in_a_thread_which_may_not_handle_signals(run):
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(run, "verify a.pt").result()[0] == 0
+
+
 def test_a_terminal_gets_a_progress_bar(run, monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):
@@ -122,6 +167,7 @@ def test_an_interrupt_leaves_the_target_and_no_litter(run, monkeypatch, number):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_ctrl_c_while_torch_is_imported():
     script = """
 import signal, sys, _torchstow_launcher
@@ -134,6 +180,7 @@ _torchstow_launcher.main()
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_as_a_module_into_a_closed_pipe(run):
     reader, writer = os.pipe()
     os.close(reader)

@@ -2,10 +2,11 @@
 
 import argparse
 from importlib import metadata
+from typing import NoReturn
 
 import torch
 
-from torchstow.text import parse_size
+from torchstow.text import masked, parse_size
 
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32", "f32", "float"), torch.float32),
@@ -22,6 +23,7 @@ exit codes:
   4    verify found no damage, but a file has no checksums
   5    refused: not a checkpoint, no such key, or a value that the target can't hold
   6    a file is missing, or the system refused: permissions, disk space, memory
+  70   an unexpected error, with its traceback
   130  interrupted; an existing target is whole"""
 _CHECKPOINT = "a file in any format, a folder, or a shard index"
 
@@ -57,8 +59,13 @@ def _layer_bits(text: str) -> tuple[str, int | None]:
     return pattern, int(bits) if bits.isdecimal() else None
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(masked(message))  # it quotes the arguments
+
+
 def parser() -> argparse.ArgumentParser:
-    top = argparse.ArgumentParser(
+    top = _Parser(
         prog="torchstow",
         description="Inspect, verify, convert and compare PyTorch checkpoints, running nothing in them.",
         epilog=_EXIT_CODES,
@@ -95,11 +102,14 @@ def parser() -> argparse.ArgumentParser:
         "change format, cast, quantize, pick, shard or merge, one tensor at a time",
         "last.ckpt model.safetensors --key state_dict --dtype bf16",
         "my-model/ small.safetensors --bits 4 --layer embed_tokens=8",
-        "hf://HuggingFaceTB/SmolLM2-135M-Instruct small/ --bits 4 --rotate",
+        "hf://HuggingFaceTB/SmolLM2-135M-Instruct small --bits 4 --rotate",
         "model.pt my-model/ --max-shard-size 5GB",
     )
     convert.add_argument("source", help=_CHECKPOINT)
-    convert.add_argument("target", help="*.safetensors, a folder, or any other name for PyTorch's format")
+    convert.add_argument(
+        "target",
+        help="*.safetensors, *.pt, or a folder: end a new one in /, unless the source is a model's folder",
+    )
     convert.add_argument("--key", help="keep only this part: a key, a dotted path, or a prefix to strip")
     convert.add_argument("--dtype", type=_dtype, help="cast floats to float32, bfloat16, float16 or float64")
     convert.add_argument(

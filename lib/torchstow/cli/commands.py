@@ -1,14 +1,22 @@
-"""``torchstow inspect | verify | convert | diff``."""
+"""``torchstow inspect | verify | convert | diff``.
+
+All that is printed is masked, as any of it may quote a URL that has a password or a token.
+"""
 
 import dataclasses
+import errno
+import glob
 import io
 import json
 import os
 import signal
 import sys
+import threading
+import traceback
 import warnings
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
 
@@ -16,7 +24,7 @@ import torchstow as stow
 from torchstow.cli.arguments import parser
 from torchstow.errors import CheckpointError, DamagedFileError, TorchstowWarning
 from torchstow.quant.config import IntxConfig, Recipe
-from torchstow.text import human, inert
+from torchstow.text import human, inert, masked
 
 
 class Exit(IntEnum):
@@ -27,6 +35,7 @@ class Exit(IntEnum):
     UNVERIFIABLE = 4
     REFUSED = 5
     SYSTEM = 6
+    UNEXPECTED = 70
     INTERRUPTED = 130
     BROKEN_PIPE = 141
 
@@ -48,23 +57,53 @@ def _failure(error: BaseException) -> tuple[Exit, str]:
     return code, " ".join([text, *getattr(error, "__notes__", ())])
 
 
+def _print(text: str) -> None:
+    _write(masked(text))
+
+
 def _say(text: str) -> None:
-    print(f"torchstow: {inert(text)}", file=sys.stderr)
+    print(f"torchstow: {inert(masked(text))}", file=sys.stderr)
 
 
 def _print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
+    def hide(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {hide(key): hide(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [hide(item) for item in value]
+        return masked(value) if isinstance(value, str) else value
+
+    _write(json.dumps(hide(value), indent=2))
+
+
+def _write(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # Windows' error for a closed pipe
+            raise BrokenPipeError from error
+        raise
 
 
 def _inspect(args: Namespace) -> Exit:
     report = stow.inspect(args.path)
-    print(report.to_json() if args.json else report.to_text(None if args.all else 100))
+    if args.json:
+        _print_json(report.to_dict())
+    else:
+        _print(report.to_text(None if args.all else 100))
     return Exit.OK
+
+
+def _expanded(path: str) -> list[str]:
+    """The files that a pattern stands for. Windows' shells leave that to the program."""
+    if "://" in path or os.path.lexists(path) or not any(wildcard in path for wildcard in "*?"):
+        return [path]
+    return sorted(glob.glob(path.replace("[", "[[]"))) or [path]
 
 
 def _verify(args: Namespace) -> Exit:
     codes, results = set(), []
-    for path in args.paths:
+    for path in (path for pattern in args.paths for path in _expanded(pattern)):
         try:
             result = stow.verify(path, progress=True)
         except (CheckpointError, OSError) as error:
@@ -76,7 +115,7 @@ def _verify(args: Namespace) -> Exit:
             code = Exit.OK if result else Exit.UNVERIFIABLE
             results.append({**dataclasses.asdict(result), "path": path, "status": result.status})
             if not args.json:
-                print(inert(repr(result)), flush=True)
+                _print(inert(repr(result)))
         codes.add(code)
     if args.json:
         _print_json(results)
@@ -107,7 +146,7 @@ def _convert(args: Namespace) -> Exit:
         }
         _print_json(summary | {"tensors": len(report.tensors)})
     else:
-        print(
+        _print(
             inert(f"{written}: {report.format}, {len(report.tensors):,} tensors, {human(report.file_bytes)}")
         )
     return Exit.OK
@@ -121,20 +160,34 @@ def _diff(args: Namespace) -> Exit:
         _print_json({"same": not found, "differences": [dataclasses.asdict(each) for each in found]})
     else:
         for each in found:
-            print(inert(f"{each.kind:<8}{each.name}: {each.detail}"))
-        print(f"{len(found):,} difference{'s' * (len(found) != 1)}" if found else "no differences")
+            _print(inert(f"{each.kind:<8}{each.name}: {each.detail}"))
+        _print(f"{len(found):,} difference{'s' * (len(found) != 1)}" if found else "no differences")
     return Exit.DIFFERENT if found else Exit.OK
+
+
+_COMMANDS = {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff}
 
 
 def _run(args: Namespace) -> Exit:
     try:
-        return {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff}[args.command](
-            args
-        )
+        return _COMMANDS[args.command](args)
     except RuntimeError as error:
-        if "can't allocate memory" not in str(error):  # torch has no type for this on a CPU
+        if "DefaultCPUAllocator" not in str(error):  # torch has no type for this on a CPU
             raise
         raise MemoryError("One tensor is larger than this machine's memory. Use a larger machine.") from error
+
+
+@contextmanager
+def _stopping_as_for_ctrl_c() -> Iterator[None]:
+    """A request to terminate, and Ctrl-Break on Windows, raise KeyboardInterrupt and so clean up."""
+    is_main = threading.current_thread() is threading.main_thread()  # no other may set handlers
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGBREAK") if is_main and hasattr(signal, name)]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -142,24 +195,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names that this terminal's encoding lacks
-    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     try:
-        with warnings.catch_warnings():
+        with _stopping_as_for_ctrl_c(), warnings.catch_warnings():
             warnings.simplefilter("always", TorchstowWarning)
             warnings.showwarning = lambda message, *where: _say(f"warning: {message}")  # type: ignore[assignment]
-            code = _run(args)
-        sys.stdout.flush()
+            return int(_run(args))
     except KeyboardInterrupt:
         _say("interrupted")
-        code = Exit.INTERRUPTED
+        return int(Exit.INTERRUPTED)
     except BrokenPipeError:  # as after `| head`; keep Python's last flush from failing too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = Exit.BROKEN_PIPE
+        return int(Exit.BROKEN_PIPE)
     except tuple(_FAILURES) as error:
         code, message = _failure(error)
         _say(message)
-        if args.json:
-            _print_json({"error": message, "exit_code": code})
-    finally:
-        signal.signal(signal.SIGTERM, on_terminate)
+    except Exception as error:  # Python's own traceback would not be masked, and its 1 means "different"
+        code, message = Exit.UNEXPECTED, f"{type(error).__name__}: {error}"
+        print(
+            *(inert(masked(line)) for line in traceback.format_exc().splitlines()), sep="\n", file=sys.stderr
+        )
+    if args.json:
+        _print_json({"error": message, "exit_code": code})
     return int(code)
