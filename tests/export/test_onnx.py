@@ -70,6 +70,41 @@ def test_without_the_runtime_the_report_says_that_nothing_was_checked(tmp_path, 
     assert "pip install onnxruntime" in report.notes[0]
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_takes_any_batch_and_length(kind, tmp_path):
+    model = Calls(lambda self, x: self.rnn(x)[0][:, -1], rnn=kind(8, 16, batch_first=True))
+    shapes = ({0: Dim("batch"), 1: Dim("length")},)
+    report = stow.export(
+        model, torch.randn(1, 5, 8), tmp_path / "m.onnx", target="onnx", dynamic_shapes=shapes
+    )
+    x = torch.randn(4, 11, 8)
+    assert error(run(report.path, x), model(x)) < 1e-5
+    assert kind.__name__ in [node.op_type for node in onnx.load(report.path).graph.node]
+
+
+def test_large_weights_go_beside_the_model_and_are_replaced_with_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(target, "_LARGEST_FILE", 10_000)
+    (tmp_path / "m.onnx.0123abcd.data").write_bytes(b"another model's")
+    x = torch.randn(2, 64)
+    for outputs, files in [(64, 2), (64, 2), (2, 1)]:
+        model = nn.Linear(64, outputs).eval()
+        report = stow.export(model, x, tmp_path / "m.onnx", target="onnx")
+        assert error(run(report.path, x), model(x)) < 1e-5
+        ours = [file for file in tmp_path.iterdir() if "0123abcd" not in file.name]
+        assert (len(ours), report.nbytes) == (files, sum(file.stat().st_size for file in ours))
+        assert all(file.name in str(report) for file in ours)
+    assert (tmp_path / "m.onnx.0123abcd.data").exists()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("config", [None, IntxConfig()], ids=str)
+def test_a_model_on_a_gpu_is_exported_for_the_cpu_and_stays_there(config, tmp_path):
+    model = (quantized(config=config) if config else tiny_transformer(depth=1).eval()).cuda()
+    report = stow.export(model, tokens().cuda(), tmp_path / "m.onnx", target="onnx", dynamic_shapes=LENGTH)
+    assert all(weight.is_cuda for weight in model.parameters())
+    assert error(run(report.path, tokens(2, 31)), model(tokens(2, 31).cuda()).cpu()) < 0.03
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("bits", [4, 8])
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import errno
 import zipfile
 from collections import namedtuple
 
@@ -9,10 +10,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 import torchstow as stow
 from exported import LENGTH, Calls, error, in_fresh_process, mlp, quantized
-from torchstow.lab.model import tokens
+from torchstow.lab.model import tiny_transformer, tokens
 
 
 def operators(path):
@@ -177,5 +179,89 @@ def test_a_transformers_model_with_keywords_a_cache_and_transposed_weights(tmp_p
 
 def test_a_model_loaded_from_a_mapped_file(tmp_path):
     stow.save(mlp(), tmp_path / "weights.pt")
-    model = stow.load_model(lambda: nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)), tmp_path)
+    model = stow.load_model(
+        lambda: nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 32)), tmp_path, mmap=True
+    )
     assert stow.export(model, torch.randn(4, 64), tmp_path / "model.pt2").error == 0
+
+
+def test_the_example_is_not_in_the_archive_which_still_checks_its_inputs(tmp_path):
+    model, record = mlp(), torch.randn(4, 64)
+    report = stow.export(model, (), tmp_path / "model.pt2", kwargs={"input": record})
+    assert record[0].numpy().tobytes() not in report.path.read_bytes()
+    with pytest.raises((AssertionError, RuntimeError), match="4"):
+        torch.export.load(report.path).module()(input=torch.ones(5, 64))
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "last.PT", "weights", "model.ONNX", "m.bin.index.json"]
+)
+def test_a_name_that_is_not_for_this_program_is_refused(tmp_path, name):
+    stow.save(model := mlp(), tmp_path / "weights")
+    before = (tmp_path / "weights").read_bytes()
+    with pytest.raises(ValueError, match=r"[Ee]nd the name in \.pt2"):
+        stow.export(model, torch.ones(2, 64), tmp_path / name)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.posix
+def test_a_full_disk_is_an_error_and_leaves_the_old_program(tmp_path):
+    import resource
+
+    path, x = tmp_path / "artifact", torch.ones(2, 256)
+    for _ in range(2):  # one program may replace another
+        stow.export(nn.Linear(256, 1).eval(), x, path)
+    before, limits = path.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large") as raised:
+            stow.export(nn.Linear(256, 10_000).eval(), x, path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.errno == errno.EFBIG
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+@pytest.mark.parametrize("part", ["model", "layer", "forward", "in place"])
+def test_a_compiled_model(tmp_path, part):
+    def never(graph, inputs):
+        raise AssertionError("export compiled the model")
+
+    model, x = mlp(), torch.randn(3, 64)
+    expected = model(x)
+    if part == "model":
+        model = torch.compile(model, backend=never)
+    elif part == "layer":
+        model[0] = torch.compile(model[0], backend=never)
+    elif part == "forward":
+        model.forward = torch.compile(model.forward, backend=never)
+    else:
+        model.compile(backend=never)
+    report = stow.export(model, x[:2], tmp_path / "model.pt2", dynamic_shapes={"input": {0: Dim("batch")}})
+    program = torch.export.load(report.path)
+    assert torch.equal(program.module()(x), expected)
+    assert "0.weight_codes" in program.state_dict
+
+
+@pytest.mark.parametrize("dim", [Dim("batch"), Dim.AUTO], ids=["named", "auto"])
+def test_an_example_of_one_gives_a_dynamic_batch(tmp_path, dim):
+    model, example, shapes = mlp(), torch.randn(1, 1, 64), torch.export.ShapesCollection()
+    shapes[example] = {0: dim}
+    report = stow.export(model, example, tmp_path / "model.pt2", dynamic_shapes=shapes)
+    assert [check.shapes for check in report.checks] == [((1, 1, 64),), ((3, 1, 64),)]
+    x = torch.randn(7, 1, 64)
+    assert torch.equal(torch.export.load(report.path).module()(x), model(x))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("config", [None, stow.IntxConfig()], ids=str)
+def test_a_model_on_a_gpu_is_exported_there(tmp_path, config):
+    model = (quantized(config=config) if config else tiny_transformer(depth=1).eval()).cuda()
+    random = torch.cuda.get_rng_state()
+    with torch.autocast("cuda"):
+        report = stow.export(model, tokens().cuda(), tmp_path / "model.pt2", dynamic_shapes=LENGTH)
+    assert torch.equal(torch.cuda.get_rng_state(), random)
+    x = tokens(2, 40, seed=1).cuda()
+    y = torch.export.load(report.path).module()(x)
+    assert (y.device, y.dtype) == (x.device, torch.float32)
+    assert error(y, model(x)) < 5e-3

@@ -1,5 +1,10 @@
 """Each target that traces a model computes rotated weights and stacks of experts as eager does."""
 
+import os
+import sys
+import tempfile
+from pathlib import Path
+
 import pytest
 import torch
 from torch import nn
@@ -26,10 +31,16 @@ def model_and_example():
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_artifact_agrees_with_eager(target, tmp_path):
+def test_the_artifact_agrees_with_eager_and_holds_nothing_private(target, tmp_path):
     model, tokens = model_and_example()
     assert model.table.weight.config.rotate
-    assert stow.export(model, tokens, tmp_path / "artifact", target=target).error < 0.02
+    report = stow.export(model, tokens, tmp_path / "artifact", target=target)
+    assert report.error < 0.02
+    data = report.path.read_bytes()  # no target compresses
+    assert tokens.numpy().tobytes() not in data
+    if target != "aoti" or sys.platform == "linux":
+        folders = [Path(__file__).parent, Path(stow.__file__).parent, sys.prefix, tempfile.gettempdir()]
+        assert [folder for folder in folders if os.fsencode(os.path.join(folder, "")) in data] == []
 
 
 def test_an_artifact_that_forgot_to_rotate_would_be_refused(tmp_path, monkeypatch):

@@ -42,3 +42,9 @@ def test_leaves_come_in_the_order_of_a_programs_inputs():
     tree = ((1, [2]), {"b": 3, "a": 4})
     assert export.leaves(tree) == [1, 2, 3, 4]
     assert export.unflatten(*export.flatten(tree)) == tree
+
+
+def test_every_form_of_dynamic_shapes_is_understood():
+    x, y, n = torch.ones(1, 3), torch.ones(2, 3), Dim("n")
+    for shapes in (({0: n, 1: 3}, None, None), {"x": [n, Dim.STATIC], "y": None, "flag": None}):
+        assert export.dynamic_dims(Add(), (x, y), {"flag": True}, shapes) == {id(x): {0: n}}

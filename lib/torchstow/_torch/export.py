@@ -1,12 +1,16 @@
-"""What export needs to know about symbolic sizes, and to watch operators as they run."""
+"""What export needs of PyTorch's internals: symbolic sizes, compiled modules, and operators as they run."""
 
+import inspect
 import math
+import shlex
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _python_dispatch, _pytree
 
 #: The leaves of nested inputs or outputs, in the order in which an exported program has them.
@@ -32,6 +36,55 @@ def intercepting(
             return NotImplemented if types else handler(func, args, kwargs or {})
 
     return Mode()
+
+
+def uncompiled(value: Any) -> Any:
+    """The module or function that was given to ``torch.compile``. Anything else comes back as it is."""
+    while isinstance(value, nn.Module) and "_orig_mod" in value._modules:
+        value = value._modules["_orig_mod"]
+    if inspect.isfunction(value) and hasattr(value, "_torchdynamo_orig_callable"):
+        method = inspect.unwrap(value, stop=inspect.ismethod)  # PyTorch's own methods get two wrappers
+        return method if inspect.ismethod(method) else value._torchdynamo_orig_callable
+    return value
+
+
+def dynamic_dims(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> dict[int, dict[int, Any]]:
+    """What ``dynamic_shapes`` says: by each tensor's id, the ``Dim`` of each axis that may vary."""
+    from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+
+    named: Any = _combine_args(model, args, kwargs)
+    if isinstance(dynamic_shapes, tuple | list):
+        named = type(dynamic_shapes)(named.values())
+    found: dict[int, dict[int, Any]] = {}
+
+    def note(path: Any, value: Any, spec: Any) -> None:
+        if isinstance(value, Tensor) and isinstance(spec, dict | tuple | list):
+            dims = spec.items() if isinstance(spec, dict) else enumerate(spec)
+            fixed = (None, torch.export.Dim.STATIC)
+            found[id(value)] = {i: dim for i, dim in dims if not isinstance(dim, int) and dim not in fixed}
+
+    _tree_map_with_path(note, named, dynamic_shapes, tree_name="inputs")
+    return found
+
+
+@contextmanager
+def recurrent_layers_as_loops() -> Iterator[None]:
+    """The tracer otherwise unrolls an LSTM or a GRU over the example's length, which fixes that length."""
+    from torch.export import _patches
+
+    def forget_kernels() -> None:  # each operator remembers the kernel that it last ran
+        for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+            op._dispatch_cache.clear()
+
+    try:
+        with (
+            _patches.register_lstm_while_loop_decomposition(),
+            _patches.register_gru_while_loop_decomposition(),
+        ):
+            forget_kernels()
+            yield
+    finally:
+        forget_kernels()
 
 
 def upper_bound(size: int | torch.SymInt) -> float:
@@ -81,10 +134,30 @@ def other_shapes(traced: Sequence[Any]) -> Iterator[list[tuple[int, ...] | None]
 
 
 def compile_package(program: torch.export.ExportedProgram, file: Any) -> None:
-    """AOTInductor's documented entry points live in a private module."""
-    import torch._inductor
+    """Compile with AOTInductor, and leave this machine's paths out of the package.
 
-    torch._inductor.aoti_compile_and_package(program, package_path=file)
+    They would get there through debug information, through ``__FILE__`` in error messages, and through
+    the compiler's command line, which is a comment in each source.
+    """
+    from unittest import mock
+
+    import torch._inductor
+    from torch._inductor import cpp_builder
+    from torch._inductor.package import package_aoti
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    # Inductor has no setting for a compiler flag. It puts a dash before each of these. MSVC has no such flag.
+    folders = (
+        [] if sys.platform == "win32" else [sys.base_prefix, Path(torch.__file__).parents[1], cache_dir()]
+    )
+    flags = [f"ffile-prefix-map={shlex.quote(str(folder))}=." for folder in folders]
+    usual = cpp_builder._get_warning_all_cflag
+    options = {"aot_inductor.package": True, "aot_inductor.enable_line_tables": False}
+    options = {name: v for name, v in options.items() if name in torch._inductor.list_options()}
+    with mock.patch.object(cpp_builder, "_get_warning_all_cflag", lambda *a, **k: usual(*a, **k) + flags):
+        module: Any = program.module(check_guards=False)
+        files: Any = torch._inductor.aot_compile(module, *program.example_inputs, options=options)
+    package_aoti(file, [name for name in files if not str(name).endswith(".cpp")])
 
 
 def load_package(file: Any) -> Callable[..., Any]:

@@ -18,11 +18,9 @@ from torch import Tensor, nn
 
 from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.trace import Inputs, Traced, plain_outputs, twin
+from torchstow.export.trace import Inputs, Traced, plain_outputs, resized, twin
 from torchstow.quant import rotation
 from torchstow.text import human
-
-# What an export returns.
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class ExportReport:
     Attributes:
         path: The artifact.
         target: ``"torch"``, ``"aoti"``, ``"executorch"``, ``"onnx"`` or ``"gguf"``.
-        nbytes: The size of the file.
+        nbytes: Its size, with the file of weights that a large ONNX model has beside it.
         checks: An :class:`ExportCheck` for the example inputs, and one for a second shape if any is dynamic.
             There are none if the target's runtime is not installed, and a note says so.
         notes: Whatever about the artifact you might not expect.
@@ -79,14 +77,12 @@ class ExportReport:
         return "\n".join(lines)
 
 
-# Comparing an artifact with eager, within what rounding alone can explain.
-
 aten = torch.ops.aten
 
 #: Runs an artifact, and returns its outputs as a flat list.
 Runner = Callable[[Inputs], list[Any]]
 
-_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution}
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.convolution, torch.ops.torchstow.weight_only_linear}
 _LEAST_TOLERANCE = 1e-4
 # How many times the disturbed runs' error is allowed: overall, and in the one worst value, which varies more.
 _MARGIN, _PEAK_MARGIN = 2, 8
@@ -110,13 +106,19 @@ def second_shape(model: nn.Module, traced: Traced, inputs: Inputs) -> Inputs | N
     """The example cut or repeated to another shape that both the program and the model take, if any."""
     for shapes in export.other_shapes([node.meta.get("val") for node in traced.inputs()]):
         pairs = zip(inputs.leaves(), shapes, strict=True)
-        other = inputs.with_leaves([leaf if to is None else _resized(leaf, to) for leaf, to in pairs])
-        try:
-            run_eager(model, [other])
-        except Exception:  # the model can demand anything of its inputs' values
-            continue
-        return other
+        other = inputs.with_leaves([leaf if to is None else resized(leaf, to) for leaf, to in pairs])
+        if accepts(model, other):
+            return other
     return None
+
+
+def accepts(model: nn.Module, inputs: Inputs) -> bool:
+    """Whether the model runs on inputs that we made up."""
+    try:
+        run_eager(model, [inputs])
+    except Exception:  # the model can demand anything of its inputs' values
+        return False
+    return True
 
 
 def compare(model: nn.Module, run: Runner, calls: Sequence[Inputs]) -> tuple[ExportCheck, ...]:
@@ -148,34 +150,26 @@ def compare(model: nn.Module, run: Runner, calls: Sequence[Inputs]) -> tuple[Exp
 
 
 def _tensors(outputs: Any) -> list[Tensor]:
-    # Cloned, as a runtime or a model may reuse an output's memory in the next call.
-    return [torch.as_tensor(leaf).clone() for leaf in export.leaves(outputs) if leaf is not None]
+    # Copied, as a runtime or a model may reuse an output's memory. Only the CPU is sure to have float64.
+    leaves = [leaf for leaf in export.leaves(outputs) if leaf is not None]
+    return [torch.as_tensor(leaf, device="cpu").clone() for leaf in leaves]
 
 
 def _describe(outputs: list[Tensor]) -> str:
     return ", ".join(f"{output.dtype} {list(output.shape)}" for output in outputs)
 
 
-def _resized(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    # Repeating its own values keeps tokens inside the vocabulary.
-    for dim, size in enumerate(shape):
-        if size != tensor.shape[dim]:
-            tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
-    return tensor
-
-
 def _disturbing(seed: int) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]:
     generator = torch.Generator().manual_seed(seed)
 
     def noise(like: Tensor) -> Tensor:
-        return (torch.rand(like.shape, generator=generator, dtype=torch.float32) - 0.5).to(like.device)
+        values = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (values - 0.5).to(like.device)
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ops = torch.ops.torchstow
-        if op is ops.rotated_linear.default:  # it is the rotated inputs that are rounded
-            op, inputs = ops.linear.default, rotation.rotate_inputs(args[0], args[-1])
-            return run(op, (inputs, *args[1:-1]), kwargs).to(args[0].dtype)
-        quantized = op is ops.linear.default
+        quantized = op is torch.ops.torchstow.linear.default
+        if quantized and len(args) > 9 and args[9] is not None:  # it is the rotated inputs that are rounded
+            return run(op, (rotation.rotate_inputs(args[0], args[9]), *args[1:9]), kwargs).to(args[0].dtype)
         if quantized and (x := args[0]).numel():  # move each activation by up to half an int8 step
             spread = x.amax(-1, keepdim=True).clamp(min=0).float() - x.amin(-1, keepdim=True).clamp(max=0)
             args = ((x + noise(x) * spread / 255).to(x.dtype), *args[1:])

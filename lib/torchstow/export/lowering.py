@@ -136,7 +136,8 @@ def _hadamard(add: Builder, weight: Weight, x: Node) -> Node:
     for length, size in rotation.runs(weight.size[1]):
         whole = length == weight.size[1]
         run = x if whole else add(aten.slice.Tensor, x, -1, start, start + length)
-        matrix = add.constant(None, f"hadamard_{size}", partial(rotation.hadamard, torch.eye(size)))
+        identity = torch.eye(size, dtype=torch.float32, device="cpu")
+        matrix = add.constant(None, f"hadamard_{size}", partial(rotation.hadamard, identity))
         blocks = add(aten.linear.default, add(aten.unflatten.int, run, -1, [length // size, size]), matrix)
         mixed.append(add(aten.flatten.using_ints, blocks, -2))
         start += length

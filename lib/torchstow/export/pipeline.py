@@ -3,20 +3,31 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from torchstow._torch.export import uncompiled
 from torchstow.errors import CheckpointError, ExportError, UnsupportedError
 from torchstow.export import checks as checking
 from torchstow.export.checks import ExportCheck, ExportReport
 from torchstow.export.lowering import Lowering
 from torchstow.export.targets import aoti, executorch, gguf, onnx, pt2
-from torchstow.export.trace import Inputs, Traced, check_tensors, trace
-from torchstow.storage.atomic import replace_path
+from torchstow.export.trace import (
+    Inputs,
+    Traced,
+    check_tensors,
+    held_tensors,
+    plain_copy,
+    trace,
+    without_sizes_of_one,
+)
+from torchstow.formats import names, registry
+from torchstow.storage import atomic
 from torchstow.storage.locations import Url, locate
 from torchstow.text import listing
 
@@ -25,6 +36,7 @@ class Target(Lowering, Protocol):
     """What a target's module holds, besides its way with quantized weights."""
 
     SUFFIX: str
+    CPU_ONLY: bool  # then a model on an accelerator is exported from a copy on the CPU
 
     def prepare(self, model: nn.Module) -> None:
         """Refuse, before any slow work, if something is not installed or the model can never fit."""
@@ -63,8 +75,9 @@ def export(
     ``{"logits": ...}``. ExecuTorch and ONNX take and return flat lists, with keyword arguments last.
 
     Args:
-        model: Any module that ``torch.export`` can trace. Its quantized weights stay packed.
-        args: Example positional arguments, or one tensor.
+        model: Any module that ``torch.export`` can trace, compiled or not. Its quantized weights stay packed.
+            For ``"torch"`` and ``"aoti"`` the artifact runs on the model's device; for the others, on a CPU.
+        args: Example positional arguments, or one tensor. The artifact holds none of the tensors' values.
         path: Where to write, usually ``.pt2``, or ``.pte``, ``.onnx`` or ``.gguf`` for those targets.
         target: What will run the file. The last three each need the extra of that name.
 
@@ -72,7 +85,7 @@ def export(
             - ``"aoti"``: ``torch._inductor.aoti_load_package``, with the same import. The file is compiled
               for this kind of CPU, which needs a C++ compiler.
             - ``"executorch"``: ExecuTorch, with XNNPACK. Quantize with :meth:`IntxConfig.for_executorch`.
-            - ``"onnx"``: ONNX Runtime, up to 2 GB.
+            - ``"onnx"``: ONNX Runtime. Past 2 GiB, the weights go into a second file beside it.
             - ``"gguf"``: llama.cpp. It takes transformers' Llama, Mistral, Qwen2 and Qwen3, in float or at
               4, 5 or 8 bits in groups of 32, and its example is the token ids of one text.
         dynamic_shapes: The sizes that may vary: for each argument, a dict such as
@@ -101,13 +114,28 @@ def export(
         raise ValueError(f"Only target='gguf' holds a tokenizer. For {target!r}, ship its files separately.")
     inputs = _inputs(model, args, kwargs)
     check_tensors(model)
-    with replace_path(path) as new, _isolated():
-        if target == "gguf":
-            written = _write_gguf(model, inputs, tokenizer, new)
-        else:
-            written = _write_program(model, inputs, dynamic_shapes, target, new)
-        checks, remarks = _check(written, target)
-        return ExportReport(path, target, new.stat().st_size, checks, (*written.notes, *remarks))
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows these tensors, and not copies
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(uncompiled(model), *inputs)
+    on_cpu = target == "gguf" or _TARGETS[target].CPU_ONLY
+    with _isolated(model, inputs):
+        model, inputs = plain_copy(model, on_cpu=on_cpu), inputs.map(Tensor.cpu) if on_cpu else inputs
+        real = Path(os.path.realpath(path))
+        old_weights, weights_name = onnx.weights_files(real), onnx.new_weights_name(real)
+        with atomic.replace_path(real) as new:
+            if target == "gguf":
+                written = _write_gguf(model, inputs, tokenizer, new)
+            else:
+                write = partial(onnx.write, weights_name=weights_name) if target == "onnx" else None
+                written = _write_program(model, inputs, dynamic_shapes, target, new, write)
+            checks, remarks = _check(written, target)
+            nbytes = new.stat().st_size
+            if (weights := new.with_name(weights_name)).exists():  # first, as the new file needs them
+                nbytes += weights.stat().st_size
+                atomic.finish_file(weights, like=real)
+                atomic.publish(weights, real.with_name(weights_name))
+    for file in old_weights:
+        atomic.discard(file)
+    return ExportReport(path, target, nbytes, checks, (*written.notes, *remarks))
 
 
 class _Written(NamedTuple):
@@ -120,14 +148,21 @@ class _Written(NamedTuple):
 
 
 def _write_program(
-    model: nn.Module, inputs: Inputs, dynamic_shapes: Any, target: str, path: Path
+    model: nn.Module,
+    inputs: Inputs,
+    dynamic_shapes: Any,
+    target: str,
+    path: Path,
+    write: Callable[[Traced, Path], list[str]] | None,
 ) -> _Written:
     backend = _TARGETS[target]
     backend.prepare(model)
     notes = _try_example(model, inputs)
     with _failing_as("torch.export could not trace the model"):
-        traced = trace(model, inputs, dynamic_shapes, backend)
-    other = checking.second_shape(model, traced, inputs)
+        wider = without_sizes_of_one(model, inputs, dynamic_shapes)
+        widens = wider.shapes() != inputs.shapes() and checking.accepts(model, wider)
+        traced = trace(model, wider if widens else inputs, dynamic_shapes, backend)
+    other = checking.second_shape(model, traced, inputs) or (wider if widens else None)
     if other is None and traced.program.range_constraints and dynamic_shapes is not None:
         notes.append("No second shape that the model takes was found, so only the example was checked.")
     if unpacked := [weight.name for weight in traced.weights if "float" in weight.uses]:
@@ -136,7 +171,7 @@ def _write_program(
             f"layers that are not weight_only, run on packed weights."
         )
     with _failing_as(f"The model could not be written for target {target!r}"):
-        notes += backend.write(traced, path)
+        notes += (write or backend.write)(traced, path)
     return _Written(lambda: backend.load(path), model, [inputs] if other is None else [inputs, other], notes)
 
 
@@ -168,12 +203,27 @@ def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], lis
 def _check_target(target: str, path: Path) -> None:
     if target not in _SUFFIXES:
         raise ValueError(f"target must be one of {listing(_SUFFIXES)}, not {target!r}")
-    owners = [name for name, suffix in _SUFFIXES.items() if path.suffix == suffix]
+    owners = [name for name, suffix in _SUFFIXES.items() if path.suffix.lower() == suffix]
     if owners and target not in owners:
         raise ValueError(
             f"{path.name!r} is named for target={owners[0]!r}, but the target is {target!r}. "
             f"Pass that target, or end the name in {_SUFFIXES[target]}."
         )
+    if path.suffix.lower() in registry.SUFFIXES or names.single_name(path.name) or _holds_weights(path):
+        raise ValueError(
+            f"{path.name!r} names a checkpoint, and an exported program is none. End the name in "
+            f"{_SUFFIXES[target]}. To write weights, use torchstow.save."
+        )
+
+
+def _holds_weights(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    try:
+        with registry.read_file(path):
+            return True
+    except CheckpointError:
+        return False
 
 
 def _inputs(model: nn.Module, args: Any, kwargs: Mapping[str, Any] | None) -> Inputs:
@@ -210,17 +260,25 @@ def _try_example(model: nn.Module, inputs: Inputs) -> list[str]:
 
 
 @contextmanager
-def _isolated() -> Iterator[None]:
+def _isolated(model: nn.Module, inputs: Inputs) -> Iterator[None]:
     """Whatever mode the caller is in doesn't shape the artifact, and their random state doesn't move."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=False),
-        torch.random.fork_rng([]),
-        warnings.catch_warnings(),
-    ):
+    tensors = [*(tensor for _, tensor in held_tensors(model)), *inputs.leaves()]
+    accelerators = {
+        x.device for x in tensors if isinstance(x, Tensor) and x.device.type not in ("cpu", "meta")
+    }
+    with ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.no_grad())
+        modes.enter_context(warnings.catch_warnings())
+        modes.enter_context(torch.autocast("cpu", enabled=False))
+        modes.enter_context(torch.random.fork_rng([]))
+        for device in accelerators:
+            modes.enter_context(torch.autocast(device.type, enabled=False))
+            modes.enter_context(torch.random.fork_rng([device], device_type=device.type))
         # PyTorch warns of its own deprecated class each time that it copies a program.
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in its own LSTM
+        warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
         warnings.filterwarnings("ignore", "Mutation on a buffer")  # ExecuTorch's, whose advice we follow
         yield
 

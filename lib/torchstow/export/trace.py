@@ -6,7 +6,8 @@ rewritten to read the packed tensors, and the stand-in is removed. No tensor sub
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,8 +24,6 @@ from torchstow.quant.tensor import IntxTensor
 from torchstow.tensors.compact import compact
 from torchstow.text import listing
 
-# Copies of a model and of its inputs, so that tracing and checking leave the user's own alone.
-
 
 class Inputs(NamedTuple):
     """The arguments of one call."""
@@ -38,19 +37,40 @@ class Inputs(NamedTuple):
     def with_leaves(self, leaves: list[Any]) -> "Inputs":
         return Inputs(*export.unflatten(leaves, export.flatten(tuple(self))[1]))
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        return self.with_leaves([function(x) if isinstance(x, Tensor) else x for x in self.leaves()])
+
     def fresh(self) -> "Inputs":
         """A copy that a model may write into. No tensor in it is a view, or another argument too."""
-        return self.with_leaves(
-            [
-                leaf.detach().clone(memory_format=torch.contiguous_format)
-                if isinstance(leaf, Tensor)
-                else leaf
-                for leaf in self.leaves()
-            ]
-        )
+        return self.map(lambda x: x.detach().clone(memory_format=torch.contiguous_format))
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(tuple(leaf.shape) for leaf in self.leaves() if isinstance(leaf, Tensor))
+
+
+def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """The tensor cut or repeated to a shape. Repeating its own values keeps tokens inside the vocabulary."""
+    for dim, size in enumerate(shape):
+        if size != tensor.shape[dim]:
+            tensor = tensor.index_select(dim, torch.arange(size, device=tensor.device) % tensor.shape[dim])
+    return tensor
+
+
+def without_sizes_of_one(model: nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Inputs:
+    """The example with each dynamic size of 1 doubled. The tracer takes a size of 1 to be fixed."""
+    if not isinstance(dynamic_shapes, dict | tuple | list):
+        return inputs
+    dims = export.dynamic_dims(model, *inputs, dynamic_shapes)
+
+    def widened(tensor: Tensor) -> Tensor:
+        shape = list(tensor.shape)
+        for axis, dim in dims.get(id(tensor), {}).items():
+            size_at = getattr(dim, "fn", lambda n: n)  # a Dim such as ``n + 1`` follows its root
+            if 0 <= axis < len(shape) and shape[axis] == size_at(1):
+                shape[axis] = size_at(2)
+        return resized(tensor, shape)
+
+    return inputs.map(widened)
 
 
 def held_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -91,8 +111,33 @@ def twin(model: nn.Module, stand_ins: Mapping[int, Tensor] | None = None) -> nn.
     for key, values in (data if stand_ins is None else compact(data)).items():
         is_parameter = isinstance(plain[key], nn.Parameter)
         memo[key] = nn.Parameter(values, requires_grad=False) if is_parameter else values.clone()
+    return _copy(model, memo).eval()
+
+
+def plain_copy(model: nn.Module, *, on_cpu: bool) -> nn.Module:
+    """The model without ``torch.compile`` anywhere in it. It shares the tensors that needn't move."""
+    memo: dict[int, Any] = {}
+    for _, tensor in held_tensors(model):
+        if id(tensor) not in memo:
+            moved = tensor.detach().cpu() if on_cpu and tensor.device.type != "cpu" else tensor
+            is_new_parameter = moved is not tensor and isinstance(tensor, nn.Parameter)
+            memo[id(tensor)] = nn.Parameter(moved, requires_grad=False) if is_new_parameter else moved
+    result = export.uncompiled(_copy(model, memo))
+    for module in list(result.modules()):
+        if export.uncompiled(module) is not module:
+            continue
+        for name, child in module.named_children():
+            setattr(module, name, export.uncompiled(child))
+        # After ``model.forward = torch.compile(model.forward)``, a copy would still call the original.
+        for name, value in list(vars(module).items()):
+            if not isinstance(value, nn.Module) and (inner := export.uncompiled(value)) is not value:
+                vars(module)[name] = copy.deepcopy(inner, memo)
+    return result
+
+
+def _copy(model: nn.Module, memo: dict[int, Any]) -> nn.Module:
     try:
-        return copy.deepcopy(model, memo).eval()
+        return copy.deepcopy(model, memo)
     except Exception as error:
         raise ExportError(
             f"Export works on a copy of the model, and copy.deepcopy failed: {error}. "
@@ -124,9 +169,6 @@ def plain_outputs(output: Any, left_out: list[str], name: str = "output") -> Any
     return output
 
 
-# From a model to an exported program that holds plain tensors only.
-
-
 @dataclass
 class Traced:
     """A program, and the quantized weights that went into it."""
@@ -146,14 +188,15 @@ def trace(model: nn.Module, inputs: Inputs, dynamic_shapes: Any, lowering: Lower
     for name, tensor in held_tensors(model):
         if isinstance(tensor, IntxTensor) and id(tensor) not in weights:
             weights[id(tensor)] = Weight(name, tensor)
-            # Never written or read, so it takes address space and no memory.
             empty = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
+            empty.untyped_storage().resize_(0)  # it is never read
             stand_ins[id(tensor)] = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
     copy = twin(model, stand_ins)
     copy.register_forward_hook(lambda module, args, output: plain_outputs(output, []))
-    program = torch.export.export(copy, *inputs.fresh(), dynamic_shapes=dynamic_shapes, strict=False)
+    with nullcontext() if dynamic_shapes is None else export.recurrent_layers_as_loops():
+        program = torch.export.export(copy, *inputs.fresh(), dynamic_shapes=dynamic_shapes, strict=False)
 
     by_storage = {stand_ins[key].untyped_storage(): weight for key, weight in weights.items()}
     constant = _constants(program)

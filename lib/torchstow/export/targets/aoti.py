@@ -10,10 +10,10 @@ from torch import nn
 from torchstow._torch import export
 from torchstow.errors import ExportError
 from torchstow.export.checks import Runner
-from torchstow.export.targets.pt2 import SUFFIX, embedding, linear, notes
+from torchstow.export.targets.pt2 import CPU_ONLY, SUFFIX, archive_file, embedding, linear, notes
 from torchstow.export.trace import Traced
 
-__all__ = ["SUFFIX", "embedding", "linear", "load", "prepare", "write"]
+__all__ = ["CPU_ONLY", "SUFFIX", "embedding", "linear", "load", "prepare", "write"]
 
 
 def prepare(model: nn.Module) -> None:
@@ -26,7 +26,7 @@ def prepare(model: nn.Module) -> None:
 
 
 def write(traced: Traced, path: Path) -> list[str]:
-    with open(path, "w+b") as file:
+    with archive_file(path) as file:
         export.compile_package(traced.program, file)
     return notes(traced)
 

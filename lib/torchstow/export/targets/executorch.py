@@ -23,6 +23,7 @@ from torchstow.quant import rounding
 from torchstow.text import human, listing
 
 SUFFIX = ".pte"
+CPU_ONLY = True
 
 aten = torch.ops.aten
 _RESHAPES = {"view_copy", "unsqueeze_copy"}

@@ -8,6 +8,9 @@ standard operators, and a tied weight is stored once.
 import functools
 import logging
 import math
+import mmap
+import re
+import secrets
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,9 +29,10 @@ from torchstow.export.checks import NoRuntime, Runner
 from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
 from torchstow.export.trace import Inputs, Traced, held_tensors
 from torchstow.tensors.kinds import identity
-from torchstow.text import human, listing
+from torchstow.text import listing
 
 SUFFIX = ".onnx"
+CPU_ONLY = True
 
 aten = torch.ops.aten
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -56,11 +60,6 @@ def prepare(model: nn.Module) -> None:
             f"{listing(narrow, 2)} are bfloat16, for which ONNX Runtime has few CPU kernels. Call "
             "torchstow.to_dtype(model, torch.float32) first. Quantized weights stay as small as they are."
         )
-    if (nbytes := sum(tensor.nbytes for _, tensor in tensors if not tensor.is_sparse)) > _LARGEST_FILE:
-        raise ExportError(
-            f"One ONNX file holds 2 GiB, and the model has {human(nbytes)}. Quantize it further, or use "
-            "target='gguf' or target='aoti'."
-        )
 
 
 def _bits(weight: Weight) -> int:
@@ -84,7 +83,7 @@ def _repacked(weight: Weight) -> dict[str, Tensor]:
     if config.bits == 1 and zeros is None:  # the codes -1 and 0 stand for minus and plus half a scale
         codes, scales = codes * 2 + 1, scales / 2
     blocks = -(-weight.size[1] // block)
-    group_of = torch.arange(blocks) * block // (config.group_size or blocks * block)
+    group_of = torch.arange(blocks, device="cpu") * block // (config.group_size or blocks * block)
 
     def unsigned(values: Tensor) -> Tensor:
         values = values.view(torch.uint8) + (1 << (bits - 1))
@@ -161,7 +160,24 @@ def _errors_only(logger: logging.Logger) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def write(traced: Traced, path: Path) -> list[str]:
+def new_weights_name(target: Path) -> str:
+    """A free name for the weights of a large model. The old model needs its own until it is replaced."""
+    usual = f"{target.name}.data"
+    return f"{target.name}.{secrets.token_hex(4)}.data" if target.with_name(usual).exists() else usual
+
+
+def weights_files(path: Path) -> list[Path]:
+    """The files that we wrote beside the model at ``path``, and that it reads."""
+    ours = re.compile(re.escape(path.name) + r"(\.[0-9a-f]{8})?\.data")
+    if not (path.is_file() and path.stat().st_size):
+        return []
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as model:
+        beside = (entry for entry in path.parent.iterdir() if ours.fullmatch(entry.name))
+        return [entry for entry in beside if model.find(entry.name.encode()) >= 0]
+
+
+def write(traced: Traced, path: Path, weights_name: str | None = None) -> list[str]:
+    """If the weights don't fit in one file with the graph, they go beside it, under ``weights_name``."""
     import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass, DeduplicateHashedInitializersPass
 
@@ -169,18 +185,24 @@ def write(traced: Traced, path: Path) -> list[str]:
 
     table = {torch.ops.torchstow_onnx.product.default: onnx_product.product}
     options = {"custom_translation_table": table, "output_names": _output_names(traced)}
-    with warnings.catch_warnings(), _errors_only(logging.getLogger("torch.onnx")):
+    quiet = _errors_only(logging.getLogger("torch.onnx"))
+    with warnings.catch_warnings(), quiet, export.recurrent_layers_as_loops():
         warnings.simplefilter("ignore", FutureWarning)  # the exporter's own use of PyTorch
         program: Any = torch.onnx.export(traced.program, verbose=False, **options)  # type: ignore[arg-type]
     ClearMetadataAndDocStringPass()(program.model)  # they quote the model's source
     DeduplicateHashedInitializersPass()(program.model)  # each layer has got a copy of the Hadamard matrix
-    onnx_ir.save(program.model, path, format="protobuf")
-    widened = [w for w in traced.weights if w.uses and w.tensor.config.bits != _bits(w)]
-    note = (
-        f"ONNX Runtime multiplies by 4 or 8 bits, so {listing((w.name for w in widened), 2)} are stored in "
-        "the next larger of those. Their values are the same."
-    )
-    return [note] * bool(widened)
+    nbytes = sum(value.const_value.nbytes for value in program.model.graph.initializers.values())
+    beside = (weights_name or f"{path.name}.data") if nbytes > _LARGEST_FILE else None
+    onnx_ir.save(program.model, path, format="protobuf", external_data=beside)
+    notes = []
+    if beside:
+        notes.append(f"One ONNX file holds 2 GiB, so the weights are in {beside!r}. Keep the two together.")
+    if widened := [w.name for w in traced.weights if w.uses and w.tensor.config.bits != _bits(w)]:
+        notes.append(
+            f"ONNX Runtime multiplies by 4 or 8 bits, so {listing(widened, 2)} are stored in the next larger "
+            "of those. Their values are the same."
+        )
+    return notes
 
 
 def load(path: Path) -> Runner:

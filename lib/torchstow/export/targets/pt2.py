@@ -1,5 +1,8 @@
 """The ``"torch"`` target: a ``torch.export`` archive that calls Torchstow's operators on packed tensors."""
 
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,10 @@ from torch.fx import Node
 from torchstow._torch import export
 from torchstow.export.checks import Runner
 from torchstow.export.lowering import Builder, Weight
-from torchstow.export.trace import Traced
+from torchstow.export.trace import Inputs, Traced
 
 SUFFIX = ".pt2"
+CPU_ONLY = False
 
 
 def prepare(model: nn.Module) -> None:
@@ -29,7 +33,7 @@ def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
 
 def _call(add: Builder, weight: Weight, op: str, *args: Any) -> Node:
     if (scales := weight.tensor.input_scales) is not None:
-        op, args = f"rotated_{op}", (*args, add.constant(weight, "input_scales", scales.detach))
+        args = (*args, add.constant(weight, "input_scales", scales.detach))
     return add(getattr(torch.ops.torchstow, op).default, *args)
 
 
@@ -48,9 +52,37 @@ def notes(traced: Traced) -> list[str]:
     return ["It calls Torchstow's kernels: import torchstow before loading it."]
 
 
+class _ArchiveFile(io.BufferedWriter):
+    """Keeps a failed write's error for later. PyTorch's zip writer would abort the process on it."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        if self.error is None:
+            try:
+                return super().write(data)
+            except OSError as error:
+                self.error = error
+        return len(data)
+
+
+@contextmanager
+def archive_file(path: Path) -> Iterator[io.BufferedWriter]:
+    """A file for PyTorch to write an archive into."""
+    with _ArchiveFile(io.FileIO(path, "w")) as file:
+        try:
+            yield file
+        finally:
+            if file.error:
+                raise file.error
+
+
 def write(traced: Traced, path: Path) -> list[str]:
-    with open(path, "wb") as file:
-        torch.export.save(traced.program, file)
+    # An archive holds its example inputs, which may be private. What reads them needs only their shapes.
+    program = traced.program
+    program.example_inputs = tuple(Inputs(*program.example_inputs).map(torch.zeros_like))
+    with archive_file(path) as file:
+        torch.export.save(program, file)
     return notes(traced)
 
 
