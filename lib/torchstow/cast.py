@@ -4,6 +4,7 @@ It refuses overflow, leaves out the tensors that it would ruin, and says what it
 what its tensors were before a cast, so that quantizing it later can start from the unrounded values.
 """
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -14,11 +15,18 @@ import torch
 from torch import Tensor, nn
 
 from torchstow.errors import PrecisionError, PrecisionWarning, warn
+from torchstow.index import blocks
+from torchstow.index.blocks import Block, ComputedBlock, as_buffer, blaming_damage, runs
+from torchstow.index.live import materialize, read_tensor
+from torchstow.index.nodes import Composite, Stored, is_tensor
+from torchstow.index.repack import pack
+from torchstow.quant import stored
 from torchstow.quant.config import FLOAT_DTYPES
 from torchstow.quant.rotation import BLOCK
 from torchstow.quant.tensor import IntxTensor
 from torchstow.tensors.kinds import is_intact, is_mapped
 from torchstow.tensors.slots import Held
+from torchstow.tensors.trees import dotted, map_tree, walk
 from torchstow.text import listing
 
 _PIECE = 1 << 18  # values that are examined at once
@@ -227,6 +235,79 @@ def _refuse_overflow(name: str, before: Tensor, after: Tensor) -> None:
 def _remedy(dtype: torch.dtype | None) -> str:
     example = ", such as torch.bfloat16" if dtype == torch.float16 else ""
     return f"Use a dtype with more range{example}."
+
+
+class _CastBlock(ComputedBlock):
+    """Another block's elements in a new dtype. It is written a piece at a time, however large it is."""
+
+    def __init__(self, name: str, block: Block, old: torch.dtype, cast: Cast) -> None:
+        new = cast.dtype_for(name, old)
+        flat = Stored(block, old, (block.nbytes // old.itemsize,), (1,))
+        super().__init__(flat.shape[0] * new.itemsize, lambda: cast(name, read_tensor(flat)), [block])
+        self._name, self._old, self._cast = name, old, cast
+
+    def pieces(self) -> Iterator[memoryview]:
+        with blaming_damage(self):
+            for values in runs(self.inputs[0], self._old, max(1, blocks.CHUNK // 16)):
+                yield as_buffer(self._cast(self._name, values).view(torch.uint8))
+
+
+def _relabelled(name: str, node: dict[str, Any], cast: Cast) -> dict[str, Any]:
+    """A quantized weight only changes the dtype that it reports. Only float16 can overflow."""
+    weight = materialize(node, device="meta", leave=stored.decoded)
+    if cast.changes(name, weight.dtype) and cast.dtype is torch.float16:
+        weight = materialize(node, mmap=False, leave=stored.decoded)
+    fields = stored.encode(cast(name, weight))  # type: ignore[arg-type]
+    return node | {field: value for field, value in fields.items() if not isinstance(value, torch.Tensor)}
+
+
+def _optimizer_state(tree: Any) -> Iterator[str]:
+    """The names of the tensors in every optimizer's state dict."""
+
+    def is_optimizer(node: Any) -> bool:
+        return isinstance(node, dict) and "state" in node and "param_groups" in node
+
+    for path, node in walk(tree, is_optimizer):
+        if is_optimizer(node):
+            yield from (dotted((*path, *inner)) for inner, _ in walk(node, is_tensor))
+
+
+def cast_tree(tree: Any, cast: Cast) -> Any:
+    """Cast a checkpoint's index. Nothing is read until the writer asks for it.
+
+    Whole blocks are cast, once they hold nothing but what the tensors show. That keeps the sharing.
+    """
+    if cast.dtype is None:
+        return tree
+    tree = pack(tree)
+    weights = [(path, node) for path, node in walk(tree, stored.is_weight) if stored.is_weight(node)]
+    tensors = [(dotted(path), node) for path, node in weights if is_tensor(node)]
+    cast.exempt(tensors, optimizer_state=_optimizer_state(tree))
+    made: dict[tuple[Block, torch.dtype, torch.dtype], Block] = {}
+    replaced: dict[int, Any] = {}
+
+    def dense(name: str, node: Any) -> Any:
+        if type(node) is not Stored or not cast.changes(name, node.dtype):
+            return node
+        dtype = cast.dtype_for(name, node.dtype)
+        if (key := (node.block, node.dtype, dtype)) not in made:
+            made[key] = _CastBlock(name, node.block, node.dtype, cast)
+        return Stored(made[key], dtype, node.shape, node.stride, node.offset, node.traits)
+
+    for path, node in weights:
+        name = dotted(path)
+        if id(node) in replaced:
+            continue
+        if stored.is_encoded(node):
+            replaced[id(node)] = _relabelled(name, node, cast)
+        elif type(node) is Composite and node.kind != "storage" and cast.changes(name, node.dtype):
+            parts = tuple(dense(name, part) for part in node.parts)
+            replaced[id(node)] = dataclasses.replace(
+                node, dtype=cast.dtype_for(name, node.dtype), parts=parts
+            )
+        elif type(node) is Stored and (node.shape or path[-1:] != ("step",)):  # bfloat16 can't count past 256
+            replaced[id(node)] = dense(name, node)
+    return map_tree(tree, lambda node: replaced.get(id(node), node))
 
 
 _ATTRIBUTE = "_torchstow_origins"

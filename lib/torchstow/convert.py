@@ -1,39 +1,32 @@
 """``convert``: each step only rewrites the index, and tensors are read as the writer asks for them."""
 
-import dataclasses
 import os
-from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from torchstow.cast import Cast
+from torchstow.cast import Cast, cast_tree
 from torchstow.checkpoint.keys import Matcher
 from torchstow.checkpoint.reader import Key, Reader, StandIns, open_checkpoint
 from torchstow.checkpoint.save import warn_of_classes
-from torchstow.errors import KeyMatchError, warn
-from torchstow.formats import model_folder
-from torchstow.formats.destinations import destination
-from torchstow.formats.model_folder import METHOD, QUANTIZATION, ModelFolder
+from torchstow.errors import CheckpointError, KeyMatchError, UnsupportedError, warn
+from torchstow.formats import model_folder, names, sources
+from torchstow.formats.destinations import Destination, conversion_destination
+from torchstow.formats.model_folder import ModelFolder
 from torchstow.formats.sources import File
 from torchstow.formats.writer import Write
-from torchstow.index import blocks
-from torchstow.index.blocks import Block, ComputedBlock, as_buffer, blaming_damage, runs
-from torchstow.index.live import materialize, read_tensor
-from torchstow.index.nodes import Composite, Stored, is_tensor, short_name
-from torchstow.index.repack import pack
+from torchstow.importers import unreadable
+from torchstow.index.nodes import short_name
 from torchstow.progress import Meter, metering
-from torchstow.quant import stored
-from torchstow.quant.config import Recipe, needs_calibration, recipe_as_json
-from torchstow.quantize.saved import quantize_tree
-from torchstow.quantize.selection import Choice, plan_file, plan_model, rotates, warn_of_floats
-from torchstow.storage.locations import PathLike, locate
-from torchstow.tensors.trees import collect, dotted, map_tree, walk
+from torchstow.quant.config import Recipe, recipe_as_json
+from torchstow.quantize.dequantize import dequantize_tree, requantize_tree, saved_recipe, saved_weights
+from torchstow.quantize.driver import quantize_tree
+from torchstow.quantize.selection import check_recipe, plan_file
+from torchstow.storage.locations import PathLike, as_argument, locate, names_in, resolved
 from torchstow.text import listing
 
 
@@ -54,19 +47,23 @@ def convert(
     Every byte that is read is compared with its checksum. ``target`` is replaced only when all is
     written. The source is never changed or removed, unless ``target`` names it.
 
-    From a model's folder, such as ``"hf://owner/name"``, to another folder, the config and the tokenizer go
-    along. The result is for ``from_pretrained``, after ``import torchstow.hf`` if it is quantized.
+    From a model's or an adapter's folder, such as ``"hf://owner/name"``, to another folder, the config, the
+    tokenizer and the model's other files go along, and no others. The result is for ``from_pretrained``,
+    after ``import torchstow.hf`` if it is quantized. A folder that holds another model is refused.
 
     Args:
         source: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file. Shards are
             merged unless ``max_shard_size`` is given.
-        target: A path or a URL. It gets safetensors if it is a folder or ends in ``.safetensors``, and
-            otherwise PyTorch's zip format.
-        dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept,
-            and so are 8-bit weights with their scales.
+        target: A path or a URL. A folder, or a name that ends in ``.safetensors``, gets that format. Another
+            name gets PyTorch's zip format; but from a model's folder, any name that doesn't end as a
+            checkpoint's does is a folder.
+        dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept, and so
+            are another library's quantized weights. For float16, BatchNorm layers and an optimizer's state
+            stay in float32, as they need its range.
         quantize: An :class:`IntxConfig`, or a dict from name pattern to config or None. Codes come from
-            the file's own values, before any cast. A config with ``rotate`` needs a language model's folder,
-            and runs the whole model.
+            the file's own values, before any cast. Quantized weights can be taken to fewer bits, but not
+            those of another library. A config with ``rotate`` needs a language model's folder, and runs the
+            whole model.
         dequantize: Write quantized weights as floats, with their rounded values.
         key: Keep only this part: a key, a dotted path such as ``"ema.model"``, or a prefix to strip.
         max_shard_size: Split the result over files of at most this size, such as ``"5GB"``.
@@ -91,24 +88,46 @@ def convert(
     if model is not None and quantize is None:
         raise ValueError("model= only guides quantization. Pass quantize= too, or leave it out.")
     if dequantize and quantize is not None:
-        raise ValueError("Quantize or dequantize, not both. For other bits, start from the float checkpoint.")
+        raise ValueError("Quantize or dequantize, not both. For fewer bits, quantize= alone is enough.")
+    if quantize is not None:
+        check_recipe(quantize)
     with ExitStack() as stack:
         reader = stack.enter_context(open_checkpoint(source))
-        to = destination(target, sharded=max_shard_size is not None, source=reader.index, source_path=source)
         reader.begin(everything=True)
-        whole_model = key is None and to.named_folder and isinstance(source, str | os.PathLike)
-        folder = model_folder.find(locate(source)) if whole_model else None  # type: ignore[arg-type]
-        changes = _config_changes(folder, dtype, quantize, dequantize) if folder else {}
-        if folder and quantize is not None and model is None and (adapter := _transformers_adapter(folder)):
-            model, loaded = stack.enter_context(adapter.read(folder, reader, quantize))
-            if loaded is not None:  # quantized already, and under the model's own keys
-                reader, quantize = stack.enter_context(open_checkpoint(loaded, state_dicts=True)), None
-        tree = reader.subtree(key)
+        index, tree, sharded = reader.index, reader.subtree(key), max_shard_size is not None
         reader.warn_of_subclasses(key)
+        is_whole = key is None and isinstance(source, str | os.PathLike)
+        folder = model_folder.find(locate(source)) if is_whole else None  # type: ignore[arg-type]
+        was_quantized = saved_recipe(tree) is not None
+        if quantize is not None or dequantize:
+            with reader.explaining():
+                unreadable.refuse(tree, folder.quantized_by() if folder and not was_quantized else None)
+        if dequantize and not was_quantized:
+            warn("Nothing was dequantized: the checkpoint has no quantized weight.")
+
+        # ``folder`` is copied with its config. ``home`` has the config that will describe the new weights.
+        to = conversion_destination(target, index, source, sharded=sharded, whole_model=folder is not None)
+        if folder and to.named_folder:
+            home: ModelFolder | None = folder
+            folder.check_target(to.folder)
+        else:
+            folder, home = None, _folder_around(to, reader, tree)
+        if home and home.is_adapter and (quantize is not None or sharded):
+            raise UnsupportedError(
+                f"{home.location} is an adapter, which PEFT reads only as one file of floats. Quantize or "
+                "shard the base model instead."
+            )
+
+        loaded = None
+        if folder and quantize is not None and model is None:
+            model, loaded = _ask_transformers(stack, folder, reader, quantize)
+        if loaded is not None:  # quantized already, and under the model's own keys
+            reader = stack.enter_context(open_checkpoint(loaded, state_dicts=True))
+            tree = reader.subtree(None)
         reader.expect(tree)
         with reader.explaining():
-            if quantize is not None:
-                tree = quantize_tree(tree, _chosen(reader, tree, quantize, model), cast)
+            if quantize is not None and loaded is None:
+                tree = requantize_tree(tree, lambda floats: _quantized(reader, floats, quantize, model, cast))
             tree = cast_tree(dequantize_tree(tree) if dequantize else tree, cast)
         write = Write(tree, to, max_shard_size, reader.index.metadata)
         warn_of_classes(write.lost)
@@ -119,73 +138,94 @@ def convert(
 
         with metering(progress, "converting") as meter:
             written = write.run(meter(write.nbytes), last_check)
+        assert written is not None
+        if home:
+            entry = _config_entry(home, tree, quantize, was_quantized=was_quantized, is_source=home is folder)
+            home.write_config(to.folder, short_name(dtype) if dtype else None, entry)
         if folder:
-            folder.complete(to.folder, changes)
-    return written if isinstance(written, Path) else str(written)
+            shards = [to.folder / n for n in names_in(to.folder) if names.is_shard_of(to.file.name, n)]
+            folder.copy_to(to.folder, [written, *shards], original=index.sources[-1].location)
+    return as_argument(written)
 
 
-def _config_changes(
-    folder: ModelFolder, dtype: torch.dtype | None, recipe: Recipe | None, dequantize: bool
-) -> dict[str, Any]:
-    changes: dict[str, Any] = {"dtype": short_name(dtype), "torch_dtype": None} if dtype else {}
-    method = (folder.config.get(QUANTIZATION) or {}).get("quant_method", METHOD)
-    if method != METHOD:  # another library's entry, which still describes that library's weights
-        return changes
-    if recipe is not None:
-        rotates(recipe)  # which refuses anything but a recipe
-        changes[QUANTIZATION] = {"quant_method": METHOD, "recipe": recipe_as_json(recipe)}
-    return changes | ({QUANTIZATION: None} if dequantize else {})
+def _config_entry(
+    home: ModelFolder, tree: Any, asked: Recipe | None, *, was_quantized: bool, is_source: bool
+) -> dict[str, Any] | None:
+    """What the config must say of how ``tree``, the converted weights, are quantized."""
+    if (recipe := saved_recipe(tree)) is None:
+        still_theirs = home.quantized_by() and not was_quantized and (is_source or unreadable.parts_in(tree))
+        return home.quantization if still_theirs else None
+    if asked is None and is_source and home.quantization and not home.quantized_by():
+        return home.quantization
+    # The caller's patterns are shorter, but say nothing of weights that kept their codes.
+    return model_folder.our_entry(recipe_as_json(recipe if asked is None or was_quantized else asked))
 
 
-def _transformers_adapter(folder: ModelFolder) -> ModuleType | None:
-    """Only transformers can say which layers a folder's weights belong to."""
+def _folder_around(to: Destination, reader: Reader, tree: Any) -> ModelFolder | None:
+    """The model's folder whose weights a write replaces, if any. They must be weights of the same model."""
+    family = names.family_of(to.file.name)
+    if family is None or (folder := model_folder.find(to.folder)) is None:
+        return None
+    present = [n for n in names_in(to.folder) if names.family_of(n) == family]
+    if to.file.name != family[0] and any(name.startswith(family[0]) for name in present):
+        return None  # loaders go on taking the other file
+    if folder.is_adapter != (family == names.ADAPTER):
+        if not folder.is_adapter:
+            return None
+        raise UnsupportedError(
+            f"{to.folder} is an adapter's folder. Convert into a new one, or to its {names.ADAPTER[0]!r}."
+        )
+    opened = {resolved(each.location) for each in reader.index.sources if each.location}
+    if present and resolved(old := sources.find(to.folder)[0]) not in opened:
+        try:
+            with open_checkpoint(as_argument(old)) as other:
+                before = _shapes(other, other.subtree(None))
+        except CheckpointError:  # damaged weights are worth replacing
+            return folder
+        # Ties and buffers are saved by one writer and not by another, so the keys needn't all be the same.
+        after = _shapes(reader, tree)
+        shared = before.keys() & after.keys()
+        if 2 * len(shared) < len(before) or any(before[name] != after[name] for name in shared):
+            raise UnsupportedError(
+                f"{to.folder} holds another model, whose config would not fit these weights. Convert into a "
+                "new folder. If they are a part of the source, pick them with key=."
+            )
+    return folder
+
+
+def _shapes(reader: Reader, tree: Any) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in StandIns(reader, saved_weights(tree)).tree.items()}
+
+
+def _ask_transformers(
+    stack: ExitStack, folder: ModelFolder, reader: Reader, recipe: Recipe
+) -> tuple[nn.Module | None, dict[str, torch.Tensor] | None]:
+    """Only transformers can say which layers a folder's weights belong to. See :func:`hf.folder.read`."""
     if find_spec("transformers") is None:
         warn(
             f"transformers is not installed, so the weights of {folder.location} are chosen by their names. "
             "If it renames this model's keys, it will refuse the result. Then install it, and convert again."
         )
-        return None
-    from torchstow.hf import folder as adapter  # late, as it imports transformers
+        return None, None
+    from torchstow.hf.folder import read  # late, as it imports transformers
 
-    return adapter
-
-
-def _chosen(
-    reader: Reader, tree: Any, recipe: Recipe, model: nn.Module | None
-) -> dict[str, tuple[Stored, Choice]]:
-    """The weights to quantize, by name. It warns of those that stay in float."""
-    if rotates(recipe):
-        raise needs_calibration()
-    nodes = {dotted(path): node for path, node in walk(tree, stored.is_weight) if stored.is_weight(node)}
-    everything = StandIns(reader, nodes).tree
-    dense = {name: tensor for name, tensor in everything.items() if type(nodes[name]) is Stored}
-    choices = plan_file(dense, recipe) if model is None else _plan_with(model, dense, recipe)
-    if choices:
-        warn_of_floats(everything, choices, recipe)
-    else:
-        matrices = [name for name, tensor in dense.items() if tensor.ndim >= 2 and tensor.is_floating_point()]
-        left = f" All of the checkpoint stays as it is: {listing(matrices)}." if matrices else ""
-        warn(f"Nothing was quantized: the config selects no float matrix named 'weight'.{left}")
-    return {name: (nodes[name], choice) for name, choice in choices.items()}
+    return stack.enter_context(read(folder, reader, recipe))
 
 
-def _plan_with(model: nn.Module, saved: dict[str, Tensor], recipe: Recipe) -> dict[str, Choice]:
-    own = dict(model.named_parameters(remove_duplicate=False))
-    saved_names, wanted = _saved_names(saved, model, own), plan_model(model, recipe)
-    chosen = {key: name for key, name in saved_names.items() if key in wanted}
-    if wrong := [name for key, name in chosen.items() if saved[name].shape != own[key].shape]:
-        raise KeyMatchError(
-            f"The shapes of {listing(wrong)} are not the model's. Pass the model that was saved."
-        )
-    return {name: wanted[key] for key, name in chosen.items()}
+def _quantized(reader: Reader, tree: Any, recipe: Recipe, model: nn.Module | None, cast: Cast) -> Any:
+    saved = StandIns(reader, saved_weights(tree)).tree
+    if model is None:
+        return quantize_tree(tree, plan_file(saved, recipe), cast)
+    return quantize_tree(tree, plan_file(saved, recipe, model, _saved_names(saved, model)), cast)
 
 
-def _saved_names(saved: dict[str, torch.Tensor], model: nn.Module, own: dict[str, Any]) -> dict[str, str]:
+def _saved_names(saved: dict[str, torch.Tensor], model: nn.Module) -> dict[str, str]:
     """The file's key for each of the model's, as ``load_model`` would read them."""
+    own = dict(model.named_parameters(remove_duplicate=False))
     try:
-        names = Matcher(model, own).match(saved, "", None).saved_names
-        if names.keys() & own.keys():
-            return names
+        matched = Matcher(model, own).match(saved, "", None).saved_names
+        if matched.keys() & own.keys():
+            return matched
         ways = "no way"
     except KeyMatchError:  # its remedy is rename=, which only load_model has
         ways = "more than one way"
@@ -193,86 +233,3 @@ def _saved_names(saved: dict[str, torch.Tensor], model: nn.Module, own: dict[str
         f"Its keys ({listing(saved, 3)}) fit the model's ({listing(own, 3)}) in {ways}. "
         f"Pick the weights with key=, or leave model= out."
     )
-
-
-# A cast of an index's tree. Nothing is read until the writer asks for it.
-
-
-class _CastBlock(ComputedBlock):
-    """Another block's elements in a new dtype. It is written a piece at a time, however large it is."""
-
-    def __init__(self, name: str, block: Block, old: torch.dtype, new: torch.dtype, cast: Cast) -> None:
-        flat = Stored(block, old, (block.nbytes // old.itemsize,), (1,))
-        super().__init__(flat.shape[0] * new.itemsize, lambda: cast(name, read_tensor(flat)), [block])
-        self._name, self._old, self._cast = name, old, cast
-
-    def pieces(self) -> Iterator[memoryview]:
-        with blaming_damage(self):
-            for values in runs(self.inputs[0], self._old, max(1, blocks.CHUNK // 16)):
-                yield as_buffer(self._cast(self._name, values).view(torch.uint8))
-
-
-def _relabelled(name: str, node: dict[str, Any], cast: Cast) -> dict[str, Any]:
-    """A quantized weight only changes the dtype that it reports. Only float16 can overflow."""
-    weight = materialize(node, device="meta", leave=stored.decoded)
-    if cast.changes(name, weight.dtype) and cast.dtype is torch.float16:
-        weight = materialize(node, mmap=False, leave=stored.decoded)
-    fields = stored.encode(cast(name, weight))  # type: ignore[arg-type]
-    return node | {field: value for field, value in fields.items() if not isinstance(value, torch.Tensor)}
-
-
-def cast_tree(tree: Any, cast: Cast) -> Any:
-    """Cast whole blocks, once they hold nothing but what the tensors show. That keeps the sharing."""
-    if (dtype := cast.dtype) is None:
-        return tree
-    tree = pack(tree)
-    weights = [(path, node) for path, node in walk(tree, stored.is_weight) if stored.is_weight(node)]
-    cast.keep_scales((dotted(path), node) for path, node in weights if is_tensor(node))
-    made: dict[tuple[Block, torch.dtype], Block] = {}
-    replaced: dict[int, Any] = {}
-
-    def dense(name: str, node: Any) -> Any:
-        if type(node) is not Stored or not cast.changes(name, node.dtype):
-            return node
-        if (node.block, node.dtype) not in made:
-            made[node.block, node.dtype] = _CastBlock(name, node.block, node.dtype, dtype, cast)
-        return Stored(made[node.block, node.dtype], dtype, node.shape, node.stride, node.offset, node.traits)
-
-    for path, node in weights:
-        name = dotted(path)
-        if id(node) in replaced:
-            continue
-        if stored.is_encoded(node):
-            replaced[id(node)] = _relabelled(name, node, cast)
-        elif type(node) is Composite and node.kind != "storage" and cast.changes(name, node.dtype):
-            parts = tuple(dense(name, part) for part in node.parts)
-            replaced[id(node)] = dataclasses.replace(node, dtype=dtype, parts=parts)
-        elif type(node) is Stored and (node.shape or path[-1:] != ("step",)):  # bfloat16 can't count past 256
-            replaced[id(node)] = dense(name, node)
-    return map_tree(tree, lambda node: replaced.get(id(node), node))
-
-
-# The quantized weights of an index's tree as floats. Nothing is read until the writer asks for it.
-
-
-def dequantize_tree(tree: Any) -> Any:
-    """Each gets the dtype that it reports, and tied ones stay tied."""
-    made: dict[object, Stored] = {}
-
-    def as_floats(node: Any) -> Any:
-        if not stored.is_encoded(node):
-            return node
-        if (tie := stored.identity(node)) not in made:
-            like = materialize(node, device="meta", leave=stored.decoded)
-            made[tie] = Stored.lazy(
-                like.dtype,
-                like.shape,
-                lambda: materialize(node, mmap=False, leave=stored.decoded).dequantize(),
-                [part.block for part in collect(node, Stored)],
-            )
-        return made[tie]
-
-    result = map_tree(tree, as_floats)
-    if not made:
-        warn("Nothing was dequantized: the checkpoint has no quantized weight.")
-    return result

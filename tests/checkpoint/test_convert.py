@@ -19,7 +19,7 @@ from torchstow.errors import (
 from torchstow.index import blocks
 from torchstow.index.blocks import FileBlock
 from torchstow.lab.model import tiny_transformer
-from torchstow.quantize import saved as quantizing
+from torchstow.quantize import driver
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchstow.errors.PrecisionWarning")
 
@@ -49,12 +49,32 @@ def test_a_cast_keeps_sharing_integers_and_steps(saved, tmp_path, suffix):
     tree = training_state() | {"views": [base[:5], base[3:8], base[4].expand(3)]}
     with pytest.warns(PrecisionWarning, match="float32 to torch.float16"):
         back = stow.load(stow.convert(saved(tree), tmp_path / f"x{suffix}", dtype=torch.float16))
-    assert_same(
-        dict(back["model"]), {k: v.half() if v.is_floating_point() else v for k, v in tree["model"].items()}
-    )
+    norm = {key.removesuffix("running_var") for key in tree["model"] if key.endswith("running_var")}
+    half = {
+        k: v.half()
+        for k, v in tree["model"].items()
+        if v.is_floating_point() and not k.startswith(tuple(norm))
+    }
+    assert_same(dict(back["model"]), dict(tree["model"]) | half)
     assert back["model"]._metadata == tree["model"]._metadata
     assert back["optimizer"]["state"][0]["step"].dtype == torch.float32
-    assert sharing(back["views"]) == sharing([(half := base.half())[:5], half[3:8], half[4].expand(3)])
+    half = base.half()
+    assert sharing(back["views"]) == sharing([half[:5], half[3:8], half[4].expand(3)])
+
+
+@pytest.mark.parametrize("key", [None, "optimizer", "optimizer.state"])
+def test_an_optimizers_second_moments_survive_float16(saved, tmp_path, key):
+    layer = torch.nn.Linear(8, 8)
+    optimizer = torch.optim.Adam(layer.parameters())
+    (layer(torch.ones(8)).sum() * 1e-4).backward()
+    optimizer.step()
+    source = saved({"model": layer.state_dict(), "optimizer": optimizer.state_dict()})
+    back = stow.load(stow.convert(source, tmp_path / "x.pt", dtype=torch.float16, key=key))
+    if key is None:
+        assert back["model"]["weight"].dtype == torch.float16
+        assert_same(back["optimizer"], optimizer.state_dict())
+    state = back.get("optimizer", back).get("state", back)
+    assert_same(state[0]["exp_avg_sq"], optimizer.state[layer.weight]["exp_avg_sq"])
 
 
 def test_overflow_is_named_and_leaves_the_target(saved, tmp_path):
@@ -144,6 +164,22 @@ def test_a_model_that_fits_two_parts_of_a_file_is_refused(saved, tmp_path):
         stow.convert(source, tmp_path / "x.pt", quantize=stow.IntxConfig(), model=model)
 
 
+def test_quantized_weights_go_only_to_fewer_bits(saved, tmp_path):
+    eight, four = stow.IntxConfig(8), stow.IntxConfig(4)
+    path = stow.convert(
+        saved({f"{n}.weight": torch.randn(8, 32) for n in "ab"}), tmp_path / "x.pt", quantize=eight
+    )
+    before = stow.load(path)
+    for _ in range(2):  # the second changes nothing
+        after = stow.load(stow.convert(path, path, quantize={"a": four}))
+        assert_same(
+            after["a.weight"].codes, stow.IntxTensor.from_float(before["a.weight"].dequantize(), four).codes
+        )
+        assert_same(after["b.weight"].codes, before["b.weight"].codes)
+    with pytest.raises(stow.UnsupportedError, match=r"'a.weight' is quantized already \(4-bit"):
+        stow.convert(path, path, quantize=eight)
+
+
 def test_casting_a_quantized_file_keeps_its_codes(saved, tmp_path):
     weight = stow.IntxTensor.from_float(torch.randn(8, 32), stow.IntxConfig())
     back = stow.load(stow.convert(saved(weight), tmp_path / "x.pt", dtype=torch.float16))
@@ -159,7 +195,7 @@ def test_a_cast_never_holds_a_whole_tensor(saved, tmp_path, monkeypatch, compres
     with monkeypatch.context() as patch:
         patch.setattr(FileBlock, "read", None)
         stow.convert(source, tmp_path / "x.pt", dtype=torch.float16)
-    assert_same(stow.load(tmp_path / "x.pt", verify=True), {"w": tree["w"].half()})
+    assert_same(stow.load(tmp_path / "x.pt"), {"w": tree["w"].half()})
 
 
 def test_damage_that_overflows_is_called_damage(saved, tmp_path):
@@ -178,14 +214,14 @@ def test_each_tensor_is_read_once_and_let_go(saved, tmp_path, monkeypatch, suffi
         [],
         FileBlock.pieces,
     )
-    made, quantize = [], quantizing.quantize_stored
+    made, quantize = [], driver.quantize_weight
 
     def watched(*args):
         assert all(earlier() is None for earlier in made)
         made.append(weakref.ref((weight := quantize(*args)).codes.untyped_storage()))
         return weight
 
-    monkeypatch.setattr(quantizing, "quantize_stored", watched)
+    monkeypatch.setattr(driver, "quantize_weight", watched)
     monkeypatch.setattr(FileBlock, "read", None)  # which would hold a whole float tensor
     monkeypatch.setattr(FileBlock, "pieces", lambda block: reads.append(block) or pieces(block))
     steps = []

@@ -38,9 +38,9 @@ def cast(request, saved, tmp_path):
 def test_values_that_vanish_are_named(cast, dtype, tiny):
     state = {
         "fine": torch.tensor([0.0, 0.1]),
-        "exp_avg_sq": torch.tensor([tiny, -tiny, 0, 1], dtype=torch.float64),
+        "small": torch.tensor([tiny, -tiny, 0, 1], dtype=torch.float64),
     }
-    with pytest.warns(stow.PrecisionWarning, match=r"became 0 in 'exp_avg_sq' \(50%\)\."):
+    with pytest.warns(stow.PrecisionWarning, match=r"became 0 in 'small' \(50%\)\."):
         cast(state, dtype)
 
 
@@ -58,6 +58,63 @@ def test_float8_weights_keep_their_scales(cast):
     with pytest.warns(stow.PrecisionWarning, match="nor were their scales.*weight_scale_inv"):
         result = cast(state, torch.bfloat16)
     assert [value.dtype for value in result.values()] == [torch.float8_e4m3fn, torch.float32, torch.bfloat16]
+
+
+def codes(dtype, *shape):
+    return torch.ones(shape or (4, 4)).to(dtype)
+
+
+SCALES = torch.tensor([0.1, 1e-9])
+FOREIGN = {
+    "bitsandbytes": {"weight": codes(torch.uint8), "weight.absmax": SCALES, "weight.quant_map": SCALES},
+    "bitsandbytes in floats": {"weight": codes(torch.float32), "weight.absmax": SCALES},
+    "bitsandbytes at 8 bits": {"weight": codes(torch.int8), "SCB": SCALES},
+    "GPTQ": {"qweight": codes(torch.int32), "qzeros": codes(torch.int32), "scales": SCALES},
+    "FP8": {"weight": codes(torch.float8_e4m3fn), "weight_scale_inv": SCALES},
+    "MLX": {"weight": codes(torch.uint32), "scales": SCALES, "biases": SCALES},
+}
+
+
+@pytest.mark.parametrize("layout", FOREIGN)
+def test_another_librarys_weights_are_kept_by_a_cast_and_never_quantized(saved, tmp_path, layout):
+    theirs = {f"layer.{name}": value for name, value in FOREIGN[layout].items()}
+    path = saved(theirs | {"layer.bias": torch.ones(4), "embed.weight": torch.ones(4, 32)})
+    with pytest.warns(stow.PrecisionWarning, match="nor were their scales"):
+        back = stow.load(stow.convert(path, tmp_path / "x.pt", dtype=torch.float16))
+    assert {name: back[name].dtype for name in theirs} == {name: v.dtype for name, v in theirs.items()}
+    assert back["layer.bias"].dtype == back["embed.weight"].dtype == torch.float16
+    for options in ({"quantize": Q4}, {"dequantize": True}):
+        with pytest.raises(stow.UnsupportedError, match=f"quantized already, with {layout.split()[0]}"):
+            stow.convert(path, path, **options)
+
+
+def test_a_mask_beside_a_scale_is_no_quantized_weight(saved, tmp_path):
+    path = saved(
+        {"attn.bias": codes(torch.uint8), "attn.scale": torch.ones(()), "fc.weight": torch.ones(4, 32)}
+    )
+    assert isinstance(stow.load(stow.convert(path, path, quantize=Q4))["fc.weight"], stow.IntxTensor)
+
+
+@pytest.mark.parametrize("way", ["convert", "load_model", "to_dtype"])
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=str)
+def test_batch_norm_keeps_its_statistics_under_float16(saved, tmp_path, way, saved_as):
+    def build():
+        return nn.Sequential(
+            nn.Linear(2, 2, bias=False), nn.BatchNorm1d(2, eps=1e-12), nn.Linear(2, 2)
+        ).eval()
+
+    model, x = build().to(saved_as), torch.tensor([[1e-4, 300.0]])
+    model[0].weight.data.copy_(torch.eye(2))
+    model[1].running_var.copy_(torch.tensor([1e-8, 1e5]))  # the one would vanish, and the other overflow
+    path, expected = saved(model.state_dict()), model.float()(x)
+    with pytest.warns(stow.PrecisionWarning, match=r"are in torch\.float32"):  # noqa: PT031
+        if way == "convert":
+            half = stow.load_model(build, stow.convert(path, tmp_path / "x.pt", dtype=torch.float16))
+        elif way == "load_model":
+            half = stow.load_model(build, path, dtype=torch.float16)
+        else:
+            half = stow.to_dtype(model.to(saved_as), torch.float16)
+    torch.testing.assert_close(half(x.half()), expected.half(), atol=5e-3, rtol=5e-3)
 
 
 def test_a_warning_that_is_an_error_leaves_the_target(saved):

@@ -13,6 +13,10 @@ from pathlib import PurePosixPath
 
 #: What a folder's checkpoint is called. The first is what a save writes, and what a load prefers.
 USUAL = ("model.safetensors", "pytorch_model.bin")
+#: The same for PEFT's adapters and for diffusers' models, whose loaders look for no other names.
+ADAPTER = ("adapter_model.safetensors", "adapter_model.bin")
+DIFFUSION = ("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin")
+FAMILIES = (USUAL, ADAPTER, DIFFUSION)
 
 _INDEX = re.compile(r"(.+?)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.IGNORECASE)
 
@@ -52,3 +56,16 @@ def is_shard_of(single: str, name: str) -> bool:
     path = PurePosixPath(single)
     pattern = re.escape(path.stem) + r"-\d{5,}-of-\d{5,}(\.[0-9a-f]{8})?" + re.escape(path.suffix)
     return re.fullmatch(pattern, name) is not None
+
+
+def is_shard(name: str) -> bool:
+    return re.search(r"-\d{5,}-of-\d{5,}\.", name) is not None
+
+
+def family_of(name: str) -> tuple[str, ...] | None:
+    """The usual names that a file or an index goes by, if any.
+
+    >>> family_of("adapter_model.bin")[0], family_of("last.pt")
+    ('adapter_model.safetensors', None)
+    """
+    return next((family for family in FAMILIES if (single_name(name) or name) in family), None)

@@ -9,7 +9,7 @@ from torchstow.formats import dcp, names, registry
 from torchstow.index.blocks import FileBlock
 from torchstow.index.contents import Index
 from torchstow.index.nodes import Stored
-from torchstow.storage import atomic
+from torchstow.storage import atomic, pending
 from torchstow.storage.locations import (
     Location,
     PathLike,
@@ -23,7 +23,7 @@ from torchstow.storage.locations import (
 )
 from torchstow.text import listing
 
-# What a path means to a reader: which file to begin with, and which other checkpoints that one hides.
+File = PathLike | IO[bytes]
 
 _SAMPLE = 256  # bytes of each tensor that are compared, to tell two saves apart
 
@@ -44,6 +44,10 @@ def usual_checkpoints(folder: Location) -> list[Location]:
 def _only_checkpoint(folder: Location) -> Location:
     present = [name for name in names_in(folder) if not name.startswith(".")]
     dcp.refuse_parts(present)
+    # A trainer leaves its own state beside an adapter.
+    for single in (*names.ADAPTER, *names.DIFFUSION):
+        if usual := [file for file in _spellings(folder, single) if file.name in present]:
+            return usual[0]
     found = [name for name in present if names.single_name(name)]
     found = found or [name for name in present if name.lower().endswith(registry.SUFFIXES)]
     if any("-of-0" in name for name in found):
@@ -109,17 +113,13 @@ def hiding(found: list[Location]) -> str | None:
     first, *rest = found
     if not (hidden := [other.name for other in rest if not _looks_the_same(first, other)]):
         return None
-    return (
+    message = (
         f"The folder {first.parent} holds different checkpoints: {first.name!r} and {listing(hidden)}. "
         f"Opening the folder gives {first.name!r}. Open one by its own name, or move the other away."
-        + f" ({dcp.METADATA!r} is that of the ranks' *{dcp.SUFFIX} files.)"
-        * any(file.name == dcp.METADATA for file in found)
     )
-
-
-# From a path, a URL or an open file to its index.
-
-File = PathLike | IO[bytes]
+    if any(file.name == dcp.METADATA for file in found):
+        message += f" ({dcp.METADATA!r} is that of the ranks' *{dcp.SUFFIX} files.)"
+    return message
 
 
 def _again(location: Location) -> Location:
@@ -131,6 +131,7 @@ def open_index(file: File | Url) -> Index:
     if not isinstance(file, str | os.PathLike | Url):
         return registry.read_file(file)
     path = locate(file)
+    pending.wait_for(path)  # a background save of this process may be writing it
     for _ in range(100):
         # A set of files is opened one by one. If a save replaced it meanwhile, start again.
         first, *_ = found = find(_again(path))

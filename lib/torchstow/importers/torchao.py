@@ -258,7 +258,7 @@ def _stored_form(saved: _Saved, name: str) -> dict[str, Any]:
         return Stored.lazy(dtype, grid_shape, compute, [] if part is None else [part.block])
 
     node = {
-        stored.MARKER: 1,
+        stored.MARKER: stored.VERSION,
         "bits": bits,
         "group_size": group_size or None,
         "positive_scales": False,
