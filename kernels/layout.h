@@ -81,7 +81,11 @@ static constexpr uint32_t each_byte(uint32_t byte) { return byte * 0x01010101u; 
 struct alignas(kLineBytes) LowBits {
   uint8_t mask[9][kLineBytes];
 };
+#if defined(_WIN32)
+extern const LowBits kLowBits;
+#else
 extern __attribute__((visibility("hidden"))) const LowBits kLowBits;
+#endif
 
 // Bits [First, First + Count) of every byte position's bit string, as one unsigned byte each.
 // `Lanes` is uint32_t for one row, or a vector of it for several; `chunk` points at the first of them.

@@ -1,5 +1,7 @@
-"""The kernels without PyTorch: under sanitizers, and on instruction sets that this CPU may lack."""
+"""The kernels without PyTorch: under sanitizers, on instruction sets that this CPU may lack, and for other
+operating systems."""
 
+import importlib.util
 import os
 import platform
 import re
@@ -74,3 +76,38 @@ def test_one_build_runs_on_older_x86_cpus(tmp_path):
     driver = build(tmp_path, "-O0")
     assert paths_passed(run("qemu-x86_64", "-cpu", "Nehalem", driver, 2)) == ["scalar"]
     assert paths_passed(run("qemu-x86_64", "-cpu", "Haswell", driver, 2)) == ["avx2", "scalar"]
+
+
+def cross_compile(folder, system, processor, compiler, flags, *settings):
+    """Build the library itself, which can't be run here. Inlining would take most of the time."""
+    target = [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_SYSTEM_PROCESSOR={processor}"]
+    tools = [
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+        f"-DCMAKE_CXX_FLAGS=-O0 -Dalways_inline=unused -Werror {flags}",
+    ]
+    run("cmake", "-S", KERNELS, "-B", folder, *target, *tools, *settings)
+    run("cmake", "--build", folder, "--parallel", 2)
+
+
+def test_the_windows_library_needs_only_the_system_and_exports_its_functions(tmp_path):
+    compiler = "x86_64-w64-mingw32-g++-posix"
+    need(shutil.which(compiler), "g++-mingw-w64-x86-64-posix")
+    cross_compile(tmp_path, "Windows", "AMD64", compiler, "")
+    run("cmake", "--install", tmp_path, "--prefix", tmp_path)
+    tables = run("x86_64-w64-mingw32-objdump", "-p", tmp_path / "torchstow" / "libtorchstow_kernels.dll")
+    assert set(re.findall(r"DLL Name: (\S+)", tables)) == {"KERNEL32.dll", "msvcrt.dll"}
+    declared = re.findall(r"^STOW_EXPORT .*?(torchstow_\w+)\(", (KERNELS / "binding.cpp").read_text(), re.M)
+    assert set(re.findall(r"\] (torchstow_\w+)", tables)) == set(declared) != set()
+    assert list(tmp_path.rglob("avx2.cpp.obj"))
+
+
+def test_the_sources_compile_for_apple_silicon(tmp_path, monkeypatch):
+    """They are not linked, for which zig would first spend minutes on the C++ library."""
+    if not (zig := importlib.util.find_spec("ziglang")):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs: pip install ziglang")
+    monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(tmp_path / "cache"))
+    compiler = f"{Path(zig.origin).with_name('zig')};c++;--target=aarch64-macos"
+    no_linking = ["-DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY", "-DCMAKE_CXX_LINKER_LAUNCHER=true"]
+    cross_compile(tmp_path, "Darwin", "arm64", compiler, "-c -g0 -fno-sanitize=all", *no_linking)
+    (neon,) = tmp_path.rglob("neon.cpp.o")
+    assert neon.read_bytes().startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O, for arm64
