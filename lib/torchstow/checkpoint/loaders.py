@@ -160,7 +160,8 @@ class Watcher:
     @contextmanager
     def _drawing(self, record: dict[str, Any], name: str, saved: dict[str, Any]) -> Iterator[None]:
         """Note the generators' state before the block, if it draws. Give it the saved run's, if that drew."""
-        sources = GLOBAL | _own_generators(self._loader())
+        loader = self._loader()  # None if only its iterator is left
+        sources = GLOBAL | ({} if loader is None else _own_generators(loader))
         with _unchanged(GLOBAL if name in saved else {}):
             _set_states(sources, saved.get(name, {}))
             before = _states(sources)
@@ -221,7 +222,12 @@ def watch_all(tree: Any) -> None:
 
 
 def _sampler_copy(loader: Any, sampler: Any) -> Any:
-    return copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
+    """One to try out, which shares its data with the original."""
+    shared = [vars(part).get(name) for part in _parts(loader).values() for name in ("dataset", "data_source")]
+    try:
+        return copy.deepcopy(sampler, {id(each): each for each in shared})
+    except TypeError:  # it holds a lock, or a process group
+        return copy.copy(sampler)
 
 
 def _shuffles_without_state(loader: Any) -> bool:

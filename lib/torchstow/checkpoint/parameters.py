@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchstow._torch.dtensors import is_dtensor
+from torchstow._torch.dtensors import is_dtensor, local, spread_like
 from torchstow._torch.serialization import coo_parts
 from torchstow.distributed.flat import Own
 
@@ -49,14 +49,13 @@ def _gradient(parameter: Any) -> Any:
 
 def decode_gradient(saved: Any, parameter: Tensor) -> Tensor:
     """The gradient on its parameter's device, and laid out as autograd would have made it."""
-    if isinstance(saved, dict):
-        sparse = torch.sparse_coo_tensor(
-            saved["indices"], saved["values"], parameter.shape, check_invariants=True
-        )
-        return sparse.to(parameter.device)
     if is_dtensor(saved):
-        return saved
-    return torch.empty_like(parameter, dtype=saved.dtype, requires_grad=False).copy_(saved)
+        return spread_like(parameter, local(saved).to(local(parameter).device, parameter.dtype))
+    if isinstance(saved, dict):
+        parts = saved["indices"], saved["values"], parameter.shape
+        return torch.sparse_coo_tensor(*parts, check_invariants=True).to(parameter.device, parameter.dtype)
+    dtype = getattr(parameter, "grad_dtype", parameter.dtype) or saved.dtype  # None allows any
+    return torch.empty_like(parameter, dtype=dtype, requires_grad=False).copy_(saved)
 
 
 def with_own_gradients(state: Any) -> Any:

@@ -189,10 +189,10 @@ class Change:
                 return node
             if not isinstance(like, Tensor):
                 return self.saved.read(node)
+            device = "cpu" if like.is_meta else local(like).device
             if is_dtensor(like) and like.shape == node.shape:
-                part = self.saved.part(node, box_of(self.pair.name, like))
-                return spread_like(like, part.to(local(like).device))
-            return self.saved.read(node).to(local(like).device if not like.is_meta else "cpu")
+                return spread_like(like, self.saved.part(node, box_of(self.pair.name, like)).to(device))
+            return self.saved.read(node).to(device)
 
         if not any(map(is_dtensor, places.values())):
             self.saved.expect(tree)

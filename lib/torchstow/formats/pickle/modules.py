@@ -145,8 +145,7 @@ def fill_state_dict(
                     state[prefix + dotted((name, *path) if name != "" else path)] = leaf
         state.update({prefix + name: value for name, value in entries.items()})
         if "_packed_params" in entries:  # without these numbers, a linear layer looks for older keys
-            for path in (prefix[:-1], prefix[:-1].rpartition(".")[0]):
-                versions[path] = {"version": 3}
+            versions |= {layer: {"version": 3} for layer in (prefix[:-1], prefix[:-1].rpartition(".")[0])}
         above = (*above, module)
         stack.extend((f"{prefix}{name}.", child, above) for name, child in below[::-1] if child not in above)
     paths = ("", *(key.rpartition(".")[0] for key in state))

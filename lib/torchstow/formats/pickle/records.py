@@ -18,7 +18,6 @@ import torch
 
 from torchstow.errors import damaged
 from torchstow.formats.pickle import unpickler
-from torchstow.formats.pickle.modules import WHOLE_MODULE as WHOLE_MODULE
 from torchstow.formats.pickle.modules import ReadCode, fill_state_dict, is_module
 from torchstow.formats.pickle.tensors import REBUILDS, attributes_in, bare_storage, is_old_tensor, old_tensor
 from torchstow.formats.pickle.unpickler import Call, Locate, Sealed, StorageRef, name_of
