@@ -13,8 +13,8 @@ from torchstow.errors import UnsupportedError
 from torchstow.formats.sources import File
 from torchstow.index.live import settable
 from torchstow.index.nodes import Foreign, class_name
-from torchstow.progress import Meter, metering, silent
-from torchstow.tensors.trees import Mapper
+from torchstow.progress import Meter, Progress, metering, silent
+from torchstow.tensors.trees import map_tree
 from torchstow.text import listing
 
 
@@ -67,7 +67,8 @@ def load(
     target, allowed = torch.device(device), Allowed(allow)
     mmap = mmap and target.type == "cpu"
     with open_checkpoint(path, mmap=mmap, verify=verify) as reader, metering(progress, "loading") as meter:
-        tree, advance = reader.subtree(key), silent
+        tree = reader.subtree(key)
+        advance: Progress = silent
         reader.warn_of_subclasses(key)
         if target.type != "meta":
             reader.begin(everything=verify and key is None and not reader.remote)
@@ -111,15 +112,7 @@ class Allowed:
         """The tree, with an instance in the place of each placeholder for an allowed class."""
         if not self._classes:
             return tree
-
-        def visit(node: Any) -> Any:
-            return type(node)(map(mapper.map, node)) if type(node) in (set, frozenset) else node
-
-        mapper = Mapper(visit, self._instance)
-        try:
-            return mapper.map(tree)
-        finally:
-            vars(mapper).clear()  # it refers to itself; don't leave the tensors to the cycle collector
+        return map_tree(tree, lambda node: node, self._instance)
 
     def _instance(self, node: Any) -> Any:
         if type(node) is not Foreign:

@@ -65,11 +65,6 @@ def check_all(reader: Reader, meter: Meter = lambda total: silent) -> Verificati
     return Verification(index.name, checked, unchecked)
 
 
-def insist(reader: Reader, *, whole_file: bool = True) -> None:
-    if whole_file:
-        check_all(reader)
-
-
 def verify(path: File, *, progress: Meter | bool | None = None) -> Verification:
     """Check a checkpoint's structure, and every byte of its tensors against their checksums.
 

@@ -113,7 +113,7 @@ def read_zip(source: Source) -> Index:
             return block
 
         data = _contents(f"{name}.pkl", records[f"{prefix}{name}.pkl"])
-        return unpickle(data, 0, locate, order == b"big")
+        return unpickle(data, 0, locate, order == b"big", lambda path: small(f"code/{path}", b""))
 
     tree, foreign, _, simplified = load("data")
     scripted = f"{prefix}constants.pkl" in records

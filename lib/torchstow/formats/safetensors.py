@@ -233,7 +233,7 @@ def _arrange(tensors: dict[str, Stored]) -> tuple[dict[str, Stored], dict[str, A
     return entries, {key: value for key, value in layout.items() if value}
 
 
-def placeholder() -> torch.Tensor:
+def _placeholder() -> torch.Tensor:
     """What stands under a quantized weight's own key, beside its parts.
 
     transformers fills a missing weight with random values, but refuses one of the wrong shape.
@@ -249,7 +249,7 @@ def prepare(tree: Any, metadata: dict[str, str] | None = None, quantized: Sequen
     entries, layout = _arrange(_unshared_signs(pack(tensors, contiguous=True)))
     for key in quantized:
         if f"{key}.codes" in tensors and key not in tensors and key not in entries:
-            entries[key] = Stored.lazy(torch.float32, (1,), placeholder)
+            entries[key] = Stored.lazy(torch.float32, (1,), _placeholder)
             layout.setdefault("buffers", []).append(key)
     if "views" in layout or not outline.is_flat(tree):
         layout["tree"] = description

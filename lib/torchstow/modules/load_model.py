@@ -195,7 +195,6 @@ class PendingLoad:
     quantized: list[str] = field(default_factory=list)
     dequantized: list[str] = field(default_factory=list)
     claimed: dict[Any, list[tuple[int, int]]] = field(default_factory=dict)  # bytes in use, by storage
-    reads_late: bool = False  # whether committing reads from the file
 
     def filled(self) -> set[int]:
         """The tensors that the checkpoint has a value for."""
@@ -217,6 +216,7 @@ class PendingLoad:
 
     def commit(self) -> None:
         """Put the values into the module's own tensor objects. After an interrupt, it can be called again."""
+        reads = any(callable(value) for value, _ in self.assignments.values())
         for key in list(self.assignments):
             held, (value, origin) = self.held[key], self.assignments[key]
             tensor = value if isinstance(value, Tensor) else value()
@@ -228,7 +228,7 @@ class PendingLoad:
             del self.assignments[key]
         dtensors.tell_fsdp(self.model)
         _move_the_rest(self.model, self.options.device)
-        if self.reads_late:
+        if reads:
             self.saved.reader.finish()
 
 
@@ -256,10 +256,11 @@ def _build_and_plan(build: Callable[[], nn.Module], plan: Callable[..., PendingL
             reason = "a load hook failed without them"
             break
         needed = attempt.needs_values(model, pending.filled())
+        if needed == set():
+            return pending
+        pending.assignments.clear()  # the next attempt reads them again
         if needed is None:
             break
-        if not needed:
-            return pending
         real = real | needed
     pending = plan(build())
     warn(
@@ -361,7 +362,8 @@ def _misfit(target: Tensor, *values: Tensor) -> str:
 
 def _read_for_hooks(load: PendingLoad, ties: list[Tie], others: dict[str, Any]) -> dict[str, Any]:
     """Hooks get floats, all on one device: where the weights will stay, if that takes no more memory."""
-    saved, device, state = load.saved, _CPU, {}
+    saved, device = load.saved, _CPU
+    state: dict[str, Any] = {}
     if not _shards(load.model):
         if load.options.quantize is None:
             device = next((load.homes[id(p)] for p in load.model.parameters() if p.is_meta), _CPU)
@@ -402,7 +404,9 @@ def _run_hooks(
                 shard, origin = _conform(load, key, part, target)
                 state[key], load.assignments[id(target)] = shard, Assignment(shard, origin)
 
-    seen = [held for held in load.held.values() if any(slot.name.startswith(hooked) for slot in held.slots)]
+    seen = [
+        h for h in load.held.values() if any(s.name.startswith(hooked) or s.name in state for s in h.slots)
+    ]
     with ExitStack() as stack, torch.no_grad():
         if dtensors.is_sharded(load.model):
             stack.enter_context(dtensors.fsdp_unaware(load.model))
@@ -504,7 +508,6 @@ def _check_for_later(load: PendingLoad, tie: Tie) -> Assignment | None:
         _, origin = _cast(load, tie.name, _agreed(saved.read(tie.saved)), value)
     else:
         saved.reader.check(saved.node(value))
-    load.reads_late = True
     return Assignment(lambda: saved.read(value).to(dtype), origin)
 
 
@@ -521,9 +524,8 @@ def _read_weight(load: PendingLoad, tie: Tie, choice: Choice | None) -> tuple[Te
     if others:
         _agreed(saved.read(tie.saved))
     load.quantized.append(tie.name)
-    return _conform(
-        load, tie.name, saved.reader.quantized(tie.name, saved.node(first) or first, choice), target
-    )
+    weight = saved.reader.quantized(tie.name, saved.node(first) or first, choice)
+    return _conform(load, tie.name, weight, target)
 
 
 def _agreed(values: dict[str, Any]) -> Tensor:
@@ -558,12 +560,8 @@ def _conform(
         value, origin = _cast(load, name, value, saved_as)
     if is_dtensor(target) and not is_dtensor(value):
         return spread_like(target, _placed(load, value, target)), origin
-    if (
-        is_plain(value)
-        and is_plain(target)
-        and value.shape == target.shape
-        and not slots.has_room(target, value)
-    ):
+    alike = is_plain(value) and is_plain(target) and value.shape == target.shape
+    if alike and not slots.has_room(target, value):
         value = _laid_out_like(target, value.resolve_conj().resolve_neg(), load.claimed)
     return value, origin
 
@@ -621,8 +619,8 @@ def _quantize_rest(load: PendingLoad, recipe: Recipe) -> None:
                     remember(held, None)
         # A weight that the file lacks, such as a new head, is yet to be trained.
         made = quantize_rest(load.model, recipe, fresh={*load.missing, *load.resized}, done=load.quantized)
-    for new, weight in made:
-        held = owners.get(id(new.tensor), new)
+    for each, weight in made:
+        held = owners.get(id(each.tensor), each)
         load.assignments[id(held.tensor)] = Assignment(*override(load.cast, held.name, weight))
 
 
