@@ -4,6 +4,7 @@ python -m benchmarks.training [stall] [growth] [cold]
 """
 
 import os
+import shutil
 import statistics
 import sys
 import tempfile
@@ -24,6 +25,7 @@ import torchstow as stow
 from benchmarks import results
 from benchmarks.files import race, synced
 from torchstow.storage import atomic
+from torchstow.training.record import SINGLE, Entry, Record
 
 ROUNDS, COUNT, SHAPE = 7, 256, (1024, 1024)
 KEPT, SAVES = (100, 10_000), 200
@@ -57,15 +59,22 @@ def bench_stall(folder: Path) -> None:
         results.record("stall", {"Method": name, **figures, "Times the copy": f"{ratio:.2f}"})
 
 
+def long_run(folder: Path, steps: int, sample: Path) -> stow.Run:
+    """The folder that this many saves would leave, made without waiting for the disk at each."""
+    folder.mkdir()
+    with mock.patch.object(atomic, "replace_bytes", Path.write_bytes):
+        (record := Record(folder)).take_over(keep_last=steps, keep_best=1, mode="min")
+        for step in range(steps):
+            shutil.copyfile(sample, folder / (name := record.free_name(step, SINGLE)))
+            record.confirm(Entry(name, score=1 / (step + 1)))
+    return stow.Run(folder)
+
+
 def bench_growth(folder: Path) -> None:
     """The state is tiny, so that all the time is the run's own. Each timed save also deletes the oldest."""
     state = {"w": torch.zeros(16)}
-    runs = {kept: stow.Run(folder / str(kept), keep_last=kept) for kept in KEPT}
-    with mock.patch.object(atomic, "sync"):  # only while the runs are filled
-        for kept, run in runs.items():
-            for step in range(kept):
-                run.save(step, state, score=1 / (step + 1))
-            run.wait()
+    stow.save(state, sample := folder / "sample.pt")
+    runs = {kept: long_run(folder / str(kept), kept, sample) for kept in KEPT}
     os.sync()
     times: dict[int, list[float]] = {kept: [] for kept in KEPT}
     for step in range(max(KEPT), max(KEPT) + SAVES):

@@ -86,6 +86,25 @@ def save_and_fail(folder, s3_options):
     return seen
 
 
+def tune(folder):
+    """Under DDP and FSDP: how many copies of its frozen weights four checkpoints have, and their values."""
+    mesh, seen = init_device_mesh("cpu", (2,)), []
+    for number, wrap in enumerate((DistributedDataParallel, lambda model: fully_shard(model, mesh=mesh))):
+        model = wrap(nn.Sequential(nn.Linear(4, 4, bias=False).requires_grad_(False), nn.Linear(4, 2)))
+        base, *_ = model.parameters()
+        with stow.Run(path := folder / f"tuning-{number}", keep_last=None) as run:
+            for step, value in enumerate([7, 7, 8, 8], 1):
+                nn.init.constant_(base, value)
+                run.save(step, {"model": model, "step": step})
+            values = []
+            for step in run.steps:
+                assert stow.verify(run.path(step))
+                run.restore({"model": model, "step": 0}, step)
+                values.append(getattr(base, "to_local", base.detach)().mean().item())
+        seen.append((len({file.stat().st_ino for file in path.glob("*/__0_1.distcp")}), values))
+    return seen
+
+
 def resume(kind, folder, killed):
     """Returns the step that it resumed from, its outcome, and that of an unbroken job."""
     warnings.simplefilter("error", stow.TorchstowWarning)

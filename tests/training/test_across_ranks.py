@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 def test_on_a_disk_and_in_a_bucket(tmp_path, s3):
     def both(options):
-        return [rank_training.save_and_fail(folder, options) for folder in (tmp_path, s3)]
+        saved = [rank_training.save_and_fail(folder, options) for folder in (tmp_path, s3)]
+        return saved, rank_training.tune(tmp_path)
 
     wanted = {
         "background": [1, 2, 1],
@@ -25,7 +26,7 @@ def test_on_a_disk_and_in_a_bucket(tmp_path, s3):
         "run": ([1, 3], 3, [3, 6, 3]),
         "one rank diverges": 3,
     }
-    assert lab.on_ranks(2, both, fsspec.config.conf["s3"]) == [[wanted] * 2] * 2
+    assert lab.on_ranks(2, both, fsspec.config.conf["s3"]) == [([wanted] * 2, [(2, [7, 7, 8, 8])] * 2)] * 2
     fs = fsspec.filesystem("s3")
     fs.invalidate_cache()
     assert len(fs.find(s3)) == 3 * 3 + 1, fs.find(s3)  # three checkpoints, and the run's record

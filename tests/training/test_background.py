@@ -124,6 +124,13 @@ def test_a_later_write_to_the_same_place_lands_later(tmp_path, gate, monkeypatch
     assert value_in(file) == 2
 
 
+def test_a_load_waits_for_a_save_of_its_file(tmp_path, gate, monkeypatch):
+    stow.save(filled(1), path := tmp_path / "x.pt")
+    stow.save_async(filled(2), path)
+    once_before(monkeypatch, PendingWrite, "wait", gate.set)
+    assert value_in(path) == 2
+
+
 def test_a_failure_that_nobody_asks_about_is_raised_by_the_next_call(tmp_path):
     wait([stow.save_async(filled(1), tmp_path / "missing" / "x.pt")])
     with pytest.raises(FileNotFoundError, match="missing"):

@@ -9,10 +9,10 @@ import dataclasses
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 import torch.distributed as dist
@@ -26,13 +26,15 @@ from torchstow.distributed.collectives import portable, raise_from, together
 from torchstow.distributed.flat import Agreed, Flattened, agree, separate
 from torchstow.errors import UnsupportedError, warn
 from torchstow.formats import pt, ziparchive
-from torchstow.formats.dcp import METADATA, SUFFIX, append_trailer, seal
+from torchstow.formats.dcp import METADATA, SEAL_BYTES, SUFFIX, append_trailer, seal
 from torchstow.formats.destinations import folder_for_ranks, is_from_ranks, warn_of_others
 from torchstow.formats.sink import Sink
 from torchstow.index.live import Describer
 from torchstow.storage import atomic, pending
 from torchstow.storage.locations import Location, Url, names_in
 from torchstow.text import listing
+
+Places = list[tuple[int, int]]  # the offset and length of each value's archive in a rank's file
 
 
 class Planner(dcp.DefaultSavePlanner):
@@ -66,6 +68,35 @@ class Planner(dcp.DefaultSavePlanner):
         return object  # a value that is no tensor is bytes already
 
 
+def _write_archives(file: Any, values: list[torch.Tensor | bytes]) -> Places:
+    sink, places = Sink(file), []
+    for value in values:
+        file.write(bytes(-file.tell() % ziparchive.ALIGNMENT))
+        start = file.tell()
+        if isinstance(value, bytes):
+            file.write(value)
+        else:
+            pt.prepare(Describer().once(value.detach().cpu())).write(sink)
+        places.append((start, file.tell() - start))
+    return places
+
+
+class _DiffersError(Exception):
+    pass
+
+
+class _Comparison:
+    """Stands for a file that is being written, and compares what it is given with one that exists."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._read, self.tell, self.fileno = file.read, file.tell, file.fileno
+
+    def write(self, data: bytes | memoryview) -> int:
+        if self._read(len(data)) != bytes(data):
+            raise _DiffersError
+        return len(data)
+
+
 class Writer(dcp.FileSystemWriter):
     """The stock files, with seals and a trailer.
 
@@ -80,38 +111,48 @@ class Writer(dcp.FileSystemWriter):
         self._stage, self._shared, self._planner = stage, shared, planner
         self.name = f"__{dist.get_rank()}_0{tag}{SUFFIX}"
         self.names: set[str] = set()  # of all ranks' files; on the first rank
+        self.frozen: Collection[str] = ()  # the keys that go into a second file
+        self.earlier: Path | None = None  # a checkpoint that may have that file already
+        self._frozen_name = f"__{dist.get_rank()}_1{SUFFIX}"
 
     def storage_meta(self) -> StorageMeta:
         return StorageMeta()  # no path and no random id: the same input gives the same bytes
 
     def write_data(self, plan: SavePlan, planner: Any) -> Any:
+        results = []
         try:
-            places = self._write_file([planner.resolve_data(item) for item in plan.items])
+            frozen = [item for item in plan.items if item.index.fqn in self.frozen]
+            others = [item for item in plan.items if item.index.fqn not in self.frozen]
+            for name, items in ((self.name, others), *[(self._frozen_name, frozen)] * bool(frozen)):
+                values = [planner.resolve_data(item) for item in items]
+                places = self._link_unchanged(name, values) if items is frozen else None
+                for item, place in zip(items, places or self._write_file(name, values), strict=True):
+                    results.append(WriteResult(item.index, place[1], private.storage_info(name, *place)))
         except Exception as error:
             raise portable(error) from None
-        results = [
-            WriteResult(item.index, length, private.storage_info(self.name, offset, length))
-            for item, (offset, length) in zip(plan.items, places, strict=True)
-        ]
         (future := torch.futures.Future[list[WriteResult]]()).set_result(results)
         return future
 
-    def _write_file(self, values: list[torch.Tensor | bytes]) -> list[tuple[int, int]]:
-        """Write an archive for each value, and return their offsets and lengths."""
-        path, places = self._stage / self.name, []
-        with open(path, "wb") as file:
-            sink = Sink(file)
-            for value in values:
-                file.write(bytes(-file.tell() % ziparchive.ALIGNMENT))
-                start = file.tell()
-                if isinstance(value, bytes):
-                    file.write(value)
-                else:
-                    pt.prepare(Describer().once(value.detach().cpu())).write(sink)
-                places.append((start, file.tell() - start))
+    def _write_file(self, name: str, values: list[torch.Tensor | bytes]) -> Places:
+        with open(path := self._stage / name, "wb") as file:
+            places = _write_archives(file, values)
         seal(path, places)
         if self._shared != self._stage and places:
-            atomic.publish(path, self._shared / self.name)
+            atomic.publish(path, self._shared / name)
+        return places
+
+    def _link_unchanged(self, name: str, values: list[torch.Tensor | bytes]) -> Places | None:
+        """Share the earlier checkpoint's file, if it has the very bytes that would be written."""
+        if self.earlier is None:
+            return None
+        try:
+            with open(self.earlier / name, "rb") as file:
+                places = _write_archives(_Comparison(file), values)
+                if len(file.read(SEAL_BYTES + 1)) != SEAL_BYTES:
+                    return None
+            os.link(self.earlier / name, self._stage / name)
+        except (OSError, _DiffersError):  # also where there are no hard links
+            return None
         return places
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
@@ -210,6 +251,11 @@ class JointSave:
 
     def _engine(self) -> dict[str, Any]:
         return {"storage_writer": self._writer, "planner": self._planner, "process_group": self._group}
+
+    def share(self, frozen: Collection[str], earlier: Location | None) -> None:
+        """On a disk, give these keys files of their own: hard links to ``earlier``'s, if those agree."""
+        if isinstance(self.target, Path) and not isinstance(earlier, Url):
+            self._writer.frozen, self._writer.earlier = frozen, earlier
 
     def start(self, copy_of: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Copy the tensors, and begin to write in the background. :meth:`run` may then be in a thread."""

@@ -50,7 +50,7 @@ METADATA, SUFFIX = ".metadata", ".distcp"
 VERSION = 1
 _MAGIC = b"torchstow.distributed"
 _U32 = struct.Struct("<I")
-_SEAL = 16
+SEAL_BYTES = 16
 _DIRECTORY = 1024  # an archive ends in the checksums of its records; a chunk's fit in this
 _PACKAGE = "torch.distributed."
 _MAX_SPLIT_DIMENSIONS = 8
@@ -69,7 +69,7 @@ def _append(path: Path, data: bytes) -> None:
 
 def seal(path: Path, archives: Iterable[tuple[int, int]]) -> None:
     """End a rank's file in a digest of its archives, which are given by offset and length."""
-    digest = hashlib.blake2b(digest_size=_SEAL)
+    digest = hashlib.blake2b(digest_size=SEAL_BYTES)
     with open(path, "rb") as file:
         for offset, length in archives:
             file.seek(offset + max(0, length - _DIRECTORY))
@@ -78,7 +78,7 @@ def seal(path: Path, archives: Iterable[tuple[int, int]]) -> None:
 
 
 def _seal_of(source: Source) -> bytes:
-    return source.read(max(0, source.size - _SEAL), min(_SEAL, source.size))
+    return source.read(max(0, source.size - SEAL_BYTES), min(SEAL_BYTES, source.size))
 
 
 def append_trailer(metadata: Path, outline: Any, files: Iterable[Location]) -> None:

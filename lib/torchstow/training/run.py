@@ -22,6 +22,7 @@ from torchstow.formats.destinations import destination
 from torchstow.formats.writer import Write
 from torchstow.storage import atomic, locks
 from torchstow.storage.locations import PathLike, as_argument, locate
+from torchstow.tensors.trees import dotted
 from torchstow.text import listing
 from torchstow.training import frozen
 from torchstow.training.background import Buffers, Saver
@@ -316,13 +317,16 @@ class Run:
         return job.lost
 
     def _save_jointly(self, step: int, state: Any, score: float | None, buffers: Buffers) -> set[str]:
-        def begin() -> Entry:
+        def begin() -> tuple[Entry, str | None]:
             assert self._own
             self._announce(entry := Entry(self._own.free_name(step, FOLDER), score))
-            return entry
+            return entry, next(reversed(self._own.entries), None)
 
-        entry, check = self._on_first(begin), DivergenceCheck(state)
+        (entry, newest), check = self._on_first(begin), DivergenceCheck(state)
         job = joint_save(state, as_argument(self._folder / entry.name), None, self._saver.group())
+        job.share(
+            set(map(dotted, frozen.frozen_parameters(state))), self._folder / newest if newest else None
+        )
         job.start(buffers.copy_of)
 
         def last_check() -> None:
