@@ -339,7 +339,9 @@ class Run:
 
         def write() -> None:
             job.run(last_check)
-            self._on_first(lambda: self._own and self._own.confirm(entry))
+            with together(self._groups):
+                if self._own:
+                    self._own.confirm(entry)
             job.warn()
 
         self._saver.start(job.target, write)
