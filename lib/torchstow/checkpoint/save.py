@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from torchstow._torch.dtensors import dtensor_class, is_dtensor, is_sharded
 from torchstow.checkpoint.objects import PICKLED_AS, describe, encode, encode_tree, start_loaders
+from torchstow.checkpoint.parameters import with_own_gradients
 from torchstow.distributed.collectives import rank_and_count
 from torchstow.distributed.flat import Own
 from torchstow.errors import CheckpointError, UnsupportedError, warn
@@ -64,7 +65,9 @@ def _for_ranks(tree: Any) -> Any:
             return {}
         if (encoded := encode(node)) is node:
             return node
-        if isinstance(node, nn.Module | Optimizer | Tensor):
+        if isinstance(node, Optimizer):
+            return with_own_gradients(encode_tree(encoded))
+        if isinstance(node, nn.Module | Tensor):
             return encode_tree(encoded)
         if has_dtensors(encoded):
             return _for_ranks(encoded)

@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchstow.checkpoint import parameters
 from torchstow.index.blocks import Block
 from torchstow.index.live import read_tensor
 from torchstow.index.nodes import Stored
 from torchstow.tensors.trees import dotted, walk
-
-_GRADIENTS = "torchstow.parameters"
 
 
 class Divergence(IntEnum):
@@ -58,7 +57,7 @@ class DivergenceCheck:
     def _counts(self, key: str, ndim: int) -> bool:
         if key in self._parameters or key in self._buffers or key.startswith(self._optimizers):
             return True
-        return not self._has_module and ndim > 0 and _GRADIENTS not in key
+        return not self._has_module and ndim > 0 and parameters.KEY not in key
 
     def of(self, tensors: Iterable[tuple[str, Tensor]]) -> Divergence:
         worst = Divergence.NONE

@@ -14,6 +14,7 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 import torch.distributed as dist
 
+from torchstow.checkpoint import loaders
 from torchstow.checkpoint.reader import open_checkpoint
 from torchstow.checkpoint.save import has_dtensors, joint_save, tree_to_save, warn_of_classes
 from torchstow.distributed.collectives import rank_and_count, together
@@ -176,6 +177,7 @@ class Run:
             step: Restore this one instead, such as ``run.best``. If that is None because no checkpoint has a
                 score, it is refused.
         """
+        loaders.watch_all(state)  # also for a new run, whose first epoch a later save must be able to resume
         self.wait()
         entries = self._on_first(lambda: self._candidates(step))
         faults: dict[str, str] = {}
