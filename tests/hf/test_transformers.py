@@ -3,15 +3,17 @@
 import json
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import accelerate
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
 import torchstow as stow
 from exported import error
-from mappings import is_mapped
 from small_models import SIZES, TOKENS, causal, tokenizer
 from torchstow import IntxConfig, IntxTensor, hf
 
@@ -105,13 +107,141 @@ def test_a_mistyped_config_is_named(tmp_path, change, cause):
     assert not (tmp_path / "small").exists()
 
 
-def test_a_model_can_be_saved_over_the_folder_that_it_maps(folder):
+def test_a_model_can_be_saved_over_its_own_folder(folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    assert is_mapped(model.lm_head.weight.codes)
     expected = model(TOKENS).logits
-    model.save_pretrained(folder)
+    for most in ("20KB", "1GB", "30KB"):
+        model.save_pretrained(folder, max_shard_size=most)
+        assert stow.verify(folder)
+        assert torch.equal(type(model).from_pretrained(folder)(TOKENS).logits, expected)
+
+
+def test_save_pretrained_writes_the_file_that_convert_writes(folder):
+    transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(saved := folder / "saved")
+    ours, converted = (safetensors.torch.load_file(each / "model.safetensors") for each in (saved, folder))
+    assert all(ours[key].numpy().tobytes() == value.numpy().tobytes() for key, value in converted.items())
+    assert stow.verify(saved)
+
+
+def written_by(how, folder):
+    target = folder.with_name("target")
+    if how == "save_pretrained":
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        model.save_pretrained(target, max_shard_size="30KB")
+    else:
+        stow.convert(
+            folder.with_name("float"), f"{target}/", quantize=IntxConfig() if how == "convert" else None
+        )
+    return target
+
+
+@pytest.mark.parametrize("key", ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"])
+@pytest.mark.parametrize("how", ["convert", "save_pretrained", "convert to floats"])
+def test_a_flipped_bit_is_refused(folder, how, key):
+    target = written_by(how, folder)
+    tensor = stow.load(target)[key]
+    wanted = getattr(tensor, "codes", tensor).numpy().tobytes()
+    (file,) = (file for file in target.glob("*.safetensors") if wanted in file.read_bytes())
+    data = bytearray(file.read_bytes())
+    data[data.index(wanted) + 5] ^= 1
+    file.write_bytes(data)
+    for options in ({}, {"device_map": "cpu"}):
+        with pytest.raises(stow.DamagedFileError, match=key):
+            transformers.AutoModelForCausalLM.from_pretrained(target, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"device_map": "cpu"}], ids=str)
+@pytest.mark.parametrize("how", ["convert", "convert to floats"])
+def test_a_loaded_model_does_not_depend_on_its_files(folder, how, options):
+    model = transformers.AutoModelForCausalLM.from_pretrained(target := written_by(how, folder), **options)
+    expected = model(TOKENS).logits
+    with open(file := target / "model.safetensors", "r+b") as opened:
+        opened.write(bytes(file.stat().st_size))
     assert torch.equal(model(TOKENS).logits, expected)
-    assert torch.equal(type(model).from_pretrained(folder)(TOKENS).logits, expected)
+
+
+@pytest.fixture(params=["quantized", "float"])
+def load_quantized(request, folder):
+    """From a quantized folder, or from a float one as it is read."""
+    if request.param == "quantized":
+        return partial(transformers.AutoModelForCausalLM.from_pretrained, folder)
+    return partial(
+        transformers.AutoModelForCausalLM.from_pretrained,
+        folder.with_name("float"),
+        quantization_config=hf.TorchstowConfig(),
+    )
+
+
+def test_a_device_map_counts_packed_bytes(load_quantized):
+    weights = list(load_quantized().parameters())
+    room = 2 * sum(weight.nbytes for weight in weights)
+    assert room < sum(4 * weight.numel() for weight in weights) / 2
+    model = load_quantized(device_map="auto", max_memory={"cpu": room})
+    assert not any(weight.is_meta for weight in model.parameters())
+
+
+def placed(main, ends, layer):
+    rest = dict.fromkeys(["model.layers.0", "model.norm", "model.rotary_emb"], main)
+    return rest | {"model.embed_tokens": ends, "lm_head": ends, "model.layers.1": layer}
+
+
+@pytest.mark.parametrize(
+    ("main", "ends", "layer"),
+    [
+        ("cpu", "cpu", "disk"),
+        ("cpu", "disk", "disk"),
+        pytest.param(0, 0, "cpu", marks=pytest.mark.cuda),
+        pytest.param(0, "cpu", "disk", marks=pytest.mark.cuda),
+        pytest.param(0, "disk", 0, marks=pytest.mark.cuda),
+    ],
+)
+@torch.no_grad()
+def test_offloaded_weights_stay_packed_run_and_save(load_quantized, main, ends, layer, tmp_path):
+    whole, tokens = load_quantized(device_map={"": main}), TOKENS.to(main)
+    expected = whole(tokens).logits
+    model = load_quantized(device_map=placed(main, ends, layer))
+    for _ in range(2):
+        assert torch.equal(model(tokens).logits, expected)
+    assert any(weight.is_meta for weight in model.parameters())
+    assert packed_share(model) == pytest.approx(packed_share(whole), abs=0.01)
+    model.save_pretrained(tmp_path / "again")
+    again = type(model).from_pretrained(tmp_path / "again", device_map={"": main})
+    assert torch.equal(again(tokens).logits, expected)
+
+
+def test_offloaded_experts_run(tmp_path):
+    MODELS["mixtral"][0]().save_pretrained(tmp_path)
+    load = partial(transformers.MixtralForCausalLM.from_pretrained, quantization_config=hf.TorchstowConfig())
+    model = load(tmp_path, device_map=placed("cpu", "cpu", "disk"), offload_folder=tmp_path / "offload")
+    assert torch.equal(model(TOKENS).logits, load(tmp_path)(TOKENS).logits)
+
+
+def test_accelerate_offloads_a_tied_model_that_is_in_memory(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = model(TOKENS).logits
+    assert torch.equal(accelerate.cpu_offload(model, torch.device("cpu"))(TOKENS).logits, expected)
+
+
+def test_offloaded_floats_are_not_quantized_in_place(folder):
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        folder.with_name("float"), device_map=placed("cpu", "cpu", "disk")
+    )
+    with pytest.raises(stow.UnsupportedError, match=r"offloaded.*TorchstowConfig"):
+        hf.quantize_(model, IntxConfig())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_on_a_gpu_calibrates_itself_and_saves(dtype, tmp_path):
+    model, tokens = causal(initializer_range=0.05).to("cuda", dtype), TOKENS.cuda()
+    before, state = model(tokens).logits.float(), torch.cuda.get_rng_state()
+    assert any(layer.calibrated for layer in hf.quantize_(model, IntxConfig(8, rotate=True)))
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert 0 < error(model(tokens).logits.float(), before) < 0.05
+    model.save_pretrained(tmp_path)
+    again = type(model).from_pretrained(tmp_path, device_map="auto")
+    assert again.lm_head.weight.codes.is_cuda
+    assert torch.equal(again.lm_head.weight.codes, model.lm_head.weight.codes)
 
 
 @pytest.mark.slow
@@ -148,14 +278,14 @@ def test_an_encoder_is_told_to_bring_its_own_samples():
         hf.quantize_(MODELS["bert"][0](), IntxConfig(rotate=True))
 
 
-def test_a_model_that_cannot_save_itself_says_what_to_call(tmp_path):
-    model = causal()
+def test_a_model_saves_after_the_plain_quantize(tmp_path):
+    model = MODELS["gpt2"][0]()
     stow.quantize_(model, IntxConfig())
-    with pytest.raises(RuntimeError, match=r"torchstow\.hf\.quantize_"):
-        model.save_pretrained(tmp_path)
-    hf.quantize_(model)
+    assert model.transformer.h[0].attn.c_attn.weight.transposed
     model.save_pretrained(tmp_path)
     assert torch.equal(type(model).from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+    assert len(hf.quantize_(model).quantized) == 10
+    assert model.is_quantized
 
 
 def test_load_model_points_here_when_keys_are_renamed(tmp_path):

@@ -3,6 +3,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from transformers.pytorch_utils import Conv1D
 
 import torchstow as stow
 from torchstow import IntxConfig, IntxTensor
@@ -144,25 +146,13 @@ def test_a_failed_call_leaves_the_model_as_it_was(options, error, message):
     assert all(module.training for module in model.modules())
 
 
-class Conv1D(nn.Module):
-    def __init__(self, inputs, outputs):
-        super().__init__()
-        self.weight, self.bias = (
-            nn.Parameter(torch.randn(inputs, outputs) / 8),
-            nn.Parameter(torch.zeros(outputs)),
-        )
-
-    def forward(self, x):
-        return torch.addmm(self.bias, x, self.weight)
-
-
 class Tangle(nn.Module):
     """Layers that run out of order, twice, only sometimes, and never."""
 
     def __init__(self):
         super().__init__()
         self.last, self.twice, self.unused = nn.Linear(72, 40), nn.Linear(72, 72), nn.Linear(8, 8)
-        self.first, self.expert, self.norm = Conv1D(64, 72), nn.Linear(72, 72), nn.BatchNorm1d(72)
+        self.first, self.expert, self.norm = Conv1D(72, 64), nn.Linear(72, 72), nn.BatchNorm1d(72)
 
     def forward(self, x):
         x = self.twice(self.twice(self.norm(self.first(x))).relu_())
@@ -186,6 +176,7 @@ def test_calibration_lowers_the_error_on_other_inputs(config):
     batches = iter([(correlated(1),), {"x": correlated(2)}, correlated(3), correlated(4)[:0]])
     report = stow.quantize_(calibrated, config, calibration=batches)
     assert [layer.name for layer in report.quantized if not layer.calibrated] == ["unused.weight"]
+    assert calibrated.first.weight.transposed
     assert calibrated.training
     assert calibrated.norm.num_batches_tracked == 0
     errors = [
@@ -228,3 +219,92 @@ def test_a_quantized_tie_is_loaded_without_unpacking_it(quantized, tmp_path, mon
     monkeypatch.setattr(stow.IntxTensor, "dequantize", lambda self: pytest.fail("it was unpacked"))
     loaded = stow.load_model(tiny_transformer, tmp_path / "model.pt")
     assert loaded.head.weight is loaded.embed.weight
+
+
+class Failing(nn.Sequential):
+    """Its nth call raises."""
+
+    def forward(self, x):
+        self.countdown -= 1
+        if not self.countdown:
+            raise KeyError("a bad batch")
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("call", [1, 2, 4])
+def test_an_error_in_any_pass_of_calibration_is_raised(call):
+    model = Failing(*(nn.Linear(32, 32) for _ in range(6)))
+    model.countdown = call
+    with pytest.raises(KeyError, match="a bad batch"):
+        stow.quantize_(model, IntxConfig(), calibration=[torch.randn(8, 32)])
+    assert not any(isinstance(weight, IntxTensor) for weight in model.parameters())
+
+
+def test_blocks_that_pass_things_on_in_a_dict_are_calibrated():
+    class Block(nn.Linear):
+        def forward(self, x, notes, number):
+            notes[number + 1] = super().forward(x) + notes[number]
+            return notes[number + 1]
+
+    class Model(nn.ModuleList):
+        def forward(self, x):
+            notes = {0: x}
+            for number, block in enumerate(self):
+                x = block(x, notes, number)
+            return x
+
+    model = Model(Block(32, 32) for _ in range(6))
+    assert all(
+        layer.calibrated for layer in stow.quantize_(model, IntxConfig(), calibration=[torch.randn(64, 32)])
+    )
+
+
+@pytest.mark.parametrize("part", ["whole", "blocks"])
+def test_a_compiled_model_calibrates_as_the_plain_one_does(part):
+    plain, model, graphs = tiny_transformer(), tiny_transformer(), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph.forward
+
+    if part == "whole":
+        model = torch.compile(model, backend=backend)
+    else:
+        model.blocks = nn.ModuleList(torch.compile(block, backend=backend) for block in model.blocks)
+    for each in (plain, model):
+        stow.quantize_(each, IntxConfig(), calibration=[tokens()])
+    assert not graphs
+    assert all(map(torch.equal, model.parameters(), plain.parameters()))
+
+
+@pytest.mark.parametrize("widths", [{}, {"kdim": 32, "vdim": 48}], ids=["one projection", "three"])
+def test_calibration_reaches_every_product_of_attention(widths):
+    layer = nn.MultiheadAttention(64, 4, **widths)
+    batch = tuple(torch.randn(50, 2, width) for width in (64, layer.kdim, layer.vdim))
+    before = layer(*batch)[0]
+    assert all(each.calibrated for each in stow.quantize_(layer, IntxConfig(8), calibration=[batch]))
+    assert distance(layer(*batch)[0], before) < 0.03
+
+
+class NoFloat64(TorchFunctionMode):
+    """Apple's GPUs have none."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        assert not (isinstance(result, torch.Tensor) and result.dtype == torch.float64 and not result.is_cpu)
+        return result
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    "config", [IntxConfig(), IntxConfig(3, None, True), IntxConfig(rotate=True)], ids=str
+)
+def test_a_gpu_calibrates_as_well_as_the_cpu_without_float64(config):
+    original, errors = Tangle().eval(), []
+    for device in ("cpu", "cuda"):
+        model = copy.deepcopy(original).to(device)
+        with NoFloat64():
+            stow.quantize_(model, config, calibration=[correlated(seed).to(device) for seed in (1, 2)])
+        assert model.last.weight.codes.device.type == device
+        errors.append(distance(model(correlated(9).to(device)).cpu(), original(correlated(9))))
+    assert errors[1] < 1.3 * errors[0]

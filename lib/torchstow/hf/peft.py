@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from torchstow.errors import PrecisionError
@@ -40,6 +40,7 @@ def support(module: nn.Module, *_: Any) -> None:
                 wrap(kind, "unmerge", _unmerge)
             elif kind.__name__ == "ModulesToSaveWrapper":
                 wrap(kind, "init_modules", _init_modules)
+                wrap(kind, "unload_and_optionally_merge_module", _unload_copy)
             elif kind.__name__ == "PeftModel":
                 wrap(kind, "save_pretrained", _save_pretrained)
 
@@ -97,12 +98,26 @@ def _merge(merge: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> 
             _put_back(packed)
         raise
     for held in packed:
-        slot, before = held.slots[0], held.tensor.dequantize().float()
-        if update := float((slot.get() - before).norm() / before.norm().clamp(min=1e-30)):
-            vars(slot.module).setdefault(MERGED, {})[slot.leaf] = update
-            vars(self).setdefault(_PACKED, []).append(held)
-        elif not self.merged:  # none of the adapters was for this layer
-            held.put(held.tensor)
+        _note_update(held.slots[0], held.tensor)
+    if self.merged:
+        vars(self).setdefault(_PACKED, []).extend(packed)
+    else:  # none of the adapters was for this layer
+        _put_back(packed)
+
+
+def _unload_copy(unload: Callable[..., nn.Module], self: Any, *args: Any, **kwargs: Any) -> nn.Module:
+    """A trained copy takes the place of its layer, which is a merge too."""
+    layer, before = unload(self, *args, **kwargs), dict(self.original_module.named_parameters())
+    for held in slots.registered(layer).values() if layer is not self.original_module else ():
+        if isinstance(packed := before.get(held.name), IntxTensor):
+            _note_update(held.slots[0], packed)
+    return layer
+
+
+def _note_update(slot: slots.Slot, packed: Tensor) -> None:
+    before = packed.dequantize().float()
+    if update := float((slot.get().detach() - before).norm() / before.norm().clamp(min=1e-30)):
+        vars(slot.module).setdefault(MERGED, {})[slot.leaf] = update
 
 
 def _unmerge(unmerge: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -115,18 +130,18 @@ def _unmerge(unmerge: Callable[..., None], self: Any, *args: Any, **kwargs: Any)
 def _put_back(packed: list[slots.Held]) -> None:
     for held in packed:
         slot = held.slots[0]
-        held.put(nn.Parameter(held.tensor.to(slot.get()), requires_grad=False))
+        weight = held.tensor.to(slot.get())  # the model may have moved
+        held.put(weight if weight is held.tensor else nn.Parameter(weight, requires_grad=False))
         vars(slot.module).get(MERGED, {}).pop(slot.leaf, None)
 
 
 def merged_updates(model: nn.Module) -> dict[str, float]:
-    """By key, the float weights that are a quantized one plus an update, and that update's relative size."""
-    weights = dict(model.named_parameters(remove_duplicate=False))
+    """By key, the relative size of each update that was merged into a quantized weight."""
     updates = {}
     for path, module in model.named_modules():
         known = getattr(vars(module).get("config"), MERGED, {}) | vars(module).get(MERGED, {})
         updates |= {f"{path}.{name}".lstrip("."): size for name, size in known.items()}
-    return {k: size for k, size in updates.items() if k in weights and not isinstance(weights[k], IntxTensor)}
+    return updates
 
 
 def check_updates_survive(model: nn.Module, plan: Plan) -> None:
@@ -139,7 +154,8 @@ def check_updates_survive(model: nn.Module, plan: Plan) -> None:
         f"An adapter was merged into {listing(updates, 2)}, and rounding them again would keep only about "
         f"{kept:.0%} of what it learnt, as it moved them by less than a step between codes. "
         + ("Quantize them with IntxConfig(bits=8)" if finer else "Leave them in float")
-        + ", or leave the adapter unmerged, which is small and exact."
+        + ". Or leave the adapter unmerged, which is small and exact. Or merge it into the float model that "
+        "the base was made from, and quantize that."
     )
 
 
@@ -150,5 +166,5 @@ def _kept(updates: dict[str, float], config_of: Callable[[str], IntxConfig]) -> 
         config = config_of(key)
         # The codes span a group, whose largest value is about sqrt(2 ln n) times its typical one.
         step = 2 * math.sqrt(2 * math.log(config.group_size or 1024)) / 2**config.bits
-        kept += size**2 * max(0.0, 1 - 2 * math.exp(-2 * (math.pi * size / step) ** 2))
-    return kept / sum(size**2 for size in updates.values())
+        kept += max(0.0, 1 - 2 * math.exp(-2 * (math.pi * size / step) ** 2))
+    return kept / len(updates)

@@ -36,7 +36,15 @@ from torchstow.quant.config import IntxConfig, Recipe, recipe_as_json, recipe_fr
 from torchstow.quant.tensor import PARTS, IntxTensor
 from torchstow.quantize.driver import quantize_weight
 from torchstow.quantize.model import dequantize_, quantize_
-from torchstow.quantize.selection import Choice, check_recipe, plan_model, rotates, survey, warn_of_floats
+from torchstow.quantize.selection import (
+    Choice,
+    check_recipe,
+    plan_model,
+    plan_of,
+    rotates,
+    survey,
+    warn_of_floats,
+)
 from torchstow.tensors import slots
 from torchstow.tensors.kinds import is_plain
 
@@ -182,6 +190,7 @@ class TorchstowQuantizer(HfQuantizer):
         self._pending, self._on_disk = {}, {}
         _offload(model, on_disk)
         if self.is_float_source and rotates(recipe):
+            plan_of(model, survey(model, recipe))  # a refusal comes before the minutes of sampling
             quantize_(model, recipe, calibration=default_calibration(model))
         if self.is_float_source:
             warn_of_floats(dict(model.named_parameters(remove_duplicate=False)), absent, recipe)

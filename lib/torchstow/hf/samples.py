@@ -1,5 +1,7 @@
 """Calibration text that a language model writes itself."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,14 +53,27 @@ def sample_batches(model: Any, count: int = 32, length: int = 128, *, seed: int 
     plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0, "num_beams": 1}
     lengths = {"min_new_tokens": length - 1, "max_new_tokens": length - 1}
     texts: list[Tensor] = []
-    with torch.random.fork_rng(), in_float32(model):
-        torch.manual_seed(seed)
+    with _seeded(seed, model.device), in_float32(model):
         vocabulary = len(model.get_input_embeddings().weight)
         for first in torch.randint(vocabulary, (count, 1), device=model.device).split(_AT_ONCE):
             mask = torch.ones_like(first)
             options = {"do_sample": True, "use_cache": True, "return_dict_in_generate": False}
             texts += model.generate(first, attention_mask=mask, **options, **plain, **lengths).split(1)
     return texts
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """``generate`` takes no generator. Only this device's is seeded, and it is put back afterwards."""
+    state = torch.Generator(device).manual_seed(seed).get_state()
+    if device.type == "cpu":
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(state)
+            yield
+    else:
+        with torch.random.fork_rng(devices=[device], device_type=device.type):
+            torch.get_device_module(device).set_rng_state(state, device)
+            yield
 
 
 def default_calibration(model: Any) -> list[Tensor]:

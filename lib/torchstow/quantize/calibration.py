@@ -5,12 +5,9 @@ layers quantized before it really produce, and those that the float model gives 
 """
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import IntEnum
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,101 +19,19 @@ from torchstow.errors import PrecisionError, warn
 from torchstow.quant.tensor import IntxTensor
 from torchstow.quantize import gptq
 from torchstow.quantize.gptq import Statistics
-from torchstow.quantize.observer import Observer, Site, evaluating, exact_parameters, map_tensors, widened
+from torchstow.quantize.observer import (
+    Observer,
+    Site,
+    evaluating,
+    exact_parameters,
+    map_tensors,
+    uncompiled,
+    widened,
+)
+from torchstow.quantize.replay import Keep, Recording, Replayer
 from torchstow.quantize.selection import Choice
 from torchstow.tensors import slots
 from torchstow.text import listing
-
-# Skipping the blocks of a model that an earlier pass has finished, so that calibration is linear in depth.
-#
-# A block is a member of a `ModuleList` or a `Sequential`. Once its output can no longer change, later passes
-# on the same batch return that output instead of running it. Whether that is right depends on the model, so
-# the caller checks the result, and tries the next :class:`Keep` if it is not.
-
-#: A call of a block: for it and each block around it, the container, the block, and which of its calls it is.
-Place = tuple[tuple[int, int, int], ...]
-
-
-class Keep(IntEnum):
-    LAST = 0  # of each container: enough where a block's output is read only by the next block
-    ALL = 1  # for skip connections
-    NOTHING = 2  # for blocks that pass things on by other ways than their outputs
-
-
-def _forgotten(tensor: Tensor) -> Tensor:
-    """It takes no memory, and spoils whatever is computed from it."""
-    return tensor.new_full((), torch.nan).expand(tensor.shape) if tensor.is_floating_point() else tensor
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    """The model may write into an output."""
-    return tensor if tensor.ndim and not any(tensor.stride()) else tensor.clone()
-
-
-class Recording:
-    """The outputs of the finished blocks, for one batch."""
-
-    def __init__(self, keep: Keep) -> None:
-        self.keep = keep
-        self.outputs: dict[Place, Any] = {}
-        self.depends_on: set[str] = set()  # the weights whose present values went into them
-        self._last: dict[tuple[Place, int], Place] = {}
-
-    def add(self, place: Place, output: Any, weights: set[str]) -> None:
-        if self.keep is Keep.NOTHING:
-            return
-        self.outputs = {at: kept for at, kept in self.outputs.items() if at[: len(place)] != place}
-        container = place[:-1], place[-1][0]
-        if self.keep is Keep.LAST and (before := self._last.get(container)) in self.outputs:
-            self.outputs[before] = map_tensors(self.outputs[before], _forgotten)
-        self.outputs[place], self._last[container] = map_tensors(output, _copied), place
-        self.depends_on |= weights
-
-
-class Replayer:
-    """Stands in for the ``forward`` of a model's blocks."""
-
-    def __init__(self) -> None:
-        self._place: Place = ()
-        self.start(Recording(Keep.NOTHING), lambda: None)
-
-    def start(self, recording: Recording, settled: Callable[[], set[str] | None]) -> None:
-        """Before a pass. ``settled`` gives the weights used so far, or None once outputs may yet change."""
-        self._recording, self._settled = recording, settled
-        self._calls: Counter[Any] = Counter()
-
-    def _forward(self, block: tuple[int, int], forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outer = self._place
-        self._calls[outer, block] += 1
-        place = (*outer, (*block, self._calls[outer, block]))
-        if place in self._recording.outputs:
-            return map_tensors(self._recording.outputs[place], _copied)
-        self._place = place
-        try:
-            output = forward(*args, **kwargs)
-        finally:
-            self._place = outer
-        if (weights := self._settled()) is not None:
-            self._recording.add(place, output, weights)
-        return output
-
-    @contextmanager
-    def installed(self, model: nn.Module) -> Iterator[None]:
-        containers = (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential))
-        blocks = {block: id(container) for container in containers for block in container.children()}
-        own = {block: vars(block).get("forward") for block in blocks}  # as hooks of accelerate's are
-        for block, container in blocks.items():
-            vars(block)["forward"] = partial(self._forward, (container, id(block)), block.forward)
-        try:
-            yield
-        finally:
-            for block, forward in own.items():
-                del vars(block)["forward"]
-                if forward is not None:
-                    vars(block)["forward"] = forward
-
-
-# Running a model on sample inputs to quantize it layer after layer, without changing it.
 
 #: The statistics held at once stay under this many bytes, unless a single layer needs more.
 MEMORY = 512 << 20
@@ -161,6 +76,8 @@ def _size(x: Tensor) -> float:
 
 
 class _Calibrator:
+    """Runs the model with other weights than its own, and collects what a stage's layers are given."""
+
     def __init__(self, model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor]) -> None:
         self.model, self.choices, self.sources = model, choices, sources
         self.made: dict[str, IntxTensor] = {}
@@ -253,20 +170,32 @@ class _Calibrator:
     def both_inputs(self, batch: _Batch, stage: list[str]) -> tuple[Inputs, Inputs]:
         """The stage's inputs after the quantized layers, and in the float model."""
         traced = [use.size for use in batch.uses if use.site.name in stage]
+        if not traced:
+            return [], []
         drifts = self.made and not all(self.choices[name].config.rotate for name in stage)
-        while traced:
-            skips = self._keep is not Keep.NOTHING
-            with suppress(*[Exception] * skips):  # a model may stumble over a block that didn't run
+        while True:
+            try:
                 ideal = self._inputs(batch, stage, quantized=False)
                 actual = self._inputs(batch, stage, quantized=True) if drifts else ideal
-                sizes = [_size(x) for _, x in ideal]
-                as_traced = len(sizes) == len(traced) and all(
-                    math.isclose(*pair, rel_tol=1e-4) for pair in zip(sizes, traced, strict=True)
-                )
-                if not skips or (as_traced and all(math.isfinite(_size(x)) for _, x in actual)):
+            except Exception as error:
+                # A block may miss what a skipped one would have left for it. Any other error is the batch's.
+                if not self.replayer.skipped or isinstance(error, MemoryError | torch.OutOfMemoryError):
+                    raise
+            else:
+                if self._keep is Keep.NOTHING or _are_sound(actual, ideal, traced):
                     return actual, ideal
             self._keep = Keep(self._keep + 1)
-        return [], []
+
+
+def _are_sound(actual: Inputs, ideal: Inputs, traced: list[float]) -> bool:
+    """Whether passes that skipped blocks gave the inputs that the whole model gives."""
+    return (
+        len(ideal) == len(traced)
+        and all(
+            math.isclose(_size(x), size, rel_tol=1e-4) for (_, x), size in zip(ideal, traced, strict=True)
+        )
+        and all(math.isfinite(_size(x)) for _, x in actual)
+    )
 
 
 def calibrate(
@@ -282,7 +211,7 @@ def calibrate(
         raise ValueError("calibration is empty. Pass at least one batch, or None to quantize without data.")
     calibrator, console = _Calibrator(model, choices, sources), Console(stderr=True)
     bar = Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
-    with evaluating(model), calibrator.replayer.installed(model), bar:
+    with evaluating(model), uncompiled(), calibrator.replayer.installed(model), bar:
         for batch in bar.track(batches, description="Tracing"):
             calibrator.trace(batch)
         for stage in bar.track(calibrator.stages(batches), description="Calibrating"):

@@ -5,7 +5,7 @@ the model's own tensors, so that the result does not depend on the dtype that th
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -122,12 +122,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def uncompiled() -> AbstractContextManager[None]:
+    """Compiled modules run their plain code, so that an observer sees each operation."""
+    return torch.compiler.set_stance("force_eager")
+
+
 @contextmanager
 def in_float32(model: nn.Module) -> Iterator[None]:
     """The model runs in eval mode, and as if its checkpoint had been loaded in float32."""
     exact = exact_parameters(model, {})
     with (
         evaluating(model),
+        uncompiled(),
         Observer(lambda t: widened(exact[id(t)]) if id(t) in exact else t, {}, lambda *_: None),
     ):
         yield
