@@ -158,6 +158,8 @@ def test_a_merged_update_survives_quantizing_or_the_call_is_refused(tmp_path):
 
     assert kept(IntxTensor.from_float(layer.weight, IntxConfig(4))) < 0.3
     merged.save_pretrained(tmp_path / "merged")
+    type(merged).from_pretrained(tmp_path / "merged").save_pretrained(tmp_path / "merged")
+    assert len(transformers.AutoConfig.from_pretrained(tmp_path / "merged").torchstow_merged) == 2
     for call in (
         lambda: stow.quantize_(merged, IntxConfig(4)),
         lambda: hf.quantize_(type(merged).from_pretrained(tmp_path / "merged"), IntxConfig(4)),

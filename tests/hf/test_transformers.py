@@ -119,8 +119,15 @@ def test_a_model_can_be_saved_over_its_own_folder(folder):
 def test_save_pretrained_writes_the_file_that_convert_writes(folder):
     transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(saved := folder / "saved")
     ours, converted = (safetensors.torch.load_file(each / "model.safetensors") for each in (saved, folder))
-    assert all(ours[key].numpy().tobytes() == value.numpy().tobytes() for key, value in converted.items())
+    torch.testing.assert_close(ours, converted, rtol=0, atol=0, equal_nan=True)
     assert stow.verify(saved)
+
+
+def test_saving_can_upload_too(folder, monkeypatch):
+    model, pushed = transformers.AutoModelForCausalLM.from_pretrained(folder), []
+    monkeypatch.setattr(model, "push_to_hub", lambda *args, **options: pushed.append((args, options)))
+    model.save_pretrained(folder, push_to_hub=True, private=True)
+    assert pushed == [(("small",), {"private": True})]
 
 
 def written_by(how, folder):

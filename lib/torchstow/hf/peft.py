@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -85,7 +84,6 @@ def _save_pretrained(save: Callable[..., None], self: Any, *args: Any, **kwargs:
 # Merging. The sums lie between the codes, so the layer becomes float.
 
 
-@torch.no_grad()
 def _merge(merge: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     everything = slots.registered(self.get_base_layer()).values()
     packed = [held for held in everything if isinstance(held.tensor, IntxTensor)]
@@ -97,12 +95,12 @@ def _merge(merge: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> 
         if not self.merged:
             _put_back(packed)
         raise
+    if not self.merged:  # none of the adapters was for this layer
+        _put_back(packed)
+        return
     for held in packed:
         _note_update(held.slots[0], held.tensor)
-    if self.merged:
-        vars(self).setdefault(_PACKED, []).extend(packed)
-    else:  # none of the adapters was for this layer
-        _put_back(packed)
+        vars(self).setdefault(_PACKED, []).append(held)
 
 
 def _unload_copy(unload: Callable[..., nn.Module], self: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -141,7 +139,9 @@ def merged_updates(model: nn.Module) -> dict[str, float]:
     for path, module in model.named_modules():
         known = getattr(vars(module).get("config"), MERGED, {}) | vars(module).get(MERGED, {})
         updates |= {f"{path}.{name}".lstrip("."): size for name, size in known.items()}
-    return updates
+    # Many modules of a model hold its config, but the keys in that fit only the outermost.
+    keys = {key for key, _ in model.named_parameters(remove_duplicate=False)} if updates else ()
+    return {key: size for key, size in updates.items() if key in keys}
 
 
 def check_updates_survive(model: nn.Module, plan: Plan) -> None:

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
@@ -32,6 +31,7 @@ from torchstow.formats.model_folder import METHOD
 from torchstow.hf import peft
 from torchstow.hf.samples import default_calibration
 from torchstow.hf.wrapping import by_name, wrap
+from torchstow.index import limits
 from torchstow.quant.config import IntxConfig, Recipe, recipe_as_json, recipe_from_json
 from torchstow.quant.tensor import PARTS, IntxTensor
 from torchstow.quantize.driver import quantize_weight
@@ -194,6 +194,8 @@ class TorchstowQuantizer(HfQuantizer):
             quantize_(model, recipe, calibration=default_calibration(model))
         if self.is_float_source:
             warn_of_floats(dict(model.named_parameters(remove_duplicate=False)), absent, recipe)
+        if self.is_float_source and not self.quantization_config.spill_to:
+            _copy_floats(model)
         return model
 
     def adopt(self, model: Any) -> None:
@@ -215,7 +217,7 @@ class TorchstowQuantizer(HfQuantizer):
 
 def _read_quantized(files: Sequence[str] | None, mmap: bool) -> dict[str, Tensor]:
     """The quantized weights in the files that transformers has found. Every tensor in those is checked."""
-    if not files or not any(key.endswith(".codes") for file in files for key in _header(file)[0]):
+    if not files or not any(_header_has(file, b'.codes"') for file in files):
         return {}
     first = Path(files[0])
     indexes = (index for index in sorted(first.parent.glob("*.index*.json")) if len(files) > 1)
@@ -223,12 +225,12 @@ def _read_quantized(files: Sequence[str] | None, mmap: bool) -> dict[str, Tensor
     return {key: value for key, value in load(path, mmap=mmap).items() if isinstance(value, IntxTensor)}
 
 
-def _header(file: str) -> tuple[list[str], dict[str, str]]:
-    """A safetensors file's keys and metadata. Any other file has none."""
+def _header_has(file: str, text: bytes) -> bool:
+    """Whether it is a safetensors file with this in its header. A malformed one is transformers' to refuse."""
     if not str(file).endswith(".safetensors"):
-        return [], {}
-    with safe_open(file, framework="pt") as opened:
-        return opened.keys(), opened.metadata() or {}
+        return False
+    with open(file, "rb") as opened:
+        return text in opened.read(min(int.from_bytes(opened.read(8), "little"), limits.MAX_HEADER_BYTES))
 
 
 def _own_key(model: Any, saved_key: str, own: Collection[str]) -> str | None:
@@ -273,21 +275,21 @@ def _load_checked(load_weights: Callable[..., Any], *args: Any, **kwargs: Any) -
     """
     arguments = by_name(load_weights, *args, **kwargs)
     quantizer = getattr(arguments.get("load_config"), "hf_quantizer", None)
-    quantizes = isinstance(quantizer, TorchstowQuantizer)
-    ours = [
-        file
-        for file in arguments.get("checkpoint_files") or ()
-        if any(key.startswith("torchstow") for key in _header(file)[1])
-    ]
-    if not quantizes or quantizer.is_float_source:
-        for file in ours:
-            verify(file)
+    files = [file for file in arguments.get("checkpoint_files") or () if _header_has(file, b'"torchstow')]
+    is_checked = isinstance(quantizer, TorchstowQuantizer) and not quantizer.is_float_source
+    for file in () if is_checked else files:
+        verify(file)
     result = load_weights(*args, **kwargs)
-    if ours or (quantizes and not quantizer.quantization_config.spill_to):
-        for held in slots.registered(arguments["model"]).values():
-            if is_plain(held.tensor) and held.tensor.is_cpu:
-                held.tensor.data = held.tensor.data.clone()
+    if files and (is_checked or quantizer is None):
+        _copy_floats(arguments["model"])
     return result
 
 
 wrap(PreTrainedModel, "_load_pretrained_model", _load_checked)
+
+
+def _copy_floats(model: nn.Module) -> None:
+    """After this, the files that the model was loaded from may change."""
+    for held in slots.registered(model).values():
+        if is_plain(held.tensor) and held.tensor.is_cpu:
+            held.tensor.data = held.tensor.data.clone()

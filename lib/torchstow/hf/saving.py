@@ -15,13 +15,14 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import is_accelerate_available
 
 from torchstow.checkpoint.save import save
-from torchstow.errors import UnsupportedError
 from torchstow.hf import peft
 from torchstow.hf.quantizer import TorchstowConfig, TorchstowQuantizer, quantized_weights, recipe_of
 from torchstow.hf.wrapping import by_name, wrap
 from torchstow.quant.tensor import IntxTensor
 from torchstow.storage import atomic
 from torchstow.tensors import slots
+
+_HUB_OPTIONS = ("token", "private", "commit_message", "create_pr", "max_shard_size")
 
 
 def _save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,12 +36,11 @@ def _save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwar
             quantizer.remove_quantization_config(self)
         return original(self, *args, **kwargs)
     options = by_name(original, self, *args, **kwargs)
-    if options.get("push_to_hub"):
-        raise UnsupportedError(
-            "save_pretrained can't upload a quantized model. Call model.push_to_hub(repo_id), which can."
-        )
     if self.should_save_on_this_rank(options.get("is_main_process", True)):
         _write_folder(original, self, options)
+        if options.get("push_to_hub"):
+            repo_id = options.get("repo_id", Path(options["save_directory"]).name)
+            self.push_to_hub(repo_id, **{name: options[name] for name in _HUB_OPTIONS if name in options})
     return None
 
 
