@@ -5,8 +5,8 @@ Fine-tuning a quantized model
 Teach a 4-bit model something new with LoRA, and decide whether to merge the result.
 
 **tl;dr** Codes can't learn, so train a small float *adapter* beside them, with PEFT as usual. Ship the
-adapter on its own if you can. Merging turns the layers under it into floats, and rounding those again can
-undo it.
+adapter on its own if you can. Merging turns the layers under it into floats. Rounding those to 4 bits again
+would undo it, so give them 8.
 
 .. lesson::
    :track: quantization
@@ -24,8 +24,6 @@ undo it.
 # Training moves each weight by a tiny step. A 4-bit weight has only sixteen values to choose from, so a tiny
 # step rounds back to where it began. LoRA leaves the weight alone, and adds the product of two thin float
 # matrices to the layer. The second starts at zero, so at first the layer is unchanged. In plain PyTorch:
-
-import warnings
 
 import matplotlib.pyplot as plt
 import torch
@@ -50,8 +48,8 @@ assert up.grad.any() and layer.weight.grad is None, "only the adapter should get
 # %%
 # With PEFT
 # ---------
-# PEFT is the library that does this to a whole transformers model. It needs nothing special for our weights.
-# To keep this page quick we adapt only the last four of SmolLM2's thirty layers.
+# PEFT is the library that does this to a whole transformers model. Importing :mod:`torchstow.hf` is all that it
+# needs for our weights. To keep this page quick we adapt only the last four of SmolLM2's thirty layers.
 
 lab.require("transformers", "peft", hub="HuggingFaceTB/SmolLM2-135M-Instruct")
 
@@ -140,24 +138,21 @@ assert torch.equal(reload()(fact).logits, trained), "the reloaded adapter should
 # Or merge it
 # -----------
 # llama.cpp and :class:`torchstow.Decoder`'s fast path want one plain model. *Merging* adds the adapter into
-# the weights. The sums lie between the codes, so the layers that it touches become floats, and a warning says
-# so. To make them small again you must round a second time.
+# the weights. The sums lie between the codes, so the layers that it touches become floats. To make them small
+# again you must round a second time. Let's do that by hand.
 
 
 def distance(model):
     return float((model(fact).logits.detach() - trained).norm() / trained.norm())
 
 
-def merged(config=None):
-    with warnings.catch_warnings(action="ignore", category=stow.TorchstowWarning):
-        plain = reload().merge_and_unload()
-    if config:
-        hf.quantize_(plain, config)
-    return plain
-
-
-small = merged(stow.IntxConfig(bits=4))
-in_float, at_four = distance(merged()), distance(small)
+small = reload().merge_and_unload()
+in_float = distance(small)
+for layer in small.modules():
+    if isinstance(layer, nn.Linear) and not isinstance(layer.weight, stow.IntxTensor):
+        rounded = stow.IntxTensor.from_float(layer.weight, stow.IntxConfig(bits=4))
+        layer.weight = nn.Parameter(rounded, requires_grad=False)
+at_four = distance(small)
 with model.disable_adapter():
     untrained = distance(model)
 print(f"The logits move by {in_float:.0%} when merged, and by {at_four:.0%} when rounded to 4 bits again.")
@@ -173,9 +168,21 @@ assert in_float < 0.1 and at_four > 0.5 * untrained, (
 
 # %%
 # Rounding again undid most of the training. The weights began exactly on the 4-bit grid, and the adapter
-# moved each by far less than a step, so nearly all fell back to where they were. Give merged layers more
-# bits, and measure your own task afterwards.
-#
+# moved each by far less than a step, so nearly all fell back to where they were. Torchstow notes how far a
+# merge moves each weight, and refuses to quantize it with steps that are too coarse for that.
+
+merged = reload().merge_and_unload()
+try:
+    hf.quantize_(merged, stow.IntxConfig(bits=4))
+except stow.PrecisionError as error:
+    print(error)
+
+
+# %% checks
+
+assert distance(merged) == in_float, "a refused call should leave the model as it was"
+
+# %%
 # Exercise
 # --------
 # Only the eight merged matrices are rounded again. Find a config for them that moves the logits by under
@@ -186,7 +193,12 @@ assert in_float < 0.1 and at_four > 0.5 * untrained, (
 
 @lab.checker
 def check(config):
-    assert distance(merged(config)) < 0.2 * at_four, "Still too far. Give those matrices finer steps."
+    plain = reload().merge_and_unload()
+    try:
+        hf.quantize_(plain, config)
+    except stow.PrecisionError as error:
+        raise AssertionError(error) from None
+    assert distance(plain) < 0.2 * at_four, "Still too far. Give those matrices finer steps."
 
 
 # %% exercise

@@ -119,6 +119,7 @@ def test_a_model_can_be_saved_over_its_own_folder(folder):
 def test_save_pretrained_writes_the_file_that_convert_writes(folder):
     transformers.AutoModelForCausalLM.from_pretrained(folder).save_pretrained(saved := folder / "saved")
     ours, converted = (safetensors.torch.load_file(each / "model.safetensors") for each in (saved, folder))
+    del ours["lm_head.weight"]  # a placeholder for the tied key, which the float folder had left out
     torch.testing.assert_close(ours, converted, rtol=0, atol=0, equal_nan=True)
     assert stow.verify(saved)
 

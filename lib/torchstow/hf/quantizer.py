@@ -226,7 +226,7 @@ def _read_quantized(files: Sequence[str] | None, mmap: bool) -> dict[str, Tensor
 
 
 def _header_has(file: str, text: bytes) -> bool:
-    """Whether it is a safetensors file with this in its header. A malformed one is transformers' to refuse."""
+    """Whether it is a safetensors file with this in its header. transformers refuses a malformed one."""
     if not str(file).endswith(".safetensors"):
         return False
     with open(file, "rb") as opened:
