@@ -48,8 +48,8 @@ assert up.grad.any() and layer.weight.grad is None, "only the adapter should get
 # %%
 # With PEFT
 # ---------
-# PEFT is the library that does this to a whole transformers model. Importing :mod:`torchstow.hf` is all that it
-# needs for our weights. To keep this page quick we adapt only the last four of SmolLM2's thirty layers.
+# PEFT is the library that does this to a whole transformers model. Importing :mod:`torchstow.hf` is all that
+# it needs for our weights. To keep this page quick we adapt only the last four of SmolLM2's thirty layers.
 
 lab.require("transformers", "peft", hub="HuggingFaceTB/SmolLM2-135M-Instruct")
 

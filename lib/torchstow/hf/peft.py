@@ -147,12 +147,12 @@ def merged_updates(model: nn.Module) -> dict[str, float]:
 def check_updates_survive(model: nn.Module, plan: Plan) -> None:
     """Refuse to round merged weights back to the codes that they began as."""
     updates = {key: size for key, size in merged_updates(model).items() if key in plan}
-    if not updates or (kept := _kept(updates, lambda key: plan[key].config)) >= _ENOUGH:
+    if not updates or _kept(updates, lambda key: plan[key].config) >= _ENOUGH:
         return
     finer = _kept(updates, lambda key: IntxConfig(bits=8)) >= _ENOUGH
     raise PrecisionError(
-        f"An adapter was merged into {listing(updates, 2)}, and rounding them again would keep only about "
-        f"{kept:.0%} of what it learnt, as it moved them by less than a step between codes. "
+        f"An adapter was merged into {listing(updates, 2)}, and rounding them again would undo much of "
+        "what it learnt, as it moved them by less than a step between codes. "
         + ("Quantize them with IntxConfig(bits=8)" if finer else "Leave them in float")
         + ". Or leave the adapter unmerged, which is small and exact. Or merge it into the float model that "
         "the base was made from, and quantize that."
