@@ -131,11 +131,3 @@ def dequantize_(model: Model) -> Model:
     for adapter in adapters_for(model):
         adapter.weights_changed(model)
     return model
-
-
-def prepare(model: nn.Module, candidates: list[Candidate]) -> Any:
-    from types import SimpleNamespace
-
-    if not (plan := plan_of(model, candidates)):
-        warn_of_nothing(candidates)
-    return SimpleNamespace(weights=[each[:2] for each in quantize_weights(model, plan).values()])

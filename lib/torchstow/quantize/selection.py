@@ -45,10 +45,6 @@ class Candidate(NamedTuple):
     def names(self) -> tuple[str, ...]:
         return tuple(slot.name for slot in self.held.slots)
 
-    owners = names
-    name = property(lambda self: self.held.name)
-    weight = property(lambda self: self.held.tensor)
-
 
 # For a module.
 
