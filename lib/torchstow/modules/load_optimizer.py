@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from torchstow._torch.dtensors import is_dtensor, local, spread_like
 from torchstow.checkpoint import parameters
-from torchstow.checkpoint.keys import unwrapped
-from torchstow.checkpoint.reader import Key, StandIns, open_checkpoint
+from torchstow.checkpoint.keys import Key, unwrapped
+from torchstow.checkpoint.reader import StandIns, open_checkpoint
 from torchstow.distributed.collectives import box_of, groups_of, together
 from torchstow.errors import KeyMatchError, PrecisionError
 from torchstow.formats.sources import File
