@@ -159,18 +159,21 @@ def test_a_merged_update_survives_quantizing_or_the_call_is_refused(tmp_path):
     assert kept(IntxTensor.from_float(layer.weight, IntxConfig(4))) < 0.3
     merged.save_pretrained(tmp_path / "merged")
     type(merged).from_pretrained(tmp_path / "merged").save_pretrained(tmp_path / "merged")
-    assert len(transformers.AutoConfig.from_pretrained(tmp_path / "merged").torchstow_merged) == 2
+    assert len(transformers.AutoConfig.from_pretrained(tmp_path / "merged").torchstow_lossy_bits) == 2
     for call in (
         lambda: stow.quantize_(merged, IntxConfig(4)),
         lambda: hf.quantize_(type(merged).from_pretrained(tmp_path / "merged"), IntxConfig(4)),
         lambda: stow.convert(tmp_path / "merged", f"{tmp_path}/small/", quantize=IntxConfig(4)),
     ):
-        with pytest.raises(stow.PrecisionError, match=r"adapter was merged.*bits=8"):
+        with pytest.raises(stow.PrecisionError, match=r"merged adapter.*bits=8"):
             call()
     hf.quantize_(merged, IntxConfig(8))
     assert kept(layer.weight) > 0.8
     recipe = merged.config.quantization_config.recipe
     assert (recipe["*"].bits, recipe["model.layers.0.mlp.up_proj.weight"].bits) == (4, 8)
+    merged.save_pretrained(tmp_path / "eight")
+    with pytest.raises(stow.PrecisionError, match="merged adapter"):
+        stow.convert(tmp_path / "eight", f"{tmp_path}/small/", quantize=IntxConfig(4))
 
 
 def test_quantizing_a_peft_model_leaves_what_it_trains_in_float():

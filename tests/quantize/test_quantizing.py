@@ -308,3 +308,38 @@ def test_a_gpu_calibrates_as_well_as_the_cpu_without_float64(config):
         assert model.last.weight.codes.device.type == device
         errors.append(distance(model(correlated(9).to(device)).cpu(), original(correlated(9))))
     assert errors[1] < 1.3 * errors[0]
+
+
+@pytest.mark.parametrize(
+    ("moved", "bits", "remedy"),
+    [
+        (0, 4, None),
+        (0.03, 4, "bits=8"),
+        (0.03, 8, None),
+        (0.03, 3, None),
+        (0.002, 8, "in float"),
+        (0.5, 4, None),
+    ],
+)
+def test_training_a_dequantized_layer_is_never_undone_in_silence(moved, bits, remedy):
+    layer = nn.Linear(256, 64)
+    nn.init.normal_(layer.weight)
+    stow.quantize_(layer, IntxConfig(4))
+    start = stow.dequantize_(layer).weight.detach().clone()
+    layer.weight.data += (update := moved * torch.randn_like(start))
+
+    def kept(weight):
+        without = IntxTensor.from_float(start, weight.config).dequantize()
+        return float(((weight.dequantize() - without) * update).sum() / update.square().sum())
+
+    if remedy:
+        assert kept(IntxTensor.from_float(layer.weight, IntxConfig(bits))) < 0.8
+        with pytest.raises(stow.PrecisionError, match=remedy):
+            stow.quantize_(layer, IntxConfig(bits))
+    else:
+        assert stow.quantize_(layer, IntxConfig(bits)).quantized
+        assert not moved or kept(layer.weight) > 0.7
+
+
+def test_a_cast_after_dequantizing_is_no_update(quantized):
+    assert stow.quantize_(stow.dequantize_(quantized).bfloat16().float(), IntxConfig()).quantized

@@ -11,6 +11,9 @@ from torchstow.hf import peft
 from torchstow.hf.quantizer import TorchstowQuantizer, quantized_weights
 from torchstow.quantize.selection import Plan
 
+#: The entry of a model's config that holds ``updates.lossy_bits``.
+LOSSY_BITS = "torchstow_lossy_bits"
+
 
 def is_transposed(layer: nn.Module, weight: Tensor) -> bool | None:
     if isinstance(layer, Conv1D):  # GPT-2's linear layer, `x @ weight + bias`
@@ -33,7 +36,10 @@ def check_plan(model: nn.Module, plan: Plan) -> None:
             "Some of the model's weights are offloaded, so they can't be quantized in place. Quantize as "
             "you load, without rotate, with from_pretrained(quantization_config=hf.TorchstowConfig())."
         )
-    peft.check_updates_survive(model, plan)
+
+
+def saved_lossy_bits(model: nn.Module) -> dict[str, list[int]]:
+    return dict(getattr(model.config, LOSSY_BITS, {})) if isinstance(model, PreTrainedModel) else {}
 
 
 def weights_changed(model: nn.Module) -> None:

@@ -6,28 +6,19 @@ ignores its quantization backends, and a mapping of custom modules belongs to on
 PyTorch's hook for new submodules shows us PEFT's classes as they are first used, without importing PEFT.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from torchstow.errors import PrecisionError
 from torchstow.hf.resizing import resized_keys
 from torchstow.hf.wrapping import wrap
-from torchstow.quant.config import IntxConfig
 from torchstow.quant.tensor import IntxTensor
 from torchstow.quantize.model import dequantize_
-from torchstow.quantize.selection import Plan
 from torchstow.tensors import slots
-from torchstow.text import listing
 
-#: An attribute of a layer: by weight, the size of the update that was merged into it, relative to its own.
-#: A model's config holds the same by key, so that it is saved.
-MERGED = "torchstow_merged"
 _PACKED = "_torchstow_packed"  # an attribute of a PEFT layer: the quantized weights from before its merge
-_ENOUGH = 0.8  # the share of a merged update that must survive rounding
 
 
 def support(module: nn.Module, *_: Any) -> None:
@@ -39,7 +30,6 @@ def support(module: nn.Module, *_: Any) -> None:
                 wrap(kind, "unmerge", _unmerge)
             elif kind.__name__ == "ModulesToSaveWrapper":
                 wrap(kind, "init_modules", _init_modules)
-                wrap(kind, "unload_and_optionally_merge_module", _unload_copy)
             elif kind.__name__ == "PeftModel":
                 wrap(kind, "save_pretrained", _save_pretrained)
 
@@ -87,35 +77,18 @@ def _save_pretrained(save: Callable[..., None], self: Any, *args: Any, **kwargs:
 def _merge(merge: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
     everything = slots.registered(self.get_base_layer()).values()
     packed = [held for held in everything if isinstance(held.tensor, IntxTensor)]
+    if not packed:
+        return merge(self, *args, **kwargs)
+    dequantize_(self.get_base_layer())
     for held in packed:
-        held.put(nn.Parameter(held.tensor.dequantize(), requires_grad=False))
+        held.slots[0].get().requires_grad_(False)
     try:
-        merge(self, *args, **kwargs)
-    except BaseException:
-        if not self.merged:
+        return merge(self, *args, **kwargs)
+    finally:
+        if self.merged:
+            vars(self)[_PACKED] = packed
+        else:  # it failed, or none of the adapters was for this layer
             _put_back(packed)
-        raise
-    if not self.merged:  # none of the adapters was for this layer
-        _put_back(packed)
-        return
-    for held in packed:
-        _note_update(held.slots[0], held.tensor)
-        vars(self).setdefault(_PACKED, []).append(held)
-
-
-def _unload_copy(unload: Callable[..., nn.Module], self: Any, *args: Any, **kwargs: Any) -> nn.Module:
-    """A trained copy takes the place of its layer, which is a merge too."""
-    layer, before = unload(self, *args, **kwargs), dict(self.original_module.named_parameters())
-    for held in slots.registered(layer).values() if layer is not self.original_module else ():
-        if isinstance(packed := before.get(held.name), IntxTensor):
-            _note_update(held.slots[0], packed)
-    return layer
-
-
-def _note_update(slot: slots.Slot, packed: Tensor) -> None:
-    before = packed.dequantize().float()
-    if update := float((slot.get().detach() - before).norm() / before.norm().clamp(min=1e-30)):
-        vars(slot.module).setdefault(MERGED, {})[slot.leaf] = update
 
 
 def _unmerge(unmerge: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
@@ -127,44 +100,5 @@ def _unmerge(unmerge: Callable[..., None], self: Any, *args: Any, **kwargs: Any)
 
 def _put_back(packed: list[slots.Held]) -> None:
     for held in packed:
-        slot = held.slots[0]
-        weight = held.tensor.to(slot.get())  # the model may have moved
+        weight = held.tensor.to(held.slots[0].get())  # the model may have moved
         held.put(weight if weight is held.tensor else nn.Parameter(weight, requires_grad=False))
-        vars(slot.module).get(MERGED, {}).pop(slot.leaf, None)
-
-
-def merged_updates(model: nn.Module) -> dict[str, float]:
-    """By key, the relative size of each update that was merged into a quantized weight."""
-    updates = {}
-    for path, module in model.named_modules():
-        known = getattr(vars(module).get("config"), MERGED, {}) | vars(module).get(MERGED, {})
-        updates |= {f"{path}.{name}".lstrip("."): size for name, size in known.items()}
-    # Many modules of a model hold its config, but the keys in that fit only the outermost.
-    keys = {key for key, _ in model.named_parameters(remove_duplicate=False)} if updates else ()
-    return {key: size for key, size in updates.items() if key in keys}
-
-
-def check_updates_survive(model: nn.Module, plan: Plan) -> None:
-    """Refuse to round merged weights back to the codes that they began as."""
-    updates = {key: size for key, size in merged_updates(model).items() if key in plan}
-    if not updates or _kept(updates, lambda key: plan[key].config) >= _ENOUGH:
-        return
-    finer = _kept(updates, lambda key: IntxConfig(bits=8)) >= _ENOUGH
-    raise PrecisionError(
-        f"An adapter was merged into {listing(updates, 2)}, and rounding them again would undo much of "
-        "what it learnt, as it moved them by less than a step between codes. "
-        + ("Quantize them with IntxConfig(bits=8)" if finer else "Leave them in float")
-        + ". Or leave the adapter unmerged, which is small and exact. Or merge it into the float model that "
-        "the base was made from, and quantize that."
-    )
-
-
-def _kept(updates: dict[str, float], config_of: Callable[[str], IntxConfig]) -> float:
-    """The share of bell-shaped updates that is left after rounding, when the weights began on the codes."""
-    kept = 0.0
-    for key, size in updates.items():
-        config = config_of(key)
-        # The codes span a group, whose largest value is about sqrt(2 ln n) times its typical one.
-        step = 2 * math.sqrt(2 * math.log(config.group_size or 1024)) / 2**config.bits
-        kept += max(0.0, 1 - 2 * math.exp(-2 * (math.pi * size / step) ** 2))
-    return kept / len(updates)

@@ -15,10 +15,11 @@ from transformers.modeling_utils import remove_tied_weights_from_state_dict
 from transformers.utils import is_accelerate_available
 
 from torchstow.checkpoint.save import save
-from torchstow.hf import peft
+from torchstow.hf.layers import LOSSY_BITS, saved_lossy_bits
 from torchstow.hf.quantizer import TorchstowConfig, TorchstowQuantizer, quantized_weights, recipe_of
 from torchstow.hf.wrapping import by_name, wrap
 from torchstow.quant.tensor import IntxTensor
+from torchstow.quantize.updates import lossy_bits
 from torchstow.storage import atomic
 from torchstow.tensors import slots
 
@@ -27,10 +28,8 @@ _HUB_OPTIONS = ("token", "private", "commit_message", "create_pr", "max_shard_si
 
 def _save_pretrained(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
     quantizer = getattr(self, "hf_quantizer", None)
-    if merged := peft.merged_updates(self):
-        setattr(self.config, peft.MERGED, merged)
-    else:
-        vars(self.config).pop(peft.MERGED, None)
+    if lossy := lossy_bits(self):
+        setattr(self.config, LOSSY_BITS, saved_lossy_bits(self) | lossy)
     if not quantized_weights(self) or getattr(self, "_hf_peft_config_loaded", False):
         if isinstance(quantizer, TorchstowQuantizer) and not quantized_weights(self):
             quantizer.remove_quantization_config(self)

@@ -22,6 +22,9 @@ class Adapter(Protocol):
     def check_plan(self, model: nn.Module, plan: Mapping[str, Any]) -> None:
         """Raise if quantizing these weights would spoil the model."""
 
+    def saved_lossy_bits(self, model: nn.Module) -> dict[str, list[int]]:
+        """What ``updates.lossy_bits`` gave when the model was saved."""
+
     def weights_changed(self, model: nn.Module) -> None:
         """Called after ``quantize_`` and ``dequantize_``."""
 

@@ -10,6 +10,7 @@ from torchstow.cast import Origin, origin, remember
 from torchstow.quant.config import Recipe
 from torchstow.quant.packing import row_slices
 from torchstow.quant.tensor import IntxTensor, as_matrices
+from torchstow.quantize import updates
 from torchstow.quantize.adapters import adapters_for
 from torchstow.quantize.driver import Quantized, quantize_weights, warn_of_nothing
 from torchstow.quantize.report import LayerReport, QuantizationReport
@@ -50,7 +51,8 @@ def quantize_(
         A report of what was quantized, what was left and why, and each weight's bytes and error.
 
     Raises:
-        PrecisionError: A weight holds NaN or infinity.
+        PrecisionError: A weight holds NaN or infinity. Or it was quantized before, and rounding it again
+            would undo what it has learnt since.
 
     >>> _ = torch.manual_seed(0)
     >>> model = nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 16))
@@ -73,6 +75,7 @@ def quantize_(
     for held, weight, *_ in made.values():
         dtype = origin(held).dtype
         remember(held, None if dtype == weight.dtype else Origin(dtype, (), None))
+        updates.note_quantized(held)
         held.put(nn.Parameter(weight, requires_grad=False))
     for adapter in adapters_for(model):
         adapter.weights_changed(model)
@@ -126,6 +129,7 @@ def dequantize_(model: Model) -> Model:
     everything = slots.registered(model).values()
     floats = [(held, held.tensor.dequantize()) for held in everything if isinstance(held.tensor, IntxTensor)]
     for held, values in floats:
+        updates.note_dequantized(held, held.tensor.config.bits, values)  # type: ignore[attr-defined]
         weight = slots.dressed_as(held.tensor, values)
         held.put(weight.requires_grad_(isinstance(weight, nn.Parameter)))
     for adapter in adapters_for(model):

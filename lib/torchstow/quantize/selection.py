@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchstow.errors import KeyMatchError, warn
 from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe, needs_calibration
 from torchstow.quant.tensor import IntxTensor
+from torchstow.quantize import updates
 from torchstow.quantize.adapters import Adapter, adapters_for
 from torchstow.tensors import slots
 from torchstow.tensors.kinds import identity
@@ -57,10 +58,13 @@ def plan_model(model: nn.Module, recipe: Recipe) -> Plan:
 
 
 def plan_of(model: nn.Module, candidates: Iterable[Candidate]) -> Plan:
-    """The plan that quantizes the chosen candidates, unless the model's own library objects to it."""
+    """The plan that quantizes the chosen candidates, unless that would spoil the model."""
     plan = {name: each.choice for each in candidates if each.choice for name in each.names}
+    lossy = updates.lossy_bits(model)
     for adapter in adapters_for(model):
         adapter.check_plan(model, plan)
+        lossy = adapter.saved_lossy_bits(model) | lossy
+    updates.check_updates_survive(lossy, {name: choice.config.bits for name, choice in plan.items()})
     return plan
 
 
