@@ -1,6 +1,6 @@
 ``torchstow``, or ``python -m torchstow``, has four commands. Each takes a file in any format that
 :func:`torchstow.load` reads, a folder, a shard index or a :doc:`URL </howto/remote>`. Each has ``--help`` and ``--json``. Long work
-shows a progress bar on a terminal.
+shows a progress bar on a terminal. A URL's password and query are masked in all that is printed.
 
 .. code-block:: bash
 
@@ -65,8 +65,8 @@ convert
 -------
 
 A target that ends in ``.safetensors`` gets that format, a folder gets ``model.safetensors``, and any other
-name gets PyTorch's zip format. From a transformers model's folder, or ``hf://owner/name``, a folder also gets the
-config and the tokenizer.
+name gets PyTorch's zip format. End a new folder's name in ``/``. From :ref:`a model's folder <model-folders>`
+you needn't.
 
 .. list-table::
     :header-rows: 1
@@ -77,10 +77,12 @@ config and the tokenizer.
       - Keep only this part: a key, a dotted path such as ``ema.model``, or a prefix to strip.
     * - ``--dtype DTYPE``
       - Cast floats to ``float32``, ``bfloat16``, ``float16`` or ``float64``. ``bf16`` and the like work too.
+        For ``float16``, BatchNorm layers and an optimizer's state stay in ``float32``.
     * - ``--max-shard-size SIZE``
       - Split the target. ``5GB`` counts in thousands, ``500MiB`` in 1024s. Without it, shards are merged.
     * - ``--bits N``
-      - Quantize every float matrix named ``weight`` to 1 to 8 bits.
+      - Quantize every float matrix named ``weight`` to 1 to 8 bits. Weights that Torchstow quantized
+        can be taken to fewer bits. Those of GPTQ, AWQ, FP8, bitsandbytes and the like are refused.
     * - ``--group-size N``
       - Weights that share a scale: 32 unless given, or ``channel``.
     * - ``--zero-point``
@@ -97,6 +99,45 @@ config and the tokenizer.
     >>> torchstow("convert last.ckpt small.safetensors --key model --bits 4")
     small.safetensors: safetensors, 2 tensors, ... KiB
     exit code 0
+
+.. _model-folders:
+
+A model's folder
+~~~~~~~~~~~~~~~~
+
+A source that has a ``config.json`` or an ``adapter_config.json``, such as ``hf://owner/name``, converts to a
+folder, unless the target's name ends as a checkpoint's does. The config then names the new dtype and bits.
+
+The model's own files go along, with their permissions: its configs, tokenizer, chat templates, README and
+licence, and the Python files that its config names. No other file is copied. A warning names those that
+stayed behind, except for pictures, a trainer's logs and the weights in other formats.
+
+.. claim:: Only the model's own files are copied.
+
+    >>> import pathlib
+    >>> torchstow("convert last.ckpt my-model/ --key model")
+    my-model...model.safetensors: safetensors, 2 tensors, ... KiB
+    exit code 0
+    >>> for name in ("config.json", "tokenizer.json", "credentials.json"):
+    ...     _ = pathlib.Path("my-model", name).write_text("{}")
+    >>> torchstow("convert my-model public")
+    torchstow: warning: 'credentials.json' stayed behind in my-model...
+    exit code 0
+    >>> sorted(file.name for file in pathlib.Path("public").iterdir())
+    ['config.json', 'model.safetensors', 'tokenizer.json']
+
+.. claim:: A folder that holds another model is refused, and so is a target that would break a set of shards.
+
+    >>> _ = pathlib.Path("public/config.json").write_text('{"hidden_size": 8}')
+    >>> torchstow("convert my-model public")
+    torchstow: public holds another model: its 'config.json' would not match...
+    exit code 5
+    >>> torchstow("convert my-model parts --max-shard-size 8kB")
+    torchstow: warning: ...
+    exit code 0
+    >>> torchstow("convert parts/model-00001-of-00002.safetensors parts/model.safetensors")
+    torchstow: ...would break the sharded checkpoint that is there...
+    exit code 5
 
 diff
 ----
@@ -127,7 +168,8 @@ Exit codes
 4    ``verify`` found no damage, but a file has no checksums.
 5    Refused: not a checkpoint, no such key, or a value that the target cannot hold.
 6    A file is missing, or the system refused: permissions, disk space, memory.
-130  Interrupted, by Ctrl-C or ``SIGTERM``. An existing target is whole.
+70   An unexpected error. Its traceback is printed.
+130  Interrupted, by Ctrl-C, Ctrl-Break or ``SIGTERM``. An existing target is whole.
 141  The reader of the output went away, as after ``| head``.
 ==== ==========================================================================================
 

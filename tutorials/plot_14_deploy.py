@@ -89,9 +89,20 @@ assert torch.equal(torch.export.load(folder / "float.pt2").module()(longer), flo
 )
 
 # %%
-# That is all a float model needs. But a quantized weight, ours or torchao's, is a tensor *subclass*, and the
-# archive stores those with pickle. Such a file runs whatever it names as it loads, and cannot be read without
-# Python.
+# The file also holds the example, values and all. If that was a customer's record, you have just shipped it.
+
+(kept,), _ = torch.export.load(folder / "float.pt2").example_inputs
+print("the example is in the file:", torch.equal(kept, example[0]))
+
+
+# %% checks
+
+assert torch.equal(kept, example[0]), "a plain export should keep its example"
+
+# %%
+# Otherwise, that is all a float model needs. But a quantized weight, ours or torchao's, is a tensor
+# *subclass*, and the archive stores those with pickle. Such a file runs whatever it names as it loads, and
+# cannot be read without Python.
 
 
 def pickled_weights(path):
@@ -136,9 +147,10 @@ assert counts == [1, 1, 1], "the trace should have frozen the count"
 # %%
 # One call that checks its work
 # -----------------------------
-# :func:`torchstow.export` writes packed weights as plain tensors, loads the file back, and runs it beside
-# eager on the example and on a second shape. Each runtime rounds a little differently, so some error is
-# allowed. To find how much, it runs your model with slightly different rounding, and allows twice the change.
+# :func:`torchstow.export` writes packed weights as plain tensors, and zeros in place of the example. It loads
+# the file back, and runs it beside eager on the example and on a second shape. Each runtime rounds a little
+# differently, so some error is allowed. To find how much, it runs your model with slightly different
+# rounding, and allows twice the change.
 
 report = stow.export(model, example, folder / "model.pt2", dynamic_shapes=shapes)
 print(report)
@@ -147,6 +159,7 @@ print(report)
 # %% checks
 
 assert pickled_weights(report.path) == 0, "stow.export should pickle nothing"
+assert not torch.export.load(report.path).example_inputs[0][0].any(), "nor should it keep the example"
 assert [check.shapes for check in report.checks] == [((1, 16),), ((1, 17),)], (
     "it should check the example, and a second shape"
 )

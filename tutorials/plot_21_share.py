@@ -25,9 +25,10 @@ import, they get an error and not a broken model.
 # how text becomes numbers, and ``generation_config.json`` says when to stop. Lose that last one, and a chat
 # model may talk on past the end of its answer.
 #
-# Give :func:`torchstow.convert` a folder, or ``hf://`` and a name on the Hub, and it brings those files
-# along. The weights stream through a few rows at a time, so this works for a model that is larger than your
-# memory. From a shell it is ``torchstow convert hf://owner/name out/ --bits 4``.
+# Give :func:`torchstow.convert` a folder, or ``hf://`` and a name on the Hub, and it makes a new folder with
+# those files in it. Whatever else you keep beside the model, such as keys or data, stays behind. The weights
+# stream through a few rows at a time, so this works for a model that is larger than your memory. From a shell
+# it is ``torchstow convert hf://owner/name SmolLM2-135M-4bit --bits 4``.
 
 import json
 import subprocess
@@ -45,7 +46,8 @@ from huggingface_hub import snapshot_download
 
 wanted = ["*.json", "*.txt", "model.safetensors"]
 source = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
-folder = lab.scratch()
+models = lab.scratch()
+folder = models / "SmolLM2-135M-4bit"
 stow.convert(source, folder, quantize=stow.IntxConfig(bits=4))
 
 for file in sorted(folder.iterdir()):
@@ -75,7 +77,7 @@ assert sizes["weights, after"] < 78e6, "the weights should take under 78 MB"
 # %%
 # The config now records how the weights were made. That is how transformers knows whom to ask for them.
 
-recorded = json.loads((folder / "config.json").read_text())["quantization_config"]
+recorded = json.loads((folder / "config.json").read_text("utf-8"))["quantization_config"]
 print(recorded["quant_method"], recorded["recipe"]["*"])
 
 # %%
@@ -112,8 +114,8 @@ print(said)
 assert "RuntimeError" in said and "Paris" in said, "it should fail loudly, and then answer"
 
 # %%
-# The weights are mapped, so the model is ready at once, and several processes share one copy of it. For less
-# error in the same bytes, add ``rotate=True`` or ``--rotate``: :doc:`plot_24_outliers` explains it.
+# The file has checksums, so a damaged copy is an error too. For less error in the same bytes, add
+# ``rotate=True`` or ``--rotate``: :doc:`plot_24_outliers` explains it.
 #
 # Exercise
 # --------
@@ -125,7 +127,9 @@ assert "RuntimeError" in said and "Paris" in said, "it should fail loudly, and t
 
 @lab.checker
 def check(path):
-    assert "quantization_config" not in (Path(path) / "config.json").read_text(), "It is still quantized."
+    assert "quantization_config" not in (Path(path) / "config.json").read_text("utf-8"), (
+        "It is still quantized."
+    )
     assert (Path(path) / "tokenizer.json").exists(), "Convert the whole folder, and not just its weights."
 
 
@@ -138,6 +142,6 @@ check(floats)
 # It has the original's size, and the 4-bit model's values. What rounding lost stays lost, so keep the
 # original.
 
-floats = lab.scratch()
+floats = models / "SmolLM2-135M-float"
 stow.convert(folder, floats, dequantize=True)
 check(floats)

@@ -135,8 +135,6 @@ class Cast:
                 if squares and self.changes(name, tensor.dtype):
                     self._wide[name] = None
 
-    keep_scales = exempt
-
     def dtype_for(self, name: str, dtype: torch.dtype) -> torch.dtype:
         """The dtype that a tensor will have."""
         if self.dtype is None or not is_castable(dtype) or name in self._scales:

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from torchstow.cast import Cast, cast_tree
-from torchstow.checkpoint.keys import Matcher
-from torchstow.checkpoint.reader import Key, Reader, StandIns, open_checkpoint
+from torchstow.checkpoint.keys import Key, Matcher
+from torchstow.checkpoint.reader import Reader, StandIns, open_checkpoint
 from torchstow.checkpoint.save import warn_of_classes
 from torchstow.errors import CheckpointError, KeyMatchError, UnsupportedError, warn
 from torchstow.formats import model_folder, names, sources

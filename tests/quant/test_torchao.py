@@ -1,6 +1,7 @@
 """torchao's checkpoints, loaded without it. Only the tests marked torch_bound import it, to write them."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,16 @@ def test_a_file_from_torchao_0_13_gives_the_outputs_it_recorded():
     assert model[0].weight.config == stow.IntxConfig(4, 32, scale_dtype=torch.float32)
     assert model[0].weight.nbytes == 256 * 256 // 2 + 256 * 8 * 4
     torch.testing.assert_close(model(saved["x"]), saved["y"], rtol=1e-5, atol=1e-5)
+
+
+def test_a_folders_config_names_us_once_its_weights_are_ours(tmp_path):
+    (source := tmp_path / "theirs").mkdir()
+    shutil.copy(OLD, source / "pytorch_model.bin")
+    (source / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": "torchao"}}))
+    stow.convert(source, tmp_path / "ours")
+    stow.convert(source, tmp_path / "floats", dequantize=True)
+    ours, floats = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("ours", "floats"))
+    assert (ours["quantization_config"]["quant_method"], floats) == ("torchstow", {})
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".safetensors"])

@@ -70,7 +70,7 @@ def _entries(folder: Location) -> dict[str, Location]:
 def _own_files(folder: Location, *, with_weights: bool = False) -> dict[str, Location]:
     """The files of the model in a folder, by relative path."""
     entries = _entries(folder)
-    weights = names.USUAL if with_weights else ()
+    weights: tuple[str, ...] = names.USUAL if with_weights else ()
     if CONFIG in entries and any(name.startswith(names.USUAL) for name in entries):
         weights += names.ADAPTER  # transformers applies an adapter that lies beside the model
     wanted = (*_MODEL_FILES, *_DOCUMENTS, *weights)
@@ -158,7 +158,8 @@ class ModelFolder:
             return True
         if name == CONFIG:
             ignored = dict.fromkeys(_COPY_KEYS)
-            return bool(_read_json(file) | ignored != self.config | ignored)
+            # As text, since a NaN is unequal to itself.
+            return len({json.dumps(c | ignored, sort_keys=True) for c in (_read_json(file), self.config)}) > 1
         return file.read_bytes() != ours[name].read_bytes()
 
     def copy_to(self, target: Location, weights: Iterable[Location], original: Location | None) -> None:
