@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import PurePath
 from typing import IO, Any
 
@@ -20,7 +21,7 @@ Target = Location | IO[bytes]
 
 _log = logging.getLogger("torchstow")
 _unfinished: list["PendingWrite"] = []  # the oldest first
-_failed: list["PendingWrite"] = []
+_failed: list["PendingWrite"] = []  # those that nobody has asked about
 _exiting = False
 
 
@@ -58,7 +59,7 @@ class PendingWrite(Future[None]):
             work()
         except BaseException as error:
             _log.error("Writing %s failed: %r", self.target, error)
-            _failed[:] = [*(write for write in _failed if not write.asked), self]
+            _failed.append(self)
             self.set_exception(error)
         else:
             self.set_result(None)
@@ -75,6 +76,8 @@ class PendingWrite(Future[None]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         error = super().exception(timeout)
         self.asked = True
+        with suppress(ValueError):
+            _failed.remove(self)
         return error
 
     def result(self, timeout: float | None = None) -> None:
@@ -92,8 +95,8 @@ def wait_for(target: Target) -> None:
 
 
 def _unreported() -> list[str]:
-    lost = [write for write in _unfinished if not write.done()] + _failed
-    return [str(write.target) for write in lost if not write.asked]
+    given_up = [write for write in _unfinished if not write.done()]
+    return [str(write.target) for write in (*given_up, *_failed)]
 
 
 def _wait_at_exit() -> None:
