@@ -116,8 +116,9 @@ class Decoder:
             top_k: Sample from this many of the likeliest, or with 0 from all. It applies before ``top_p``.
             seed: Makes sampling repeatable. By default it is drawn from PyTorch's generator.
         """
-        options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-        return list(self.stream(prompt, max_new_tokens, stop, **options))
+        sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
+        # None of the caller's code runs between these tokens, so the model is looked at only once.
+        return list(self._tokens(prompt, max_new_tokens, stop, Sampler(sampling, seed), lambda: False))
 
     def stream(
         self,
@@ -131,21 +132,36 @@ class Decoder:
         seed: int | None = None,
     ) -> Iterator[int]:
         """As :meth:`generate`, but it yields each token as it is chosen, and needs no limit."""
+        sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
+        return self._tokens(prompt, max_new_tokens, stop, Sampler(sampling, seed), self._may_have_changed)
+
+    def _may_have_changed(self) -> bool:
+        """A close look at a small model takes a tenth of the kernels' time for a token, so they get a glance.
+
+        That is safe: if just a part of the model is replaced, they end the text on the weights that they had.
+        """
+        watcher = self._watcher
+        return watcher.may_have_changed_at_a_glance() if self.native else watcher.may_have_changed()
+
+    def _tokens(
+        self, prompt: Any, count: int | None, stop: Any, sample: Sampler, changed: Callable[[], bool]
+    ) -> Iterator[int]:
+        """Check a request now, and return an iterator that does the work."""
         tokens = _as_ids(prompt, "prompt")
-        room = max(self.max_length - len(tokens), 1)
-        count = room if max_new_tokens is None else operator.index(max_new_tokens)
+        count = max(self.max_length - len(tokens), 1) if count is None else operator.index(count)
         if count < 0:
             raise ValueError(f"max_new_tokens must not be negative, but is {count}")
         self._check_length(len(tokens), count)
         _check_tokens(tokens, self._model.get_input_embeddings().weight.shape[0])
         stops = set(stop_tokens(self._model) if stop is None else _as_ids(stop, "stop"))
-        sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
-        return self._continue(_Text(tokens), count, stops, Sampler(sampling, seed))
+        return self._continue(_Text(tokens), count, stops, sample, changed)
 
-    def _continue(self, text: _Text, count: int, stops: set[int], sample: Sampler) -> Iterator[int]:
+    def _continue(
+        self, text: _Text, count: int, stops: set[int], sample: Sampler, changed: Callable[[], bool]
+    ) -> Iterator[int]:
         try:
             for made in range(count):
-                logits = self._step(text, hurried=self.native) if made else self._prefill(text)
+                logits = self._step(text, changed) if made else self._prefill(text)
                 text.tokens.append(token := sample(logits.numpy(), text.tokens))
                 yield token
                 if token in stops:
@@ -170,7 +186,7 @@ class Decoder:
         self._check_length(length, 1)
         try:
             text.tokens.append(operator.index(token))
-            return self._step(text)
+            return self._step(text, self._watcher.may_have_changed)
         except BaseException:
             del text.tokens[length:]
             raise
@@ -186,16 +202,10 @@ class Decoder:
             self.reused = position if position and engine.can_resume(position, len(text.tokens)) else 0
             return _read(engine, text.tokens, self.reused)
 
-    def _step(self, text: _Text, hurried: bool = False) -> Tensor:
-        """Read a text's last token.
-
-        A stream in the kernels is ``hurried``, since a close look at a small model takes a tenth of a token's
-        time. If just a part of the model is replaced, such a stream ends on the weights that it began with.
-        """
-        watcher = self._watcher
-        suspicious = watcher.may_have_changed_at_a_glance if hurried else watcher.may_have_changed
+    def _step(self, text: _Text, changed: Callable[[], bool]) -> Tensor:
+        """Read a text's last token. ``changed`` tells whether the model may have changed since the last."""
         with self._lock:
-            if self._new_engine is None or suspicious():
+            if self._new_engine is None or changed():
                 self._follow_model()
             engine, position = text.engine, len(text.tokens) - 1
             if engine is None or text.model_version != self._model_version or len(engine.tokens) != position:
