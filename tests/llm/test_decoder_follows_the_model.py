@@ -268,6 +268,14 @@ def test_without_the_kernels_it_runs_in_pytorch(monkeypatch):
     assert not decoder.native
 
 
+def test_an_offloaded_model():
+    import accelerate
+
+    model = causal()
+    expected = generated(model, 4)
+    assert Decoder(accelerate.cpu_offload(model, "cpu")).generate(PROMPT, 4) == expected
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("build", [quantized, causal])
 def test_a_model_on_cuda(build):

@@ -84,7 +84,7 @@ class Watcher:
         modules = list(self._model.modules())
         hooks = [table for module in modules for table in _hook_tables(module) if table]
         with plain_calls():
-            places = [
+            places: list[tuple[Any, str]] = [
                 (table, name)
                 for module in modules
                 for table in (module._modules, module._parameters, module._buffers)

@@ -43,7 +43,8 @@ class EagerEngine:
     def read(self, text: list[int], position: int) -> Tensor:
         if not (position and self._can_extend(position, len(text))):
             self._cache, position = {}, 0
-        inputs = torch.tensor([text[position:]], device=self._model.device)
+        device = self._model.device  # meta if the weights are offloaded, and then hooks move the inputs
+        inputs = torch.tensor([text[position:]], device="cpu" if device.type == "meta" else device)
         options: dict[str, Any] = {"logits_to_keep": 1}
         if not all(map(_holds_only_attention, self._cache.values())):  # from which a model may not count
             options["position_ids"] = torch.arange(position, len(text), device=inputs.device)[None]

@@ -65,7 +65,7 @@ class Sampling:
     def requested(cls, model: Any, **given: Any) -> "Sampling":
         """The model's settings, with the caller's in their place. Any of the caller's turns sampling on."""
         own, given = cls.of(model), {name: value for name, value in given.items() if value is not None}
-        result = replace(own, **{"temperature": own.temperature or 1.0} | given) if given else own
+        result = replace(replace(own, temperature=own.temperature or 1.0), **given) if given else own
         for name, neutral in (
             _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if result.temperature else {})
         ).items():
