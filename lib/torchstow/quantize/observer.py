@@ -94,9 +94,9 @@ class Observer(TorchFunctionMode):
             if site := self._site(kwargs.get(name)):
                 self._watch(site, inputs)
         # With the identity as its output projection, attention returns what that projection is given.
-        args, kwargs = map_tensors((args[:11], kwargs), self._values)
-        identity = torch.eye(width, dtype=args[0].dtype, device=args[0].device)
-        mixed, attention_weights = F.multi_head_attention_forward(*args, identity, None, **kwargs)
+        before, options = map_tensors((args[:11], kwargs), self._values)
+        identity = torch.eye(width, dtype=before[0].dtype, device=query.device)
+        mixed, attention_weights = F.multi_head_attention_forward(*[*before, identity, None], **options)
         return self.__torch_function__(F.linear, (), (mixed, out_weight, out_bias)), attention_weights
 
 
