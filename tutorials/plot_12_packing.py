@@ -7,7 +7,7 @@ How 3-bit numbers fit into bytes, and how to predict a model's speed from its si
 **tl;dr** To generate one token, a model reads every weight once and does almost nothing with it. So it
 takes at least its bytes divided by the memory's speed, and fewer bits are faster until arithmetic becomes the
 limit. That needs code that reads the *packed* bytes. :class:`torchstow.IntxTensor` runs on such code,
-straight from the mapped file.
+with the same layout in memory as in the file.
 
 .. lesson::
    :track: quantization

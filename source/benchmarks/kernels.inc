@@ -37,10 +37,8 @@ at 17.9 GB/s, which is 83% of the bandwidth measured beside it (the fastest of P
 The shapes are the MLP of Llama 3 8B; the head, MLP and attention of SmolLM2-135M; then odd and tiny ones,
 some of which ATen's ops do not take. "Over PyTorch" is the lead with ONNX Runtime left out.
 
-Most of a tiny layer's time is the call through ``nn.Module``, so at 64 × 64 the lead over PyTorch's own ops
-is thin. Over 20 fresh processes its geometric mean is 1.10× for one token and 1.03× for 32, where five of
-the 20 lose, by up to 5%. And for one token, ONNX Runtime's graph, which makes no such calls, is ahead on
-every layer here of under a million weights.
+Most of a tiny layer's time is the call: ``nn.Module``, the tensor subclass and PyTorch's dispatcher. There,
+PyTorch's own ops and ONNX Runtime's graph are ahead. :class:`torchstow.Decoder` runs a whole model in one call.
 
 .. results:: layer-widths
    :caption: Milliseconds by width, 4096 × 4096

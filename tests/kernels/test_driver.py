@@ -78,36 +78,44 @@ def test_one_build_runs_on_older_x86_cpus(tmp_path):
     assert paths_passed(run("qemu-x86_64", "-cpu", "Haswell", driver, 2)) == ["avx2", "scalar"]
 
 
-def cross_compile(folder, system, processor, compiler, flags, *settings):
-    """Build the library itself, which can't be run here. Inlining would take most of the time."""
-    target = [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_SYSTEM_PROCESSOR={processor}"]
-    tools = [
-        f"-DCMAKE_CXX_COMPILER={compiler}",
-        f"-DCMAKE_CXX_FLAGS=-O0 -Dalways_inline=unused -Werror {flags}",
-    ]
-    run("cmake", "-S", KERNELS, "-B", folder, *target, *tools, *settings)
-    run("cmake", "--build", folder, "--parallel", 2)
-
-
 def test_the_windows_library_needs_only_the_system_and_exports_its_functions(tmp_path):
     compiler = "x86_64-w64-mingw32-g++-posix"
     need(shutil.which(compiler), "g++-mingw-w64-x86-64-posix")
-    cross_compile(tmp_path, "Windows", "AMD64", compiler, "")
+    # The vector paths take long to compile, and ask nothing of the system. So they are only parsed.
+    parsing = ["-std=c++17", "-fsyntax-only", "-DSTOW_X86", "-march=haswell"]
+    run(compiler, *parsing, KERNELS / "paths.cpp", KERNELS / "avx2.cpp")
+    target = [
+        "-DCMAKE_SYSTEM_NAME=Windows",
+        "-DCMAKE_SYSTEM_PROCESSOR=any",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+    ]
+    run("cmake", "-S", KERNELS, "-B", tmp_path, *target, "-DCMAKE_CXX_FLAGS=-O0 -Werror")
+    run("cmake", "--build", tmp_path, "--parallel", 2)
     run("cmake", "--install", tmp_path, "--prefix", tmp_path)
     tables = run("x86_64-w64-mingw32-objdump", "-p", tmp_path / "torchstow" / "libtorchstow_kernels.dll")
     assert set(re.findall(r"DLL Name: (\S+)", tables)) == {"KERNEL32.dll", "msvcrt.dll"}
     declared = re.findall(r"^STOW_EXPORT .*?(torchstow_\w+)\(", (KERNELS / "binding.cpp").read_text(), re.M)
     assert set(re.findall(r"\] (torchstow_\w+)", tables)) == set(declared) != set()
-    assert list(tmp_path.rglob("avx2.cpp.obj"))
 
 
-def test_the_sources_compile_for_apple_silicon(tmp_path, monkeypatch):
-    """They are not linked, for which zig would first spend minutes on the C++ library."""
-    if not (zig := importlib.util.find_spec("ziglang")):
+@pytest.mark.parametrize("source", ["binding.cpp", "paths.cpp", "neon.cpp"])
+def test_clang_compiles_it_for_apple_silicon(source, tmp_path, monkeypatch):
+    """Nothing is linked, for which zig would first spend minutes on the C++ library."""
+    if not importlib.util.find_spec("ziglang"):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs: pip install ziglang")
-    monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(tmp_path / "cache"))
-    compiler = f"{Path(zig.origin).with_name('zig')};c++;--target=aarch64-macos"
-    no_linking = ["-DCMAKE_TRY_COMPILE_TARGET_TYPE=STATIC_LIBRARY", "-DCMAKE_CXX_LINKER_LAUNCHER=true"]
-    cross_compile(tmp_path, "Darwin", "arm64", compiler, "-c -g0 -fno-sanitize=all", *no_linking)
-    (neon,) = tmp_path.rglob("neon.cpp.o")
-    assert neon.read_bytes().startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O, for arm64
+    monkeypatch.setenv("ZIG_GLOBAL_CACHE_DIR", str(tmp_path))
+    flags = ["--target=aarch64-macos", "-std=c++17", "-DSTOW_ARM", "-Wall", "-Wextra", "-Werror"]
+    quick = ["-O0", "-g0", "-fno-sanitize=all", "-emit-llvm", "-Xclang", "-disable-llvm-passes"]
+    run(
+        sys.executable,
+        "-m",
+        "ziglang",
+        "c++",
+        *flags,
+        *quick,
+        "-c",
+        KERNELS / source,
+        "-o",
+        tmp_path / "x.bc",
+    )
+    assert b"apple-macos" in (tmp_path / "x.bc").read_bytes()
