@@ -12,6 +12,7 @@ import rank_loading as loading
 import rank_saving as saving
 import torchstow as stow
 from rank_tools import assert_holds, assert_same, reference, run
+from torchstow.checkpoint import parameters
 from torchstow.lab import on_ranks
 
 pytestmark = [pytest.mark.slow, pytest.mark.linux]
@@ -60,7 +61,9 @@ def test_two_ranks_train_and_save_and_one_or_three_resume(tmp_path):
 
     # And in a plain process, with no ranks at all.
     truth = torch.load(tmp_path / "truth.pt")
-    assert_same(stow.load(tmp_path / "ours"), truth)
+    whole = stow.load(tmp_path / "ours")
+    assert whole["optimizer"].pop(parameters.KEY)["gradients"] == {}
+    assert_same(whole, truth)
     for name in ("ours", "stock", "stock-named"):
         assert stow.verify(tmp_path / name)
         model = stow.load_model(reference, tmp_path / name)
