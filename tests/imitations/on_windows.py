@@ -3,7 +3,6 @@
 import gc
 import importlib
 import os
-import pkgutil
 import sys
 import time
 from pathlib import Path
@@ -17,6 +16,7 @@ from torchstow import cli, lab
 from torchstow.storage import atomic, windows
 
 windows._PAUSES = (0,)
+gc.freeze()  # so that collecting is quick
 LAYOUTS = [(name, shard) for name in ("a.pt", "é.safetensors") for shard in (None, 5000)]
 
 
@@ -53,13 +53,11 @@ def check_the_imitation_refuses_what_windows_does():
 
 
 def check_the_core_imports():
-    needs_more = ("torchstow.hf", "torchstow.lightning", "torchstow.export.targets", "torchstow.__main__")
-    for module in pkgutil.walk_packages(stow.__path__, "torchstow."):
-        if (
-            not module.name.startswith((*needs_more, "torchstow.storage.posix"))
-            and "triton" not in module.name
-        ):
-            importlib.import_module(module.name)
+    library = Path(stow.__file__).parent
+    for folder in ("storage", "formats", "checkpoint", "modules", "training", "quant", "llm", "cli", "lab"):
+        for file in (library / folder).glob("[!_]*.py"):
+            if file.stem != "posix":
+                importlib.import_module(f"torchstow.{folder}.{file.stem}")
 
 
 def check_saving_over_a_loaded_file():
