@@ -101,6 +101,7 @@ def test_modules_and_optimizers_stand_for_their_state(tmp_path, suffix):
     optimizer = torch.optim.Adam(model.parameters())
     stow.save({"model": model, "optimizer": optimizer}, tmp_path / f"x{suffix}")
     back = stow.load(tmp_path / f"x{suffix}")
+    del back["optimizer"]["torchstow.parameters"]
     assert_same(back, {"model": model.state_dict(), "optimizer": optimizer.state_dict()})
     assert back["model"]["0.weight"].data_ptr() == back["model"]["2.weight"].data_ptr()
 

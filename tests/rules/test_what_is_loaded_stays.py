@@ -80,6 +80,17 @@ def test_every_part_of_a_large_tensor_is_checked(tmp_path, mmap):
             file.write(good)
 
 
+def test_tensors_that_are_read_side_by_side_keep_their_places_and_are_checked(tmp_path):
+    tree, steps = [torch.rand(70_000) for _ in range(9)], []
+    stow.save([*tree, tree[3][5:]], path := tmp_path / "x.pt")
+    *loaded, view = stow.load(path, progress=lambda total: steps.append)
+    assert all(map(torch.equal, loaded, tree))
+    assert (view.data_ptr(), sum(steps)) == (loaded[3][5:].data_ptr(), 9 * 280_000)
+    flip_a_bit(tmp_path, tree[6])
+    with pytest.raises(stow.DamagedFileError, match="fails for '6'"):
+        stow.load(path)
+
+
 @every_load
 def test_the_file_may_be_written_over(written, tmp_path, load):
     path, state = written

@@ -72,7 +72,6 @@ def load(
         reader.warn_of_subclasses(key)
         if target.type != "meta":
             reader.begin(everything=verify and key is None and not reader.remote)
-            reader.expect(tree)
             if progress and not reader.mmap:
                 advance = meter(sum(block.nbytes for block in reader.blocks(tree)))
         loaded = reader.load(tree, target, advance)

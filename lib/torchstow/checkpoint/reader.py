@@ -17,7 +17,7 @@ from torchstow.errors import CheckpointError, UnsupportedError, naming, warn
 from torchstow.formats.guards import collector_paused, reading
 from torchstow.formats.sources import File, open_index
 from torchstow.importers import manifest, torchao
-from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source
+from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source, is_medium, read_together
 from torchstow.index.contents import Index
 from torchstow.index.live import materialize, read_tensor
 from torchstow.index.nodes import Stored
@@ -162,14 +162,17 @@ class Reader:
     def load(self, tree: Any, device: torch.device | str = "cpu", progress: Progress = silent) -> Any:
         """A part of the index's tree with real tensors, which share storage as they did when saved."""
         target = torch.device(device)
-        with collector_paused():
-            blocks = [] if target.type == "meta" else self.blocks(tree)
-            if target.type == "cpu":
-                self.require_memory(sum(b.nbytes for b in blocks if not (self.mmap and b.mappable)))
-            with self._using(blocks):
-                return materialize(
-                    tree, device=target, mmap=self.mmap, leave=objects.decode, progress=progress
-                )
+        blocks, ready = [] if target.type == "meta" else self.blocks(tree), None
+        if target.type == "cpu":
+            self.require_memory(sum(b.nbytes for b in blocks if not (self.mmap and b.mappable)))
+        if blocks:
+            self.expect(tree)
+        with self._using(blocks), collector_paused():
+            if target.type == "cpu" and not self.mmap and any(map(is_medium, blocks)):
+                ready = read_together({node.block: None for node in collect(tree, Stored)}, progress)
+            return materialize(
+                tree, device=target, mmap=self.mmap, leave=objects.decode, progress=progress, ready=ready
+            )
 
     def weight(self, node: Any) -> Tensor:
         """One tensor. Unless it is mapped, it takes only its own share of a storage that holds others too."""

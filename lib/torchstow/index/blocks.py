@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from zlib_ng.zlib_ng import crc32, crc32_combine
@@ -19,6 +19,7 @@ from torchstow.tensors.kinds import memory_place, storage_bytes
 CHUNK = 4 << 20
 _SMALL = 64 << 10
 _PIECE = 512 << 10  # still in the CPU's cache when it is summed, after it was read
+_LARGE = 4 << 20  # worth starting threads for
 _SPAN = 16 << 20  # the most that one thread reads before it reports
 _THREADS = min(4, os.cpu_count() or 1)
 
@@ -141,7 +142,7 @@ class FileBlock(Block):
     def _scan(self, out: memoryview | None, progress: Progress = silent) -> None:
         """Read every byte, into ``out`` if there is one. Threads share a large block, a span at a time."""
         summing = self.crc is not None and not self.checked
-        threads = _THREADS if self.source.concurrent and self.nbytes >= 4 * _PIECE else 1
+        threads = _THREADS if self.source.concurrent and self.nbytes >= _LARGE else 1
         piece = _PIECE if self.source.concurrent else CHUNK
         span = min(_SPAN, self.nbytes // threads + 1)
 
@@ -194,7 +195,7 @@ class FileBlock(Block):
             raise ChecksumError(self) from None
 
 
-def _map(function: Callable[[int], Result], items: range, threads: int) -> Iterator[Result]:
+def _map(function: Callable[[Any], Result], items: Sequence[Any], threads: int) -> Iterator[Result]:
     """``map`` on threads that end with it, so that none is left for a fork to lose."""
     if threads > 1:
         with ThreadPoolExecutor(threads) as pool:
@@ -206,6 +207,21 @@ def _map(function: Callable[[int], Result], items: range, threads: int) -> Itera
                 yield from results
                 return
     yield from map(function, items)
+
+
+def is_medium(block: Block) -> bool:
+    """Whether it is too small to share between threads, but large enough to be a task for one."""
+    return isinstance(block, FileBlock) and block.source.concurrent and 4 * _SMALL <= block.nbytes < _LARGE
+
+
+def read_together(blocks: Iterable[Block], progress: Progress) -> dict[Block, torch.Tensor]:
+    """The bytes of the medium ones among the blocks, which are read side by side."""
+    chosen, done = list(filter(is_medium, blocks)), {}
+    threads = _THREADS if len(chosen) > _THREADS else 1
+    for data, block in zip(_map(lambda b: b.read(0, b.nbytes), chosen, threads), chosen, strict=True):
+        done[block] = data
+        progress(block.nbytes)
+    return done
 
 
 def blocks_by_source(blocks: Iterable[FileBlock]) -> dict[Source, list[FileBlock]]:

@@ -203,12 +203,16 @@ def materialize(
     leave: Callable[[Any], Any] | None = None,
     on_map: Callable[[torch.Tensor], None] | None = None,
     progress: Progress = silent,
+    ready: dict[Block, torch.Tensor] | None = None,
 ) -> Any:
-    """Turn an index's tree into tensors that share storage as they did. What is copied is checked."""
+    """Turn an index's tree into tensors that share storage as they did. What is copied is checked.
+
+    ``ready`` has the bytes of blocks that were read already.
+    """
     target = torch.device(device)
     mmap = mmap and target.type == "cpu"
     home = torch.device("cpu") if target.type in NO_STORAGE else target  # where storages are made
-    first: dict[Block, torch.Tensor] = {}
+    first = ready or {}  # a tensor on each block's storage
 
     def dense(node: Stored) -> torch.Tensor:
         block = node.block
