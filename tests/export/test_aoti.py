@@ -1,3 +1,6 @@
+import os
+import sys
+
 import pytest
 import torch
 from torch.export import Dim
@@ -24,6 +27,7 @@ def test_the_package_calls_our_kernels_in_a_fresh_process(tmp_path):
     shapes = ({0: Dim("batch"), 1: Dim("length")},)
     report = stow.export(model, (tokens(),), tmp_path / "model.pt2", target="aoti", dynamic_shapes=shapes)
     assert [check.shapes for check in report.checks] == [((2, 16),), ((3, 17),)]
+    assert sys.platform != "linux" or os.fsencode(sys.prefix + os.sep) not in report.path.read_bytes()
     logits, calls, constants = in_fresh_process(PROFILED, report.path, x)
     assert logits.dtype == torch.float32
     assert error(logits, model(x)) < 5e-3

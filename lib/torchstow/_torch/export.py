@@ -4,6 +4,7 @@ import inspect
 import math
 import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -11,12 +12,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch.utils import _python_dispatch, _pytree
 
 #: The leaves of nested inputs or outputs, in the order in which an exported program has them.
 leaves = _pytree.tree_leaves
 flatten = _pytree.tree_flatten
 unflatten = _pytree.tree_unflatten
+
+#: A context in which operators take tensors of symbolic size, which not all of their C++ kernels do.
+symbolic_sizes = enable_python_dispatcher
 
 #: ``Tensor.to``, as a functional operator.
 TO_COPY = torch.ops.aten._to_copy.default
@@ -157,7 +162,12 @@ def compile_package(program: torch.export.ExportedProgram, file: Any) -> None:
     with mock.patch.object(cpp_builder, "_get_warning_all_cflag", lambda *a, **k: usual(*a, **k) + flags):
         module: Any = program.module(check_guards=False)
         files: Any = torch._inductor.aot_compile(module, *program.example_inputs, options=options)
-    package_aoti(file, [name for name in files if not str(name).endswith(".cpp")])
+    with tempfile.TemporaryDirectory() as scratch:
+        # The sources go in empty: nothing compiles them again, but torch 2.11 finds the rest by their names.
+        empty = {name: Path(scratch, Path(name).name) for name in files if str(name).endswith(".cpp")}
+        for source in empty.values():
+            source.touch()
+        package_aoti(file, [str(empty[name]) if name in empty else name for name in files])
 
 
 def load_package(file: Any) -> Callable[..., Any]:

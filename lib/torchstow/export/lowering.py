@@ -51,7 +51,7 @@ class Builder:
         with graph.inserting_before(self._before):
             node = graph.call_function(op, args, kwargs)
         node.meta.update({key: meta[key] for key in ("nn_module_stack", "torch_fn") if key in meta})
-        with self._fake_mode:
+        with self._fake_mode, export.symbolic_sizes():
             node.meta["val"] = op(*map_arg(args, lambda arg: arg.meta["val"]), **kwargs)
         return node
 
