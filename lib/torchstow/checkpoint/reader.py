@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from torchstow.checkpoint import objects
-from torchstow.checkpoint.keys import Key as Key
-from torchstow.checkpoint.keys import pick
+from torchstow.checkpoint.keys import Key, pick
 from torchstow.errors import CheckpointError, UnsupportedError, naming, warn
 from torchstow.formats.guards import collector_paused, reading
 from torchstow.formats.sources import File, open_index
