@@ -79,7 +79,7 @@ def check_updates_survive(lossy: Mapping[str, list[int]], planned_bits: Mapping[
         return
     eight_will_do = sum(8 in lossy[key] for key in updated) <= (1 - _ENOUGH) * len(updated)
     raise PrecisionError(
-        f"{listing(undone, 2)} were quantized before, and training or a merged adapter has since moved them "
+        f"Training or a merged adapter has moved weights that were quantized before ({listing(undone, 2)}) "
         "by less than a step between codes. Rounding them again would undo much of that. "
         + ("Quantize them with IntxConfig(bits=8)." if eight_will_do else "Leave them in float.")
         + " Or leave the adapter unmerged, which is small and exact, or start from the original float model."
