@@ -20,6 +20,8 @@ _PIPE = 1 << 20
 
 
 def _is_cached(fd: int, piece: Range) -> bool:
+    if not hasattr(os, "RWF_NOWAIT"):  # conda's Python is built without it
+        return False
     try:
         return bool(os.preadv(fd, [bytearray(1)], piece[0] + piece[1] // 2, os.RWF_NOWAIT))
     except OSError:  # it isn't, or the file system can't tell
