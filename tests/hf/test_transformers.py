@@ -292,6 +292,8 @@ def test_a_model_saves_after_the_plain_quantize(tmp_path):
     assert model.transformer.h[0].attn.c_attn.weight.transposed
     model.save_pretrained(tmp_path)
     assert torch.equal(type(model).from_pretrained(tmp_path)(TOKENS).logits, model(TOKENS).logits)
+    _, found = transformers.AutoModel.from_pretrained(tmp_path, output_loading_info=True)
+    assert not found["unexpected_keys"]  # the head's key is only a tie
     assert len(hf.quantize_(model).quantized) == 10
     assert model.is_quantized
 

@@ -46,7 +46,7 @@ from torchstow.quantize.selection import (
     warn_of_floats,
 )
 from torchstow.tensors import slots
-from torchstow.tensors.kinds import is_plain
+from torchstow.tensors.kinds import identity, is_plain
 
 
 @register_quantization_config(METHOD)
@@ -137,9 +137,9 @@ class TorchstowQuantizer(HfQuantizer):
             with _tied(model):
                 self._pending |= plan_model(model, recipe)
         # transformers would report the parts as keys that the model lacks, and also a tied head's second key.
-        used = set(map(id, self._pending.values()))
+        used = {identity(saved[key]) for key in saved if keys[key]}
         ours = [rf"\.({'|'.join(PARTS)})$"] if saved else []
-        ours += [f"^{re.escape(key)}$" for key in saved if not keys[key] and id(saved[key]) in used]
+        ours += [f"^{re.escape(key)}$" for key in saved if not keys[key] and identity(saved[key]) in used]
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *ours}
 
     def update_weight_conversions(self, weight_conversions: list[Any], *context: Any) -> list[Any]:
