@@ -21,7 +21,7 @@ PROMPT = "The capital of France is"
 
 def load(path: Path | str, dtype: torch.dtype | None = None) -> Any:
     config = transformers.AutoConfig.from_pretrained(NAME)
-    return stow.load_model(lambda: transformers.LlamaForCausalLM(config), path, dtype=dtype).eval()
+    return stow.load_model(lambda: transformers.LlamaForCausalLM(config), path, dtype=dtype, mmap=True).eval()
 
 
 def original(dtype: torch.dtype) -> Any:

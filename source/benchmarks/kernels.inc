@@ -52,5 +52,5 @@ over the first row's, round by round: the median, and the range.
 .. results:: decode-eager
    :caption: Eager ``model.generate()``, 16 tokens
 
-Loading that model and generating 8 tokens adds 8.6 MiB of anonymous memory to a process that has already
-imported transformers and run a toy model. The weights' 72 MiB stay backed by the file.
+Loading that model with ``mmap=True`` and generating 8 tokens adds 8.6 MiB of anonymous memory to a process that
+has already imported transformers and run a toy model. The weights' 72 MiB stay backed by the file.
