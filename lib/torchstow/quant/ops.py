@@ -79,9 +79,17 @@ def _without_kernels(function: Callable[..., Tensor], *args: Any) -> Tensor:
 
 
 def _weight_only_linear(
-    x: Tensor, codes: Tensor, scales: Tensor, zeros: Any, bias: Any, *rest: Any
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    bits: int,
+    group_size: int,
+    rows: int,
+    columns: int,
+    input_scales: Tensor | None = None,
 ) -> Tensor:
-    bits, group_size, rows, columns, input_scales = (*rest, None)[:5]  # the dispatcher drops a default
     reference.check_linear(x, bias, rows, columns)
     products = [x.new_empty((*x.shape[:-1], 0))]
     with _no_autocast(x):
@@ -92,8 +100,17 @@ def _weight_only_linear(
         return torch.cat(products, -1)
 
 
-def _linear_backward(grad: Tensor, codes: Tensor, scales: Tensor, zeros: Any, *rest: Any) -> Tensor:
-    bits, group_size, rows, columns, input_scales = (*rest, None)[:5]
+def _linear_backward(
+    grad: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bits: int,
+    group_size: int,
+    rows: int,
+    columns: int,
+    input_scales: Tensor | None = None,
+) -> Tensor:
     total = grad.new_zeros((*grad.shape[:-1], columns), dtype=torch.promote_types(grad.dtype, torch.float32))
     with _no_autocast(grad):
         for band, values in reference.bands(codes, scales, zeros, bits, group_size, rows, columns):
@@ -136,9 +153,9 @@ def _fake_linear(
     return x.new_empty((*x.shape[:-1], rows))
 
 
-def _fake_linear_backward(grad: Tensor, codes: Tensor, scales: Tensor, zeros: Any, *rest: Any) -> Tensor:
+def _fake_linear_backward(grad: Tensor, codes: Tensor, scales: Tensor, zeros: Any, *sizes: Any) -> Tensor:
     _check_devices(grad, codes, scales, zeros)
-    return grad.new_empty((*grad.shape[:-1], rest[3]))
+    return grad.new_empty((*grad.shape[:-1], sizes[3]))  # the weight's columns
 
 
 def _fake_embedding(
@@ -261,4 +278,5 @@ class _Transformable(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        return _weight_only_linear(tangents[0], *ctx.weight[:3], tangents[4], *ctx.weight[3:])
+        codes, scales, zeros, *rest = ctx.weight
+        return _weight_only_linear(tangents[0], codes, scales, zeros, tangents[4], *rest)

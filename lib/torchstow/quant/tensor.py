@@ -355,11 +355,12 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -
     if x.dtype in COMPUTE_DTYPES and ops.autocasts(x):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    packed = (weight.codes, weight.scales, weight.zeros)
-    rest = (*weight._geometry, weight.input_scales, weight.config.weight_only)
-    if bias is not None and bias.shape != weight._geometry[2:3]:
-        return ops.linear(x, *packed, None, *rest) + bias
-    return ops.linear(x, *packed, bias, *rest)
+    fused = bias is None or bias.shape == weight._geometry[2:3]  # the operator adds one bias per output
+    packed, sizes = (weight.codes, weight.scales, weight.zeros), weight._geometry
+    y = ops.linear(
+        x, *packed, bias if fused else None, *sizes, weight.input_scales, weight.config.weight_only
+    )
+    return y if fused or bias is None else y + bias
 
 
 @implements(F.linear, aten.linear.default)
