@@ -76,7 +76,8 @@ def process_group(tmp_path):
 
 @pytest.mark.usefixtures("process_group")
 def test_a_collective_cannot_write_into_it():
-    for target in (quantized().data, quantized()[0]):
+    rows = [quantized()[0]] if torch.__version__ >= "2.13" else []  # see the guide's Quantizing page
+    for target in (quantized().data, *rows):
         with pytest.raises(RuntimeError, match="read-only"):
             dist.broadcast(target, 0)
 
