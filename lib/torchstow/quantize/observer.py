@@ -96,7 +96,8 @@ class Observer(TorchFunctionMode):
         # With the identity as its output projection, attention returns what that projection is given.
         before, options = map_tensors((args[:11], kwargs), self._values)
         identity = torch.eye(width, dtype=before[0].dtype, device=query.device)
-        mixed, attention_weights = F.multi_head_attention_forward(*[*before, identity, None], **options)
+        arguments: list[Any] = [*before, identity, None]
+        mixed, attention_weights = F.multi_head_attention_forward(*arguments, **options)
         return self.__torch_function__(F.linear, (), (mixed, out_weight, out_bias)), attention_weights
 
 
