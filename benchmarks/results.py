@@ -55,14 +55,15 @@ def _down(
 
 HEADLINES = [
     _down(
-        "Memory to load SmolLM2-135M",
-        "models",
-        "Anonymous (MiB)",
-        "load_model",
-        "build, then load_state_dict",
-        "MiB",
+        "Loading 1 GiB, and checking it",
+        "load",
+        "In tensors of 32 MiB (ms)",
+        "stow.load",
+        "torch.load",
+        "ms",
         in_readme=True,
     ),
+    _down("Memory to load SmolLM2-135M", "models", "Peak (MiB)", "load_model", "meta, then assign", "MiB"),
     _down(
         "Memory to cast 1 GiB",
         "convert",
@@ -102,7 +103,7 @@ HEADLINES = [
     ),
     _down("KL at 8 bits, uncalibrated", "quality-135M", "KL", "8 bits, no data", "llama.cpp Q8_0", ""),
     _across(
-        "Opening a .pt file, per tensor", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"
+        "Mapping a .pt file, per tensor", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"
     ),
     _across("Saving large tensors", "save", "16 of 32 MiB", "stow.save (safetensors)", "save_file", "s"),
     _across("Saving 10,000 tiny tensors", "save", "10,000 of 1 KiB", "stow.save (zip)", "torch.save", "s"),
