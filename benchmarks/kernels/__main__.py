@@ -1,6 +1,6 @@
 """The quantized kernels beside their peers.
 
-python -m benchmarks.kernels [tokens] [shapes] [widths] [eager] [memory]
+python -m benchmarks.kernels [tokens] [shapes] [widths] [plain] [eager] [memory]
 
 All parts run by default. They need onnxruntime and onnx.
 """
@@ -15,7 +15,7 @@ import torch
 
 import torchstow as stow
 from benchmarks import results
-from benchmarks.kernels import layers, timing, whole_model
+from benchmarks.kernels import layers, no_kernels, timing, whole_model
 
 LARGE = (4096, 4096)
 # (outputs, inputs): Llama-3-8B's MLP, SmolLM2-135M's head, MLP and attention, then odd and tiny ones.
@@ -81,7 +81,10 @@ def widths(folder: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parts = {f.__name__: f for f in (tokens, shapes, widths, whole_model.eager, whole_model.memory)}
+    parts = {
+        f.__name__: f
+        for f in (tokens, shapes, widths, no_kernels.plain, whole_model.eager, whole_model.memory)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

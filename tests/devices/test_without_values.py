@@ -24,7 +24,7 @@ class Results(TorchDispatchMode):
         return result
 
 
-def run(backend, device, bits, rotated, rows=512, columns=8192):
+def run(backend, device, bits, rotated, tokens=2, rows=512, columns=8192):
     codes, scales = packing.packed_shapes(rows, columns, bits, 32)
     weight = (
         torch.empty(codes, dtype=torch.uint8, device=device),
@@ -32,15 +32,15 @@ def run(backend, device, bits, rotated, rows=512, columns=8192):
         None,
     )
     rest = (bits, 32, rows, columns, torch.empty(columns, device=device) if rotated else None)
-    x = backend.embedding(torch.empty(2, dtype=torch.int64, device=device), *weight, *rest)
+    x = backend.embedding(torch.empty(tokens, dtype=torch.int64, device=device), *weight, *rest)
     y = backend.linear(x, *weight, None, *rest)
-    assert (y.shape, y.device.type) == ((2, rows), device)
+    assert (y.shape, y.device.type) == ((tokens, rows), device)
 
 
-@pytest.mark.parametrize(("bits", "rotated"), [(4, False), (3, True)])
-def test_the_reference_reads_no_value_and_unpacks_a_few_mebibytes(bits, rotated):
+@pytest.mark.parametrize(("bits", "rotated", "tokens"), [(4, False, 1), (3, True, 2)])
+def test_the_reference_reads_no_value_and_unpacks_a_few_mebibytes(bits, rotated, tokens):
     with Results() as results:
-        run(reference, "meta", bits, rotated)
+        run(reference, "meta", bits, rotated, tokens)
     assert results.largest <= 4 << 20
     assert torch.float64 not in results.dtypes
 

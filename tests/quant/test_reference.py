@@ -25,6 +25,22 @@ def test_dequantize_follows_the_formula(bits, group_size, with_zeros):
         assert weight[n, k] == float(scales[n, g]) * (int(q[n, k]) - zero)
 
 
+@pytest.mark.parametrize("bits", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize("group_size", [0, 8, 64, 2**40])
+@pytest.mark.parametrize("with_zeros", [False, True])
+@pytest.mark.parametrize("tokens", [(), (1, 1), (3,)])
+def test_a_product_in_bands_is_the_whole_one(monkeypatch, bits, group_size, with_zeros, tokens):
+    monkeypatch.setattr(reference, "BAND", 2 * 16 * 160)  # two blocks, so that the last band is shorter
+    tensors, sizes = random_weight(70, 150, bits, group_size, zeros=with_zeros)
+    x, bias = torch.randn(*tokens, 150), torch.randn(70)
+    wanted = (
+        reference.quantize_activations(x).double() @ reference.dequantize(*tensors, *sizes).double().T + bias
+    )
+    got = reference.linear(x, *tensors, bias, *sizes)
+    assert got.shape == wanted.shape
+    assert (got - wanted).norm() < 1e-6 * wanted.norm()
+
+
 @pytest.mark.torch_bound
 def test_activations_are_rounded_as_torchao_rounds_them():
     from torchao.quantization.quantize_.workflows.intx import intx_unpacked_to_int8_tensor as torchao

@@ -132,43 +132,22 @@ def unpack(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The inverse of :func:`pack`: int8 codes (rows, columns), and scales and zeros (rows, groups)."""
     check(codes, scales, zeros, bits, group_size, rows, columns)
-    signed = whole(codes, bits)[:rows, :columns]
-    return signed, by_row(scales, rows), None if zeros is None else by_row(zeros, rows)
-
-
-def whole(codes: Tensor, bits: int) -> Tensor:
-    """The int8 codes as one matrix, padding included."""
-    quads = torch.stack([plane.flatten().view(torch.int32) for plane in planes(codes, bits)], -1)
-    return quads.flatten().view(torch.int8).view(codes.shape[0] * BLOCK_ROWS, codes.shape[1] * CHUNK_COLUMNS)
-
-
-def plane_count(bits: int) -> int:
-    """After how many codes one starts at the beginning of a line again."""
-    return 8 // math.gcd(bits, 8)
-
-
-def planes(codes: Tensor, bits: int) -> Iterator[Tensor]:
-    """The int8 codes, padding included, as :func:`plane_count` matrices that take four columns in turn.
-
-    Each costs one shift and one mask. Putting them together takes longer than making them.
-    """
-    count, (blocks, chunks, _) = plane_count(bits), codes.shape
-    rows, quads = blocks * BLOCK_ROWS, chunks * 8 // count
+    blocks, chunks, _ = codes.shape
     # Shifting and moving words of four bytes is much faster than doing so byte by byte.
     words = (codes.clone() if codes.storage_offset() % 4 else codes).flatten().contiguous().view(torch.int32)
-    lines = words.view(blocks, chunks * bits, BLOCK_ROWS).mT.reshape(rows, quads, bits * count // 8)
-    for j in range(count):
+    repeats = math.gcd(bits, 8)  # how often in a chunk a code starts at the beginning of a line
+    lines = words.view(blocks, chunks * repeats, bits // repeats, BLOCK_ROWS)
+    quads = []
+    for j in range(8 // repeats):
         line, shift = divmod(j * bits, 8)
         here = min(bits, 8 - shift)  # how many of the code's bits are in this line
-        plane = (lines[..., line] >> shift if shift else lines[..., line]) & _low_bits(here)
+        quads.append((lines[:, :, line] >> shift if shift else lines[:, :, line]) & _low_bits(here))
         if here < bits:
-            plane |= (lines[..., line + 1] & _low_bits(bits - here)) << here
-        yield plane.flatten().view(torch.uint8).sub_(1 << (bits - 1)).view(torch.int8).view(rows, quads * 4)
-
-
-def by_row(packed: Tensor, rows: int) -> Tensor:
-    """Packed scales or zeros as (rows, groups)."""
-    return packed.mT.flatten(0, 1)[:rows].contiguous()
+            quads[-1] |= (lines[:, :, line + 1] & _low_bits(bits - here)) << here
+    unsigned = torch.stack(quads, 2).flatten(1, 2).mT.flatten().view(torch.uint8)
+    signed = unsigned.sub_(1 << (bits - 1)).view(torch.int8).view(blocks * BLOCK_ROWS, chunks * CHUNK_COLUMNS)
+    scales, zeros = _deinterleave(scales, rows), None if zeros is None else _deinterleave(zeros, rows)
+    return signed[:rows, :columns], scales, zeros
 
 
 def _low_bits(count: int) -> int:
@@ -195,3 +174,7 @@ def _interleave(per_group: Tensor) -> Tensor:
     blocks = -(-rows // BLOCK_ROWS)
     padded = F.pad(per_group.detach(), (0, 0, 0, blocks * BLOCK_ROWS - rows))
     return padded.reshape(blocks, BLOCK_ROWS, groups).mT.clone(memory_format=torch.contiguous_format)
+
+
+def _deinterleave(packed: Tensor, rows: int) -> Tensor:
+    return packed.mT.flatten(0, 1)[:rows].contiguous()

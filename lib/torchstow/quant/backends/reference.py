@@ -1,7 +1,6 @@
 """The quantized ops in plain PyTorch: the oracle for the kernels, and what runs on other devices."""
 
 import contextlib
-import functools
 from collections.abc import Iterator
 
 import torch
@@ -68,52 +67,66 @@ def linear(
     packing.check_input_scales(input_scales, columns)
     with contextlib.nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False):
         inputs = quantize_activations(x if input_scales is None else rotation.rotate_inputs(x, input_scales))
-        shares = _shares(inputs, bits, group_size)
-        bands = list(packing.row_slices(rows, shares[0].shape[-1], BAND))
-        # Every band uses the same memory. Asking for more would take longer than the product.
-        room = inputs.new_empty((bands[0].stop if bands else 0, shares[0].shape[-1]))
-        y = x.new_empty((*x.shape[:-1], rows))
-        for band in bands:
-            parts = packing.blocks_of(band, codes, scales, zeros)
-            product = _band_product(shares, *parts, bits, group_size, room[: band.stop - band.start])
-            y[..., band] = product if bias is None else product + bias[band].float()
+        is_one = inputs.numel() == columns > 0 and rows > 0
+        if is_one and 8 % bits == 0 and group_size % packing.CHUNK_COLUMNS == 0:
+            y = _one_token(inputs.flatten(), codes, scales, zeros, bits, group_size)[:rows]
+        else:
+            y = _many_tokens(inputs, codes, scales, zeros, bits, group_size, rows)
+        y = y.view(*x.shape[:-1], rows)
+        return (y if bias is None else y + bias.float()).to(x.dtype)
+
+
+# Both products reuse their first band's memory. Asking for more would take longer than the arithmetic.
+
+
+def _many_tokens(
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int, rows: int
+) -> Tensor:
+    """Unpack a band of rows, and multiply by it."""
+    y, columns, room = x.new_empty((*x.shape[:-1], rows)), x.shape[-1], None
+    for band in packing.row_slices(rows, columns, BAND):
+        height = band.stop - band.start
+        parts = packing.blocks_of(band, codes, scales, zeros)
+        signed, row_scales, row_zeros = packing.unpack(*parts, bits, group_size, height, columns)
+        room = x.new_empty((height, columns)) if room is None else room
+        floats = _scale_(room[:height].copy_(signed), row_scales, row_zeros, bits, group_size)
+        y[..., band] = F.linear(x, floats)
     return y
 
 
-def _shares(inputs: Tensor, bits: int, group_size: int) -> list[Tensor]:
-    """The inputs that each plane of the codes meets, or all of them at once.
-
-    Multiplying by each plane saves putting the planes together. But it cuts each group in as many pieces,
-    and pieces of under 16 values are slow to scale.
-    """
-    count, columns = packing.plane_count(bits), inputs.shape[-1]
-    if group_size % (16 * count) or columns % (4 * count):
-        return [inputs]
-    quads = inputs.unflatten(-1, (columns // (4 * count), count, 4))
-    return [share.flatten(-2) for share in quads.unbind(-2)]
-
-
-def _band_product(
-    shares: list[Tensor],
-    codes: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    bits: int,
-    group_size: int,
-    room: Tensor,
+def _one_token(
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int
 ) -> Tensor:
-    """The shares times one band of the weight. ``room`` holds each plane's floats in turn."""
-    rows, columns = room.shape
-    planes = packing.planes(codes, bits) if len(shares) > 1 else [packing.whole(codes, bits)]
-    scales = packing.by_row(scales, rows).float()
-    zeros = None if zeros is None else packing.by_row(zeros, rows).float()
-    products = (
-        F.linear(
-            share, _scale_(room.copy_(plane[:rows, :columns]), scales, zeros, bits, group_size // len(shares))
-        )
-        for share, plane in zip(shares, planes, strict=True)
-    )
-    return functools.reduce(torch.add, products)
+    """Lay the inputs out as the codes lie, so that no code has to move, and scale only each chunk's sum.
+
+    That halves the time. A code is masked and left where it is in its byte, so its input is shifted instead.
+    """
+    (blocks, chunks, _), per_byte = codes.shape, 8 // bits
+    x = F.pad(x, (0, chunks * packing.CHUNK_COLUMNS - len(x))).view(chunks, bits, per_byte, 4)
+    lined_up = [x[:, :, j].repeat(1, 1, packing.BLOCK_ROWS) / 2 ** (j * bits) for j in range(per_byte)]
+    chunk_sums = x.sum((1, 2, 3))[:, None]
+    row_of_byte = torch.eye(packing.BLOCK_ROWS, dtype=x.dtype, device=x.device).repeat_interleave(4, 0)
+    group_of_chunk = torch.arange(chunks, device=x.device) // (group_size // packing.CHUNK_COLUMNS or chunks)
+
+    step = min(blocks, max(1, BAND // (chunks * packing.BLOCK_ROWS * packing.CHUNK_COLUMNS)))
+    shape = (step, chunks, bits, packing.LINE_BYTES)
+    rooms, results = (codes.new_empty(shape), x.new_empty(shape), x.new_empty(shape)), []
+    for start in range(0, blocks, step):
+        band = slice(start, start + step)
+        lines = codes[band].unflatten(2, shape[2:])
+        masked, floats, products = (room[: len(lines)] for room in rooms)
+        for j, inputs in enumerate(lined_up):
+            torch.bitwise_and(lines, (2**bits - 1) << j * bits, out=masked)
+            if j == 0:
+                products.copy_(masked).mul_(inputs)
+            else:
+                products.addcmul_(floats.copy_(masked), inputs)
+        # The unsigned code that means zero.
+        middle = 0.5 if bits == 1 and zeros is None else 2 ** (bits - 1)
+        zero = middle if zeros is None else zeros[band].float().index_select(1, group_of_chunk) + middle
+        sums = products.sum(2) @ row_of_byte - zero * chunk_sums  # (blocks, chunks, rows of a block)
+        results.append(sums.mul_(scales[band].index_select(1, group_of_chunk)).sum(1))
+    return torch.cat(results).flatten()
 
 
 def embedding(
