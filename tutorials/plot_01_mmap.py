@@ -170,6 +170,7 @@ assert lazy.anonymous < 0.6 * size and lazy.file_backed > 0.5 * size, (
 #
 # .. unverified:: Moving a mapped tensor to a GPU copies it, as any change of device does. Mapping then
 #    saves the host's copy, not the GPU's.
+#    :test: test_a_mapped_tensor_is_copied_to_the_gpu
 
 
 def edit():

@@ -136,6 +136,7 @@ assert torch.equal(swapped(lab.tokens()), model(lab.tokens())), (
 # (:doc:`plot_02_meta`), as :func:`torchstow.load_model` does, and the float weights never exist.
 #
 # .. unverified:: With ``device="cuda"``, only the packed bytes are copied to the GPU.
+#    :test: test_only_packed_bytes_reach_the_gpu
 
 
 def build():

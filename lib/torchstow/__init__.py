@@ -33,7 +33,7 @@ from torchstow.training.random_state import RandomState
 from torchstow.training.restore import restore
 from torchstow.training.run import Run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

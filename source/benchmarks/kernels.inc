@@ -43,6 +43,14 @@ PyTorch's own ops and ONNX Runtime's graph are ahead. :class:`torchstow.Decoder`
 .. results:: layer-widths
    :caption: Milliseconds by width, 4096 × 4096
 
+Without the kernels
+~~~~~~~~~~~~~~~~~~~
+
+Plain PyTorch, as where there was no compiler. Times are medians of 27 rounds, and memory is the peak growth of a
+fresh process. The targets are 5 times float32, and 32 MiB.
+
+.. results:: no-kernels
+
 In ``model.generate()``
 ~~~~~~~~~~~~~~~~~~~~~~~
 
