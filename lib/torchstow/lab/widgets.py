@@ -16,6 +16,7 @@ from IPython.display import display
 from matplotlib.figure import Figure
 
 import torchstow as stow
+from torchstow.checkpoint import parameters
 from torchstow.lab.plots import bars, figure, human
 from torchstow.text import inert, listing
 
@@ -66,7 +67,7 @@ def _loading_lines(report: "stow.Report", path: str) -> list[str]:
             *lines,
             f"It is one shard of a model. Open the folder:  stow.load({str(Path(path).parent)!r})",
         ]
-    names = [info.name for info in report.tensors]
+    names = [info.name for info in report.tensors if parameters.KEY not in info.name]  # without gradients
     optimizers = dict.fromkeys(
         m[1] for name in names if (m := re.fullmatch(r"(?:(.*)\.)?state\.\d+\.\w+", name))
     )

@@ -10,7 +10,7 @@ import torch
 from torchstow.errors import UnsupportedError
 from torchstow.formats.pickle.tensors import constant
 from torchstow.formats.pickle.unpickler import Call
-from torchstow.index.nodes import Foreign, is_tensor
+from torchstow.index.nodes import BY_NAME, Foreign, is_tensor
 from torchstow.tensors.trees import MAX_DEPTH, MAX_REPEATS, dotted, too_deep, walk
 
 #: In a state dict's ``_metadata``, this marks a module that was pickled whole, and so has no version number.
@@ -22,7 +22,7 @@ Revive = Callable[[Any], Any]
 
 _QUANTIZED = re.compile(r"(__torch__\.)?torch\.(ao\.)?nn\.(intrinsic\.)?quantized\.")
 _PACKED_LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
-_SCRIPTED_DTYPES = {5: torch.float16, 12: torch.qint8}  # TorchScript writes a dtype as its number
+_SCRIPTED_DTYPES = {5: "float16", 12: "qint8"}  # TorchScript writes a dtype as its number
 _TRACED_LINEAR = re.compile(
     rb"ops\.quantized\.linear(?:_relu)?\([\w.]{1,99}, [\w.]{1,99}, ([-+.e\d]{1,32}), (-?\d{1,9})\)"
 )
@@ -111,7 +111,9 @@ def _quantized_entries(module: Call, revive: Revive, read_code: ReadCode) -> dic
         attributes |= _traced_scaling(module, read_code)
     elif weight_and_bias := _packed_linear(packed):
         dtype = revive(attributes.get("dtype"))
-        entries["dtype"] = _SCRIPTED_DTYPES.get(dtype, dtype) if type(dtype) is int else dtype
+        entries["dtype"] = (
+            BY_NAME.get(_SCRIPTED_DTYPES.get(dtype, ""), dtype) if type(dtype) is int else dtype
+        )
         entries["_packed_params"] = revive(weight_and_bias)
     for name, kind, dtype in (("scale", float, torch.float64), ("zero_point", int, torch.int64)):
         if type(value := attributes.get(name)) is kind:
