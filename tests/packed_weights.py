@@ -2,6 +2,7 @@
 
 import torch
 
+from torchstow import IntxTensor
 from torchstow.quant import packing
 
 
@@ -17,3 +18,13 @@ def random_weight(rows, columns, bits=4, group_size=32, **options):
     """The packed tensors and the sizes, as the ops take them: ``op(x, *tensors, bias, *sizes)``."""
     parts = random_parts(rows, columns, bits, group_size, **options)
     return packing.pack(*parts, bits, group_size), (bits, group_size, rows, columns)
+
+
+def as_block_type(floats, kind):
+    """A matrix, rounded plainly to one of GGUF's block types."""
+    groups = floats.detach().unflatten(1, (-1, kind.group_size))
+    extremes = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))[..., 0]
+    scales = kind.round_scales(extremes / kind.levels[0])
+    codes = kind.nearest_codes((groups / scales[..., None]).nan_to_num()).flatten(1).to(torch.int8)
+    packed = packing.pack(codes, scales, None, kind.bits, kind.group_size)
+    return IntxTensor(*packed, kind.config, floats.shape, floats.dtype)

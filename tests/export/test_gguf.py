@@ -4,10 +4,14 @@ import torch
 import transformers
 
 import torchstow as stow
+from packed_weights import as_block_type
 from small_models import TOKENS, causal, tokenizer
 from torchstow import IntxConfig, hf
 from torchstow.export.targets import gguf as target
 from torchstow.lab import quality
+from torchstow.llm.architectures.description import PROJECTIONS
+from torchstow.llm.architectures.registry import describe
+from torchstow.quant import ggml
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,26 +59,56 @@ def test_narrow_floats_stay_narrow(dtype, tmp_path):
     assert report.nbytes < 2.2 * model.num_parameters()
 
 
-@pytest.mark.parametrize(("bits", "kind"), [(4, "Q4_0"), (5, "Q5_0"), (8, "Q8_0")])
-def test_quantized_weights_keep_their_exact_values(bits, kind, tmp_path):
+def written(path, name="blk.1.ffn_down.weight"):
+    (tensor,) = (t for t in gguf.GGUFReader(path).tensors if t.name == name)
+    return tensor.tensor_type.name, torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+
+
+@pytest.mark.parametrize(
+    ("config", "kind"),
+    [
+        (IntxConfig(4), "Q4_0"),
+        (IntxConfig(5, 64), "Q5_0"),
+        (IntxConfig(8, None), "Q8_0"),
+        (IntxConfig(1), "Q4_0"),
+        (IntxConfig(4, 64, zero_point=True), "Q5_0"),
+    ],
+    ids=str,
+)
+def test_quantized_weights_keep_their_exact_values(config, kind, tmp_path):
     model = causal()
-    stow.quantize_(model, IntxConfig(bits))
+    stow.quantize_(model, config)
+    report = export(model, tmp_path)
+    assert report.checks
+    name, values = written(report.path)
+    assert name == kind
+    assert torch.equal(values, model.model.layers[1].mlp.down_proj.weight.dequantize())
+    assert ("more bytes" in str(report.notes)) == (config.bits != int(kind[1]))
+
+
+def test_llama_cpp_runs_a_mix_of_every_block_type_in_the_size_foretold(tmp_path):
+    model = causal(hidden_size=256, intermediate_size=256)
+    roles = describe(model).layers[1].modules
+    chosen = dict(zip(PROJECTIONS, ggml.TYPES.values(), strict=True))
+    size = target.overhead(model, tokenizer()) + sum(p.nbytes for p in model.parameters() if p.ndim > 1)
+    for role, kind in chosen.items():
+        weight = roles[role].weight
+        size += kind.nbytes(weight.shape) - weight.nbytes
+        roles[role].weight = torch.nn.Parameter(as_block_type(weight, kind), requires_grad=False)
     report = export(model, tmp_path)
     assert report.error < 0.1
-    (tensor,) = (t for t in gguf.GGUFReader(report.path).tensors if t.name == "blk.1.ffn_down.weight")
-    assert tensor.tensor_type.name == kind
-    values = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
-    assert torch.equal(values, model.model.layers[1].mlp.down_proj.weight.dequantize())
+    assert size - 1000 < report.nbytes <= size
+    for role, kind in chosen.items():
+        assert written(report.path, f"blk.1.{role}.weight")[0] == kind.name
 
 
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (IntxConfig(3), r"IntxConfig\(bits=4\)"),
-        (IntxConfig(5, 64), r"IntxConfig\(bits=5\)"),
+        (IntxConfig(5, 16), r"IntxConfig\(bits=5\)"),
         (IntxConfig(8, zero_point=True), r"IntxConfig\(bits=8\)"),
         (IntxConfig(rotate=True), r"IntxConfig\(bits=4\)"),
-        (IntxConfig(scale_dtype=torch.float32), "float16 can't hold"),
+        (IntxConfig(scale_dtype=torch.float32), "scales that float16 can hold"),
     ],
     ids=str,
 )

@@ -1,10 +1,13 @@
 """The ``"gguf"`` target: weights, sizes and a tokenizer, in the file that llama.cpp runs.
 
-Our 4-, 5- and 8-bit weights in groups of 32 are llama.cpp's Q4_0, Q5_0 and Q8_0 with their bits in another
-order. Nothing is rounded again, so what calibration gained carries over.
+A quantized weight is written as the smallest of llama.cpp's block types that holds its values. Nothing is
+rounded again, so what calibration gained carries over.
 """
 
+import tempfile
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,13 +23,14 @@ from torchstow.export.trace import Inputs
 from torchstow.llm.architectures.description import Transformer
 from torchstow.llm.architectures.registry import FAMILIES, UnsupportedModel, describe
 from torchstow.llm.sampling import Sampling
+from torchstow.quant import ggml
 from torchstow.quant.tensor import IntxTensor
 from torchstow.text import listing
 
 SUFFIX = ".gguf"
 
-_BLOCK = 32
-_QUANTIZED = {4: "Q4_0", 5: "Q5_0", 8: "Q8_0"}
+#: What ``general.file_type`` calls a file that is mostly of a type, where that is not the type's name.
+_FILE_TYPES = {"F32": "ALL_F32", "Q3_K": "MOSTLY_Q3_K_S"}
 _FLOATS = {torch.bfloat16: "BF16", torch.float16: "F16"}
 #: Settings of YaRN that llama.cpp does not read from a file, with the value that it assumes.
 _YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
@@ -42,9 +46,6 @@ def prepare(model: Any, tokenizer: Any) -> None:
         raise ExportError(
             f"The model can't be written as GGUF: {reason}. Use target='onnx' or 'aoti'."
         ) from None
-    for name, weight in model.named_parameters():
-        if isinstance(weight, IntxTensor):
-            _check_config(name, weight)
     if tokenizer is None:
         raise ExportError("A GGUF file holds the tokenizer too. Pass tokenizer=, as AutoTokenizer gives it.")
     gguf_vocabulary.describe(tokenizer, model)
@@ -65,31 +66,26 @@ def _check_architecture(model: Any, found: Transformer) -> None:
         raise UnsupportedModel(f"{theirs} has no place for {listing(extra, 2)}")
 
 
-def _check_config(name: str, weight: IntxTensor) -> None:
-    config = weight.config
-    plain = not (config.zero_point or config.rotate or config.weight_only)
-    if not (plain and config.bits in _QUANTIZED and config.group_size == _BLOCK):
-        bits = min(bits for bits in _QUANTIZED if bits >= config.bits)
+def _type_of(name: str, weight: Tensor) -> str:
+    if not isinstance(weight, IntxTensor):
+        return _FLOATS.get(weight.dtype, "F32") if weight.ndim > 1 else "F32"
+    if kind := ggml.smallest_type(weight):
+        return kind.name
+    if weight.shape[-1] % 32:
         raise ExportError(
-            f"llama.cpp has no type for {name!r} ({config}). It takes 4, 5 or 8 bits in groups of {_BLOCK}, "
-            f"with no other option. Quantize the float model with IntxConfig(bits={bits}), and with "
-            "calibration=torchstow.hf.sample_batches(model) for less error."
+            f"{name!r} has {weight.shape[-1]} inputs, and llama.cpp's quantized types need a multiple of 32. "
+            "Leave it in float, with None in the recipe."
         )
-    if weight.shape[1] % _BLOCK:
-        raise ExportError(
-            f"{name!r} has {weight.shape[1]} inputs, and llama.cpp's quantized types need a multiple of "
-            f"{_BLOCK}. Leave it in float, with None in the recipe."
-        )
+    bits = min(bits for bits in (4, 5, 8) if bits >= weight.config.bits)
+    raise ExportError(
+        f"llama.cpp has no type that holds {name!r} ({weight.config}). It needs scales that float16 can "
+        "hold, groups of a multiple of 32, and no rotation. Quantize the float model with "
+        f"IntxConfig(bits={bits}), and with calibration=torchstow.hf.sample_batches(model) for less error."
+    )
 
 
-def _type_of(weight: Tensor) -> str:
-    if isinstance(weight, IntxTensor):
-        return _QUANTIZED[weight.config.bits]
-    return _FLOATS.get(weight.dtype, "F32") if weight.ndim > 1 else "F32"
-
-
-def write(model: Any, tokenizer: Any, path: Path) -> list[str]:
-    """Write one tensor at a time, and return notes for the report."""
+def _begin(model: Any, tokenizer: Any, path: Path) -> tuple[Any, dict[str, Tensor], list[str]]:
+    """A writer that has been told all but the tensors, the tensors by name, and notes for the report."""
     import gguf
 
     found = describe(model)
@@ -97,36 +93,72 @@ def write(model: Any, tokenizer: Any, path: Path) -> list[str]:
     writer.add_name(found.family.name)  # the config's name is often a local folder
     notes = _add_sizes(writer, found) + gguf_vocabulary.add(writer, tokenizer, model)
     _add_sampling(writer, Sampling.of(model))
-    weights = dict(_weights(found)) | _add_rope(writer, found)
-    usual = _type_of(weights["blk.0.ffn_up.weight"])
-    writer.add_file_type(gguf.LlamaFileType["ALL_F32" if usual == "F32" else f"MOSTLY_{usual}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    return writer, dict(_weights(found)) | _add_rope(writer, found), notes
+
+
+def _write_header(writer: Any, weights: dict[str, Tensor], types: dict[str, str]) -> None:
+    import gguf
+
+    counts: Counter[str] = Counter()
     for name, weight in weights.items():
-        kind = gguf.GGMLQuantizationType[_type_of(weight)]
+        kind = gguf.GGMLQuantizationType[types[name]]
         shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
         writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
+        counts[kind.name] += weight.numel() * name.startswith("blk.")
+    usual = counts.most_common(1)[0][0]
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+
+
+def overhead(model: Any, tokenizer: Any) -> int:
+    """The most bytes that the model's file has besides its matrices: header, vectors and padding."""
+    prepare(model, tokenizer)
+    with tempfile.TemporaryDirectory() as folder:
+        writer, weights, _ = _begin(model, tokenizer, path := Path(folder, "header"))
+        with closing(writer):
+            _write_header(writer, weights, dict.fromkeys(weights, "F32"))
+        vectors = sum(4 * weight.numel() for weight in weights.values() if weight.ndim == 1)
+        return path.stat().st_size + vectors + writer.data_alignment * (len(weights) + 1)
+
+
+def write(model: Any, tokenizer: Any, path: Path) -> list[str]:
+    """Write one tensor at a time, and return notes for the report."""
+    found = describe(model)
+    writer, weights, notes = _begin(model, tokenizer, path)
     own_names = {id(weight): name for name, weight in model.named_parameters()}
-    rounded: list[str] = []
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+    types = {name: _type_of(own_names.get(id(weight), name), weight) for name, weight in weights.items()}
+    with closing(writer):
+        _write_header(writer, weights, types)
         for name, weight in weights.items():
-            data = weight.detach().cpu()
-            if isinstance(data, IntxTensor):
-                data = _blocks(own_names[id(weight)], data, rounded)
-            elif _type_of(data) == "F32":
-                data = data.float()
+            data = _as_type(weight.detach().cpu(), types[name])
             if found.gguf.adjacent_pairs and name.split(".")[-2] in ("attn_q", "attn_k"):
                 data = _pair_rows(data, found.head_size)
             writer.write_tensor_data(data.contiguous().view(torch.uint8).numpy())
-    finally:
-        writer.close()
-    if rounded:
-        notes.append(
-            f"{listing(rounded, 2)} have a few scales below float16's precision. Each moved by at most 3e-8."
-        )
-    return notes
+    return notes + _widened({name: (weights[name], kind) for name, kind in types.items()})
+
+
+def _as_type(weight: Tensor, name: str) -> Tensor:
+    """Floats, or for a quantized weight the bytes of each row."""
+    if not isinstance(weight, IntxTensor):
+        return weight.float() if name == "F32" else weight
+    kind = ggml.TYPES[name]
+    return torch.cat([kind.encode(codes, scales) for codes, scales in ggml.bands(weight, kind)])
+
+
+def _widened(written: dict[str, tuple[Tensor, str]]) -> list[str]:
+    """Notes on the configs that llama.cpp has no type of their own for."""
+    pairs = {
+        (str(weight.config), name): None
+        for weight, name in written.values()
+        if isinstance(weight, IntxTensor) and ggml.TYPES[name].bits > weight.config.bits
+    }
+    return [
+        f"llama.cpp has no type for {config}. The same values went into {name}, which takes more bytes."
+        for config, name in pairs
+    ]
 
 
 def _weights(found: Transformer) -> Iterator[tuple[str, Tensor]]:
@@ -192,28 +224,6 @@ def _add_sampling(writer: Any, sampling: Sampling) -> None:
 def _pair_rows(rows: Tensor, head_size: int) -> Tensor:
     """In each head, put row i + half after row i."""
     return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
-
-
-def _blocks(name: str, weight: IntxTensor, rounded: list[str]) -> Tensor:
-    """The bytes of each row. A block is a float16 scale, any fifth bits, and then the codes."""
-    codes, scales, _ = weight.unpack()
-    narrow, bits = scales.half(), weight.config.bits
-    if not torch.equal(narrow.float(), scales.float()):
-        changed = scales[narrow.float() != scales.float()].abs()
-        if changed.max() >= torch.finfo(torch.float16).smallest_normal:
-            raise ExportError(
-                f"{name!r} has scales that llama.cpp's float16 can't hold, such as {changed.max():.6g}. "
-                "Quantize with the default scale_dtype. If its values are that large, leave it in float."
-            )
-        rounded.append(name)
-    codes = codes.view(torch.uint8).unflatten(1, (-1, _BLOCK))
-    fields = [narrow[..., None].view(torch.uint8)]
-    if bits < 8:
-        codes = codes + (1 << (bits - 1))
-        if bits == 5:
-            fields.append(torch.from_numpy(np.packbits((codes >> 4).numpy(), -1, bitorder="little")))
-        codes = codes[..., : _BLOCK // 2] & 15 | codes[..., _BLOCK // 2 :] << 4
-    return torch.cat([*fields, codes], -1).flatten(1)
 
 
 class Logits(nn.Module):
