@@ -10,6 +10,7 @@ from typing import Any
 from torchstow.checkpoint.reader import open_checkpoint
 from torchstow.formats.guards import collector_paused, reading
 from torchstow.formats.sources import File
+from torchstow.importers.weights import origin
 from torchstow.index.blocks import Block, FileBlock
 from torchstow.index.live import materialize
 from torchstow.index.nodes import Foreign, Stored, short_name
@@ -33,7 +34,7 @@ class TensorInfo:
         nbytes: The storage that it needs, with all that overlaps it.
         device: Where it was when it was saved.
         kind: ``"dense"``, ``"intx"``, ``"sparse"``, ``"quantized"``, ``"meta"`` and so on.
-        quantization: How an ``"intx"`` weight is quantized.
+        quantization: How an ``"intx"`` weight is quantized, or how the file holds one that loads as floats.
         shares: The first tensor that it shares memory with.
     """
 
@@ -177,10 +178,12 @@ def short_text(value: Any) -> str:
 
 def _summary(node: Any) -> tuple[str, str, tuple[int, ...], str | None]:
     """Kind, dtype, shape and quantization."""
+    layout = block.layout if (block := origin(node)) else None
     if stored.is_encoded(node):
         weight = materialize(node, device="meta", leave=stored.decoded)
-        return "intx", short_name(weight.dtype), tuple(weight.shape), stored.describe(node)
-    return getattr(node, "kind", "dense"), short_name(node.dtype), node.shape, None
+        quantization = f"{layout}: {stored.describe(node)}" if layout else stored.describe(node)
+        return "intx", short_name(weight.dtype), tuple(weight.shape), quantization
+    return getattr(node, "kind", "dense"), short_name(node.dtype), node.shape, layout
 
 
 def inspect(path: File) -> Report:
@@ -214,10 +217,11 @@ def inspect(path: File) -> Report:
             parts = [node] if type(node) is Stored else collect(node, Stored)
             blocks = list(dict.fromkeys(part.block for part in parts))
             shares = next((owners[block] for block in blocks if block in owners), None)
-            for block in blocks:
-                if block not in owners:
-                    owners[block] = name
-                    dtypes[quantization or dtype] += block.nbytes
+            new = [block for block in blocks if block not in owners]
+            owners |= dict.fromkeys(new, name)
+            if new:
+                in_file = imported.inputs if (imported := origin(node)) else new
+                dtypes[quantization or dtype] += sum(block.nbytes for block in in_file)
             counted[parts[0].identity if parts and parts[0].block.nbytes else id(node)] = math.prod(shape)
             device = blocks[0].device if blocks else "meta"
             nbytes = sum(block.nbytes for block in blocks)
@@ -242,7 +246,7 @@ def inspect(path: File) -> Report:
             foreign=index.foreign,
             values=values,
             metadata={name: text for name, text in index.metadata.items() if name != "format"},
-            notes=index.notes + index.warnings,
+            notes=[*index.notes, *index.warnings, *([str(index.unreadable)] if index.unreadable else [])],
         )
 
 

@@ -73,7 +73,7 @@ def load(
         if target.type != "meta":
             reader.begin(everything=verify and key is None and not reader.remote)
             if progress and not reader.mmap:
-                advance = meter(sum(block.nbytes for block in reader.blocks(tree)))
+                advance = meter(sum(block.nbytes for block in reader.held(tree)))
         loaded = reader.load(tree, target, advance)
         reader.finish()
         with reader.explaining():

@@ -1,7 +1,7 @@
 """The one reader. Every verb opens its checkpoint here, once, and reads through it only what it needs."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,8 +15,15 @@ from torchstow.checkpoint.keys import Key, pick
 from torchstow.errors import CheckpointError, UnsupportedError, naming, warn
 from torchstow.formats.guards import collector_paused, reading
 from torchstow.formats.sources import File, open_index
-from torchstow.importers import manifest, torchao
-from torchstow.index.blocks import ChecksumError, FileBlock, blocks_by_source, is_medium, read_together
+from torchstow.importers.adopt import adopt
+from torchstow.index.blocks import (
+    Block,
+    ChecksumError,
+    FileBlock,
+    blocks_by_source,
+    is_medium,
+    read_together,
+)
 from torchstow.index.contents import Index
 from torchstow.index.live import materialize, read_tensor
 from torchstow.index.nodes import Stored
@@ -64,9 +71,16 @@ class Reader:
         self._on_disk = len(files) == len(index.sources) and all(each.concurrent for each in index.sources)
         self._intact = lambda: not any(written_over(*file) for file in files)
 
-    def begin(self, *, everything: bool = False) -> None:
-        """Refuse or warn before tensors are used. With ``everything``, also check what is not tensor data."""
+    def begin(self, *, everything: bool = False, values: bool = True) -> None:
+        """Refuse or warn before tensors are used.
+
+        Args:
+            everything: Also check what is not tensor data.
+            values: False if only their bytes will be looked at.
+        """
         with reading(self.name):
+            if values and self.index.unreadable:
+                raise self.index.unreadable
             for check in (*(self.index.full_checks if everything else ()), *self.index.use_checks):
                 check()
         while self.index.warnings:
@@ -111,6 +125,15 @@ class Reader:
         known = self.index.blocks
         return known if tree is self.index.tree and isinstance(known, list) else blocks_of(tree)
 
+    def held(self, tree: Any) -> Sequence[Block]:
+        """The blocks that loading a part of the tree makes tensors of."""
+        if not self.index.imported:
+            return self.blocks(tree)
+        return list(dict.fromkeys(node.block for node in collect([tree], Stored)))
+
+    def _is_mapped(self, block: Block) -> bool:
+        return self.mmap and isinstance(block, FileBlock) and block.mappable
+
     def expect(self, tree: Any) -> None:
         """Say that all of a tree is about to be read, in order, so that it can be fetched ahead."""
         if self.mmap and not self.verify:
@@ -124,7 +147,7 @@ class Reader:
 
     def maps(self, tree: Any) -> bool:
         """Whether the tensors would be left in the mapped file."""
-        return self.mmap and bool(blocks := blocks_of(tree)) and all(block.mappable for block in blocks)
+        return self.mmap and bool(blocks := self.held(tree)) and all(map(self._is_mapped, blocks))
 
     def require_memory(self, nbytes: int) -> None:
         """Refuse now what would end with the system killing the process, after a long wait."""
@@ -132,7 +155,7 @@ class Reader:
             return
         if self.remote:
             remedy = "Download it, and pass mmap=True"
-        elif self.mmap:
+        elif self.mmap or self.index.imported:
             remedy = (
                 "They can't be mapped as they are. Make a copy with torchstow.convert, and pass mmap=True"
             )
@@ -163,7 +186,7 @@ class Reader:
         target = torch.device(device)
         blocks, ready = [] if target.type == "meta" else self.blocks(tree), None
         if target.type == "cpu":
-            self.require_memory(sum(b.nbytes for b in blocks if not (self.mmap and b.mappable)))
+            self.require_memory(sum(b.nbytes for b in self.held(tree) if not self._is_mapped(b)))
         if blocks:
             self.expect(tree)
         with self._using(blocks), collector_paused():
@@ -266,8 +289,7 @@ def open_checkpoint(
             index.tree = map_tree(index.tree, lambda node: node, objects.adopt)
             index.foreign = [name for name in index.foreign if name not in objects.PICKLED_AS]
         with reading(index.name):
-            manifest.adopt(index)
-            torchao.adopt(index)
+            adopt(index)
             _note_zero3(index)
         yield Reader(index, mmap=mmap, verify=verify)
 

@@ -47,7 +47,7 @@ class Verification:
 def check_all(reader: Reader, meter: Meter = lambda total: silent) -> Verification:
     """Compare every block that the reader has not compared yet."""
     index = reader.index
-    reader.begin(everything=True)
+    reader.begin(everything=True, values=False)
     unchecked = sum(block.nbytes for block in index.blocks if block.crc is None)
     checked = sum(block.nbytes for block in index.blocks) - unchecked
     progress = meter(checked)

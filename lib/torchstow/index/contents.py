@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from torchstow.errors import REFETCH, DamagedFileError, about
+from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, about
 from torchstow.index.blocks import ChecksumError, FileBlock
 from torchstow.index.nodes import Composite, Stored, is_tensor
 from torchstow.storage.source import Source
@@ -30,6 +30,9 @@ class Index:
     full_checks: list[Callable[[], None]] = field(default_factory=list)
     # Checks to be run before any tensor is used.
     use_checks: list[Callable[[], None]] = field(default_factory=list)
+    imported: str | None = None  # the library whose quantized weights were read as ours, or as floats
+    # Why its quantized weights can't be read. Their bytes can still be described and verified.
+    unreadable: UnsupportedError | None = None
     listed: Collection[str] | None = None  # the keys that other programs see, if not the tree's own
     remedy: str = REFETCH  # for a failed checksum
     name: str = ""
