@@ -25,6 +25,7 @@ from torchstow.modules.to_dtype import checkpoint_dtype, to_dtype
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.ops import kernel_path
 from torchstow.quant.tensor import IntxTensor
+from torchstow.quantize.compare import Comparison, compare
 from torchstow.quantize.model import dequantize_, quantize_
 from torchstow.quantize.report import LayerReport, QuantizationReport
 from torchstow.tensors.compact import compact
@@ -37,6 +38,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",
+    "Comparison",
     "DamagedFileError",
     "Decoder",
     "Difference",
@@ -60,6 +62,7 @@ __all__ = [
     "Verification",
     "checkpoint_dtype",
     "compact",
+    "compare",
     "convert",
     "dequantize_",
     "diff",

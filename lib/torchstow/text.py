@@ -54,6 +54,15 @@ def human(nbytes: float, *, decimal: bool = False) -> str:
     return f"{nbytes:.{0 if whole else 1}f} {units[power]}"
 
 
+def percent(share: float) -> str:
+    """A share with at least two digits, however small it is.
+
+    >>> percent(0.256), percent(0.0256), percent(0.000256), percent(0)
+    ('25.6%', '2.6%', '0.026%', '0%')
+    """
+    return f"{share:.1%}" if share >= 0.01 else f"{100 * share:.2g}%"
+
+
 def listing(names: Iterable[object], most: int = 5) -> str:
     """Quote the first few names for a message. ``repr`` keeps a file's control characters inert.
 
