@@ -30,11 +30,22 @@ def test_version_2_files_keep_their_meaning(name):
         assert torch.equal(weight.dequantize(), values)
 
 
-def test_a_plain_matrix_is_written_as_version_2_and_keeps_its_meaning():
-    path = GOLDEN / "intx-2-plain.pt"
-    assert torch.load(path)["quantized"][stored.MARKER] == encoded()[stored.MARKER] == 2
-    tree = stow.load(path)
+def test_a_plain_matrix_of_version_2_keeps_its_meaning():
+    tree = stow.load(GOLDEN / "intx-2-plain.pt")
     assert torch.equal(tree["quantized"].dequantize(), tree["values"])
+
+
+@pytest.mark.parametrize("name", ["intx-3.pt", "intx-3.safetensors"])
+def test_version_3_files_keep_their_meaning(name):
+    tree = stow.load(GOLDEN / name)
+    kinds = [(weight.ndim, weight.flattened) for weight in tree["quantized"]]
+    assert kinds == [(3, False), (3, True), (4, True), (5, True)]
+    for weight, values in zip(tree["quantized"], tree["values"], strict=True):
+        assert torch.equal(weight.dequantize(), values)
+
+
+def test_only_the_newest_version_is_written():
+    assert torch.load(GOLDEN / "intx-3.pt")["quantized"][0][stored.MARKER] == encoded()[stored.MARKER] == 3
 
 
 def test_stock_load_opens_the_version_1_pickle():
@@ -66,8 +77,8 @@ def encoded():
 
 
 def test_a_newer_version_is_refused_by_name(saved):
-    with pytest.raises(stow.UnsupportedError, match=r"version 3.*Upgrade Torchstow"):
-        stow.load(saved({"w": encoded() | {stored.MARKER: 3}}))
+    with pytest.raises(stow.UnsupportedError, match=r"version 4.*Upgrade Torchstow"):
+        stow.load(saved({"w": encoded() | {stored.MARKER: 4}}))
 
 
 @pytest.mark.parametrize(
@@ -85,6 +96,8 @@ def test_a_newer_version_is_refused_by_name(saved):
         {"group_size": 8},
         {"transposed": 1},
         {stored.MARKER: "1"},
+        {"flattened": True},
+        {"flattened": True, "shape": [20, 8, 5], stored.MARKER: 2},
         {stored.MARKER: 1, "input_scales": torch.ones(40)},
         {"input_scales": torch.ones(39)},
     ],

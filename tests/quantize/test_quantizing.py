@@ -79,7 +79,7 @@ def test_pytorchs_attention_layers(mode):
 
 def test_the_most_specific_pattern_wins_and_the_report_says_why():
     model = tiny_transformer()
-    model.conv, original = nn.Conv1d(2, 2, 1), model.blocks[0].up.weight
+    model.pairs, original = nn.Bilinear(2, 2, 1), model.blocks[0].up.weight
     recipe = {"head": IntxConfig(8), "*": IntxConfig(4), "blocks.1": IntxConfig(2), "blocks.*.down": None}
     report = stow.quantize_(model, recipe, filter_fn=lambda module, name: name != "blocks.0.out")
     assert {layer.name.removesuffix(".weight"): layer.reason or layer.config.bits for layer in report} == {
@@ -92,7 +92,7 @@ def test_the_most_specific_pattern_wins_and_the_report_says_why():
         "blocks.1.out": 2,
         "blocks.1.up": 2,
         "blocks.1.down": "no config selects it",
-        "conv": "no kernel for Conv1d.weight",
+        "pairs": "no kernel for Bilinear.weight",
     }
     up = report["blocks.0.up"]
     assert (up.bytes_before, up.bytes_after) == (512 * 128 * 4, 512 * 128 * 4.5 / 8)

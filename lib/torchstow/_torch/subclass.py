@@ -1,6 +1,6 @@
 """What a wrapper tensor subclass needs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
@@ -13,6 +13,9 @@ TO_COPY = torch.ops.aten._to_copy.default
 
 #: What ``F.grouped_mm`` calls, and the operator behind that.
 GROUPED_MM_FUNCTION, GROUPED_MM = torch._grouped_mm, torch.ops.aten._grouped_mm.default
+
+#: What a recurrent layer's ``flatten_parameters`` calls on CUDA.
+FLATTEN_RNN_WEIGHTS = torch._cudnn_rnn_flatten_weight
 
 #: A context in which subclasses' ``__torch_function__`` is not called.
 plain_calls = torch._C.DisableTorchFunctionSubclass
@@ -71,6 +74,17 @@ def refuse_as_data(cls: type[torch.Tensor], message: str) -> None:
         return operator.decompose(target, source)
 
     _ATEN.impl(operator, compatible, "PythonTLSSnapshot")
+
+
+def trace_only_inline(function: Callable[..., Any]) -> None:
+    """Have ``torch.compile`` trace a function as a part of its caller's graph, and never by itself.
+
+    Between two graphs, as in an LSTM, it would compile ``__torch_function__`` by itself. Its guards can't
+    tell one attribute's getter from another's, so ``weight.device`` would then give the dtype.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def inference_like(tensor: torch.Tensor | None) -> AbstractContextManager[Any]:

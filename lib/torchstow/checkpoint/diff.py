@@ -73,6 +73,8 @@ class Side:
 def _pieces(a: torch.Tensor, b: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     if packed := [t for t in (a, b) if isinstance(t, IntxTensor)]:
         a, b = (t if isinstance(t, IntxTensor) else t.to_dense() for t in (a, b))
+        if any(t.flattened for t in packed):
+            a, b = ((t.dequantize() if isinstance(t, IntxTensor) else t).flatten(1) for t in (a, b))
         if a.ndim > 2:
             return (pair for i in range(len(a)) for pair in _pieces(a[i], b[i]))
         a, b = (a.T, b.T) if packed[0].transposed else (a, b)

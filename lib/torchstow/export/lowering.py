@@ -13,7 +13,7 @@ from torch.fx import Node, map_arg
 from torchstow._torch import export
 from torchstow.quant import rotation
 from torchstow.quant.config import COMPUTE_DTYPES
-from torchstow.quant.tensor import IntxTensor
+from torchstow.quant.tensor import IntxTensor, matrix_shape
 
 aten = torch.ops.aten
 
@@ -30,8 +30,8 @@ class Weight:
     @property
     def size(self) -> tuple[int, int]:
         """Outputs and inputs."""
-        height, width = self.tensor.shape
-        return (width, height) if self.tensor.transposed else (height, width)
+        rows, columns = matrix_shape(self.tensor.shape, self.tensor.transposed, self.tensor.flattened)
+        return rows, columns
 
 
 #: ``constant(weight, part, make)`` is the graph input for a tensor, which is made once per weight and part.
@@ -104,6 +104,15 @@ def unpack_stack(node: Node, weight: Weight, lowering: Lowering, constant: Const
         floats = [_unpacked(add, each, node, weight.tensor.transposed, lowering) for each in matrices]
         weight.uses.add("float")
         node.replace_all_uses_with(add(aten.stack.default, floats))
+
+
+def unpack_filters(node: Node, weight: Weight, lowering: Lowering, constant: Constant) -> None:
+    """The same for a convolution's weight."""
+    if node.users:
+        add = Builder(min(node.users), node, constant)
+        weight.uses.add("float")
+        matrix = _unpacked(add, weight, node, False, lowering)
+        node.replace_all_uses_with(add(aten.reshape.default, matrix, list(weight.tensor.shape)))
 
 
 def _unpacked(add: Builder, weight: Weight, like: Node, transposed: bool, lowering: Lowering) -> Node:

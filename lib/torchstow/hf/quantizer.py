@@ -33,7 +33,7 @@ from torchstow.hf.samples import default_calibration
 from torchstow.hf.wrapping import by_name, wrap
 from torchstow.index import limits
 from torchstow.quant.config import IntxConfig, Recipe, recipe_as_json, recipe_from_json
-from torchstow.quant.tensor import PARTS, IntxTensor
+from torchstow.quant.tensor import PARTS, IntxTensor, is_packable
 from torchstow.quantize.driver import quantize_weight
 from torchstow.quantize.model import dequantize_, quantize_
 from torchstow.quantize.selection import (
@@ -90,7 +90,7 @@ def recipe_of(model: nn.Module) -> Recipe:
     """The recipe that describes a quantized model as it is: its commonest config, and the exceptions."""
     configs: dict[str, IntxConfig | None] = {key: w.config for key, w in quantized_weights(model).items()}
     usual = Counter(configs.values()).most_common(1)[0][0]
-    configs |= {each.held.name: None for each in survey(model, {"*": usual}) if each.choice}
+    configs |= {each.held.name: None for each in survey(model, {"**": usual}) if each.choice}
     return {"*": usual} | {key: config for key, config in configs.items() if config != usual}
 
 
@@ -162,7 +162,7 @@ class TorchstowQuantizer(HfQuantizer):
     def _weight(self, name: str, value: Tensor) -> Tensor:
         """The weight for a key, given what transformers has read for it, in its dtype and on its device."""
         source, on_disk = self._pending.pop(name, None), get_device(self._device_map, name) == "disk"
-        if isinstance(source, Choice) and value.ndim in (2, 3):
+        if isinstance(source, Choice) and is_packable(value.ndim, source.transposed, source.flattened):
             weight: Tensor = quantize_weight(name, value, source)
             if on_disk or self.quantization_config.spill_to:
                 weight = self._spilled(weight)

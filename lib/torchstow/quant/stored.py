@@ -8,12 +8,12 @@ import torch
 from torchstow.errors import DamagedFileError, UnsupportedError
 from torchstow.index.nodes import QUANTIZED_MARKER, Stored, is_tensor
 from torchstow.quant.config import FLOAT_DTYPES, IntxConfig
-from torchstow.quant.tensor import PARTS, IntxTensor, describe_parts
+from torchstow.quant.tensor import PARTS, IntxTensor, describe_parts, is_packable
 
 #: The key that marks the dict. Its value is the format's version.
 MARKER = QUANTIZED_MARKER
-#: Version 1 is the same, without rotated weights and stacks.
-VERSION = 2
+#: Version 2 is the same without convolutions, and version 1 also lacks rotated weights and stacks.
+VERSION = 3
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
@@ -31,6 +31,8 @@ def encode(tensor: IntxTensor) -> dict[str, Any]:
     }
     if tensor.config.weight_only:
         node["weight_only"] = True
+    if tensor.flattened:
+        node["flattened"] = True
     return node | tensor.parts()
 
 
@@ -95,19 +97,20 @@ def _wrap(node: dict[str, Any]) -> IntxTensor:
     given = [part for name, part in parts.items() if name in PARTS[:2] or part is not None]
     if not all(isinstance(part, torch.Tensor) for part in given):
         raise TypeError("its codes, scales and zero points are not all tensors")
-    config, shape, transposed = _config(node, parts["scales"].dtype), tuple(node["shape"]), node["transposed"]
-    sizes_fit = len(shape) in (2, 3) and all(type(size) is int and size >= 0 for size in shape)
-    if not sizes_fit or type(transposed) is not bool:
-        raise ValueError("its shape is not that of a matrix")
+    config, shape = _config(node, parts["scales"].dtype), tuple(node["shape"])
+    layout = {"transposed": node["transposed"], "flattened": node.get("flattened", False)}
+    sizes_fit = is_packable(len(shape), **layout) and all(type(size) is int and size >= 0 for size in shape)
+    if not sizes_fit or any(type(flag) is not bool for flag in layout.values()):
+        raise ValueError("its shape is not that of a matrix or a convolution")
     if node[MARKER] == 1 and (config.rotate or len(shape) > 2):
         raise ValueError("format version 1 has no rotated weights or stacks")
-    for name, (sizes, dtype) in describe_parts(config, shape, transposed).items():
+    if node[MARKER] == 2 and layout["flattened"]:
+        raise ValueError("format version 2 has no convolutions")
+    for name, (sizes, dtype) in describe_parts(config, shape, **layout).items():
         if (tuple(parts[name].shape), parts[name].dtype) != (sizes, dtype):
             found = f"{parts[name].dtype} {tuple(parts[name].shape)}"
             raise ValueError(f"its {name} are {found}, not {dtype} {sizes}")
-    return IntxTensor(
-        config=config, shape=shape, dtype=_DTYPES[node["dtype"]], transposed=transposed, **parts
-    )
+    return IntxTensor(config=config, shape=shape, dtype=_DTYPES[node["dtype"]], **layout, **parts)
 
 
 def _check_version(node: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""``IntxTensor``, a packed weight that stands wherever its float matrix stood, and its handlers.
+"""``IntxTensor``, a packed weight that stands wherever the float one stood, and its handlers.
 
 A call goes down through three levels, and stops at the first that answers. A handler answers None to pass.
 
@@ -8,10 +8,11 @@ A call goes down through three levels, and stops at the first that answers. A ha
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -48,18 +49,35 @@ def finite_float32(values: Tensor, name: str) -> Tensor:
     return values
 
 
-def as_matrices(weight: Tensor, transposed: bool) -> list[Tensor]:
-    """A float matrix, or each one of a stack, as an [outputs, inputs] view."""
+def as_matrices(weight: Tensor, transposed: bool, flattened: bool = False) -> list[Tensor]:
+    """A float weight as the [outputs, inputs] matrices that are packed: one, or each of a stack."""
+    if flattened:
+        return [weight.detach().flatten(1)]
     weight = weight.detach().mT if transposed else weight.detach()
     return [weight] if weight.ndim == 2 else list(weight)
 
 
+def matrix_shape(shape: tuple[int, ...], transposed: bool, flattened: bool = False) -> tuple[int, ...]:
+    """The rows and columns that a weight is packed as. For a stack, the number of matrices comes first.
+
+    >>> matrix_shape((64, 3, 7, 7), transposed=False, flattened=True)
+    (64, 147)
+    """
+    if flattened:
+        return shape[0], math.prod(shape[1:])
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else tuple(shape)
+
+
+def is_packable(ndim: int, transposed: bool, flattened: bool) -> bool:
+    """Whether it is a matrix, a stack of them, or the filters of a 1-D to 3-D convolution."""
+    return ndim in (3, 4, 5) and not transposed if flattened else ndim in (2, 3)
+
+
 def describe_parts(
-    config: IntxConfig, shape: tuple[int, ...], transposed: bool
+    config: IntxConfig, shape: tuple[int, ...], transposed: bool, flattened: bool = False
 ) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
     """The shape and dtype of each part of a quantized weight."""
-    *stack, height, width = shape
-    rows, columns = (width, height) if transposed else (height, width)
+    *stack, rows, columns = matrix_shape(shape, transposed, flattened)
     codes, scales = packing.packed_shapes(rows, columns, config.bits, config.group_size or 0)
     parts = {"codes": ((*stack, *codes), torch.uint8), "scales": ((*stack, *scales), config.scale_dtype)}
     if config.zero_point:
@@ -70,7 +88,7 @@ def describe_parts(
 
 
 class IntxTensor(Tensor):
-    """A quantized matrix that reports the shape and dtype of the float one it replaces.
+    """A quantized weight that reports the shape and dtype of the float one it replaces.
 
     Linear layers, ``addmm`` and embedding lookups run on the packed bytes. Any other operation that only
     reads it sees a temporary :meth:`dequantize` copy, and writing into it, or into a view of it, is an
@@ -79,6 +97,9 @@ class IntxTensor(Tensor):
     With three dimensions it is a stack of matrices, such as a layer's experts. Its parts then have the same
     first dimension, and indexing it gives a quantized matrix.
 
+    A convolution's weight is packed as the matrix ``weight.flatten(1)``, with a filter in each row.
+    Convolutions and recurrent layers unpack their weights at each call, and compute in float.
+
     Attributes:
         codes: The bit-packed codes, as uint8, in blocks of 16 outputs. :meth:`unpack` gives plain rows.
         scales: One scale per group, in the same blocks.
@@ -86,6 +107,7 @@ class IntxTensor(Tensor):
         input_scales: For a rotated weight, a float32 scale for each input. Otherwise ``None``.
         config: The :class:`IntxConfig` it was made with.
         transposed: Whether its shape is [inputs, outputs], as in GPT-2, rather than [outputs, inputs].
+        flattened: Whether it is a convolution's weight.
 
     >>> weight = stow.IntxTensor.from_float(torch.ones(64, 128), stow.IntxConfig(bits=4))
     >>> weight
@@ -101,6 +123,7 @@ class IntxTensor(Tensor):
     input_scales: Tensor | None
     config: IntxConfig
     transposed: bool
+    flattened: bool
     # bits, group size, rows, columns: the sizes that the operators take.
     _geometry: tuple[int, int, int, int]
 
@@ -126,13 +149,13 @@ class IntxTensor(Tensor):
         dtype: torch.dtype,
         transposed: bool = False,
         input_scales: Tensor | None = None,
+        flattened: bool = False,
     ) -> "IntxTensor":
-        height, width = shape[-2:]
-        rows, columns = (width, height) if transposed else (height, width)
-        strides = (max(height * width, 1), max(width, 1), 1)[-len(shape) :]
+        rows, columns = matrix_shape(shape, transposed, flattened)[-2:]
+        strides = tuple(max(math.prod(shape[dim + 1 :]), 1) for dim in range(len(shape)))
         self = subclass.make_wrapper(cls, shape, strides, dtype, codes.device)
         self.codes, self.scales, self.zeros, self.input_scales = codes, scales, zeros, input_scales
-        self.config, self.transposed = config, transposed
+        self.config, self.transposed, self.flattened = config, transposed, flattened
         self._geometry = (config.bits, config.group_size or 0, rows, columns)
         return self
 
@@ -142,44 +165,54 @@ class IntxTensor(Tensor):
         weight: Tensor,
         config: IntxConfig,
         transposed: bool = False,
+        flattened: bool = False,
         *,
         name: str = "weight",
         input_scales: Tensor | None = None,
     ) -> "IntxTensor":
         """Quantize an [outputs, inputs] matrix, or with ``transposed`` an [inputs, outputs] one, or a stack.
 
-        ``name`` is what errors call it. A meta tensor gives a meta result. A config with ``rotate`` needs
+        Four or five dimensions are a convolution's weight, and so are three with ``flattened``. ``name`` is
+        what errors call it. A meta tensor gives a meta result. A config with ``rotate`` needs
         ``input_scales``, which :func:`quantize_` finds by calibration.
         """
-        if weight.ndim not in (2, 3) or weight.dtype not in COMPUTE_DTYPES:
+        flattened = flattened or weight.ndim > 3
+        if not is_packable(weight.ndim, transposed, flattened) or weight.dtype not in COMPUTE_DTYPES:
             raise ValueError(
-                f"only float32, bfloat16 and float16 matrices can be quantized, but {name!r} is "
-                f"{weight.dtype} with shape {tuple(weight.shape)}"
+                f"only float32, bfloat16 and float16 matrices can be quantized, or a convolution's filters "
+                f"without transposed=True, but {name!r} is {weight.dtype} with shape {tuple(weight.shape)}"
             )
         if isinstance(weight, IntxTensor):
             raise ValueError(f"{name!r} is already quantized; start again from the float checkpoint")
         if config.rotate and input_scales is None:
             raise needs_calibration()
-        result = cls.blank(weight, config, transposed, input_scales)
+        result = cls.blank(weight, config, transposed, flattened, input_scales=input_scales)
         if weight.numel() and not weight.is_meta:
-            for packed, matrix in zip(result.matrices(), as_matrices(weight, transposed), strict=True):
+            for packed, matrix in result.beside(weight):
                 for rows in packing.row_slices(*matrix.shape):
                     packed.round_rows(rows, matrix[rows], name)
         return result
 
     @classmethod
     def blank(
-        cls, like: Tensor, config: IntxConfig, transposed: bool = False, input_scales: Tensor | None = None
+        cls,
+        like: Tensor,
+        config: IntxConfig,
+        transposed: bool = False,
+        flattened: bool = False,
+        *,
+        input_scales: Tensor | None = None,
     ) -> "IntxTensor":
         """All-zero weights with the shape, dtype and device of ``like``, for :meth:`fill_rows`."""
         parts: dict[str, Any] = dict.fromkeys(PARTS)
-        for name, (shape, dtype) in describe_parts(config, tuple(like.shape), transposed).items():
+        for name, (shape, dtype) in describe_parts(config, tuple(like.shape), transposed, flattened).items():
             parts[name] = torch.full(shape, name == "input_scales", dtype=dtype, device=like.device)
         if input_scales is not None:
             if not config.rotate or not bool((input_scales.isfinite() & (input_scales != 0)).all()):
                 raise ValueError("input_scales go with IntxConfig(rotate=True), and must be finite and not 0")
             parts["input_scales"].copy_(input_scales.detach())
-        return cls(config=config, shape=tuple(like.shape), dtype=like.dtype, transposed=transposed, **parts)
+        layout = {"transposed": transposed, "flattened": flattened}
+        return cls(config=config, shape=tuple(like.shape), dtype=like.dtype, **layout, **parts)
 
     def round_rows(self, rows: slice, values: Tensor, name: str) -> None:
         """Quantize float values into output rows that start at a block boundary."""
@@ -202,8 +235,14 @@ class IntxTensor(Tensor):
         return self._remade(lambda part: part[index])
 
     def matrices(self) -> list["IntxTensor"]:
-        """The matrices of a stack, or just this one."""
+        """The matrices of a stack, or the one that holds a convolution's filters, or just this one."""
+        if self.flattened:
+            return [self.outputs(slice(0, self._geometry[2]))]
         return [self] if self.codes.ndim == 3 else [self.matrix(i) for i in range(len(self.codes))]
+
+    def beside(self, values: Tensor) -> Iterator[tuple["IntxTensor", Tensor]]:
+        """Each of its matrices, with the [outputs, inputs] floats that ``values`` has in that place."""
+        return zip(self.matrices(), as_matrices(values, self.transposed, self.flattened), strict=True)
 
     def outputs(self, rows: slice) -> "IntxTensor":
         """A run of output rows that starts at a block boundary, on the same memory."""
@@ -217,6 +256,8 @@ class IntxTensor(Tensor):
 
     def dequantize(self) -> Tensor:
         """The float values that the codes stand for, in this tensor's shape and dtype."""
+        if self.flattened:
+            return self._at_once()
         if type(self.codes) is not Tensor or self.codes.is_meta or torch.compiler.is_compiling():
             if self.codes.ndim > 3:
                 return torch.stack([matrix.dequantize() for matrix in self.matrices()])
@@ -225,10 +266,15 @@ class IntxTensor(Tensor):
             )
             return (values.T if self.transposed else values).to(self.dtype).contiguous()
         result = torch.empty(self.shape, dtype=self.dtype, device=self.codes.device)
-        for packed, matrix in zip(self.matrices(), as_matrices(result, self.transposed), strict=True):
+        for packed, matrix in self.beside(result):
             for rows, values in packed.bands():
                 matrix[rows] = values
         return result
+
+    def _at_once(self) -> Tensor:
+        """All values from one call of the kernel. That is quickest, but takes float32's memory."""
+        values = self.dequantize_rows(slice(0, self._geometry[2]))
+        return (values.T.contiguous() if self.transposed else values.view(self.shape)).to(self.dtype)
 
     def bands(self) -> Iterator[tuple[slice, Tensor]]:
         """Runs of a matrix's output rows, each with its values in float32."""
@@ -259,8 +305,12 @@ class IntxTensor(Tensor):
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, flip: bool = False
     ) -> "IntxTensor":
         parts = {name: change(part) for name, part in self.parts().items()}
-        context = (self.config, self._geometry[2:], dtype or self.dtype, self.transposed != flip)
+        context = (self.config, self._sizes(), dtype or self.dtype, self.transposed != flip)
         return IntxTensor.__tensor_unflatten__(parts, context, None, None)
+
+    def _sizes(self) -> tuple[int, ...]:
+        """What its parts don't tell of its shape: a matrix's rows and columns, or all of a convolution's."""
+        return tuple(self.shape) if self.flattened else self._geometry[2:]
 
     def __repr__(self) -> str:  # type: ignore[override]
         device = "" if self.device.type == "cpu" else f", device='{self.device}'"
@@ -279,16 +329,17 @@ class IntxTensor(Tensor):
         return repr((self.__tensor_flatten__(), self.device, [p.stride() for p in self.parts().values()]))
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        return list(self.parts()), (self.config, self._geometry[2:], self.dtype, self.transposed)
+        return list(self.parts()), (self.config, self._sizes(), self.dtype, self.transposed)
 
     @staticmethod
     def __tensor_unflatten__(
         parts: dict[str, Tensor], context: tuple[Any, ...], size: Any, stride: Any
     ) -> "IntxTensor":
-        config, shape, dtype, transposed = context
+        config, sizes, dtype, transposed = context
         codes, scales, zeros, input_scales = parts["codes"], parts["scales"], *map(parts.get, PARTS[2:])
-        shape = (*codes.shape[:-3], *(shape[::-1] if transposed else shape))
-        return IntxTensor(codes, scales, zeros, config, shape, dtype, transposed, input_scales)
+        shape = (*codes.shape[:-3], *(sizes[::-1] if transposed else sizes))
+        flattened = len(sizes) > 2
+        return IntxTensor(codes, scales, zeros, config, shape, dtype, transposed, input_scales, flattened)
 
     @classmethod
     def __torch_function__(
@@ -317,6 +368,9 @@ class IntxTensor(Tensor):
                 # Inference mode hands over composite operators, such as `to`, whole.
                 result = func.decompose(*args, **kwargs)
             return _on_floats(func, args, kwargs) if result is NotImplemented else result
+
+
+subclass.trace_only_inline(IntxTensor.__torch_function__)
 
 
 def _on_floats(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -350,7 +404,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -
     """The linear operator, if ``weight`` is a packed matrix whose inputs are those of ``x``."""
     if not isinstance(weight, IntxTensor) or isinstance(x, IntxTensor):
         return None
-    if weight.transposed != transposed or weight.codes.ndim > 3:
+    if weight.transposed != transposed or weight.codes.ndim > 3 or weight.flattened:
         return None
     if x.dtype in COMPUTE_DTYPES and ops.autocasts(x):
         dtype = torch.get_autocast_dtype(x.device.type)
@@ -401,7 +455,43 @@ def _attention(*args: Any, **options: Any) -> Any:
     return F.multi_head_attention_forward(*args, **options)
 
 
+# Convolutions and recurrent layers, which use each weight many times in a call, and so unpack it first
+
+
+def _convolve(convolution: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor | None:
+    if len(args) < 2 or not isinstance(args[1], IntxTensor):
+        return None
+    if torch.is_grad_enabled() and args[0].requires_grad:
+        return None  # one level down, autograd keeps the packed weight and not its float copy
+    return convolution(args[0], args[1].dequantize(), *args[2:], **options)
+
+
+def _recur(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """PyTorch's fused layers take all their weights in one list."""
+
+    def unpacked(weight: Tensor) -> Tensor:
+        return weight._at_once() if isinstance(weight, IntxTensor) else weight
+
+    return layer(*([*map(unpacked, arg)] if type(arg) is list else arg for arg in args), **options)
+
+
+for _layer in (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
+    implements(_layer)(partial(_convolve, _layer))
+for _layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+    implements(_layer)(partial(_recur, _layer))
+
+
+@implements(subclass.FLATTEN_RNN_WEIGHTS)
+def _keep_apart(*args: Any) -> Tensor:
+    """On CUDA, a recurrent layer would move its weights into one float buffer."""
+    return torch.empty(0)
+
+
 # Products with a stack, as mixture-of-experts layers make them
+
+
+def _is_stack(weight: Tensor) -> TypeGuard[IntxTensor]:
+    return isinstance(weight, IntxTensor) and weight.codes.ndim > 3
 
 
 def _times(x: Tensor, matrix: Tensor) -> Tensor:
@@ -413,10 +503,9 @@ def _times(x: Tensor, matrix: Tensor) -> Tensor:
 def _bmm(input: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
     if options or not input.ndim == mat2.ndim == 3 or not 0 < len(input) == len(mat2):
         return None
-    if not isinstance(input, IntxTensor):
-        assert isinstance(mat2, IntxTensor)
+    if _is_stack(mat2) and not isinstance(input, IntxTensor):
         return torch.stack([_times(x, matrix) for x, matrix in zip(input, mat2.matrices(), strict=True)])
-    if isinstance(mat2, IntxTensor):
+    if not _is_stack(input) or isinstance(mat2, IntxTensor):
         return None
     product = _bmm(mat2.mT, input._remade(torch.detach, flip=True))
     return None if product is None else product.mT.contiguous()
@@ -437,7 +526,7 @@ def _grouped_mm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor | None:
     """``F.grouped_mm``: the rows of ``x`` that end at ``offs[i]`` are multiplied by matrix ``i``."""
-    if not isinstance(stack, IntxTensor) or (x.ndim, stack.ndim) != (2, 3) or bias is not None:
+    if not _is_stack(stack) or x.ndim != 2 or bias is not None:
         return None
     if offs is None or len(offs) != len(stack) or torch.compiler.is_dynamo_compiling():
         return None
@@ -511,7 +600,7 @@ def _index(weight: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     if last.ndim > 1 or last.dtype not in (torch.int32, torch.int64) or len(before) >= weight.ndim:
         return None
     if weight.ndim > 2:
-        return None if before else _gather(weight, last)
+        return None if before or weight.flattened else _gather(weight, last)
     return _index_select(weight, len(before), torch.where(last < 0, last + weight.shape[len(before)], last))
 
 
@@ -530,7 +619,7 @@ def _slice(weight: IntxTensor, dim: int = 0, start: Any = None, end: Any = None,
 @implements(aten.select.int)
 def _select(weight: IntxTensor, dim: int, index: int) -> Tensor | None:
     if weight.ndim > 2:
-        return weight.matrix(index) if dim in (0, -3) else None
+        return weight.matrix(index) if dim in (0, -3) and not weight.flattened else None
     if type(index) is not int or not -2 <= dim < 2 or not -weight.shape[dim] <= index < weight.shape[dim]:
         return None
     taken = _slice(weight, dim, index, index + 1 or None)
@@ -549,7 +638,7 @@ def _alias(self: IntxTensor) -> Tensor:
 @implements(aten.transpose.int)
 def _transpose(self: IntxTensor, first: int, second: int) -> Tensor | None:
     first, second = first % self.ndim, second % self.ndim
-    if first != second and min(first, second) < self.ndim - 2:  # across the matrices of a stack
+    if first != second and (self.flattened or min(first, second) < self.ndim - 2):  # not within a matrix
         return None
     return self._remade(torch.detach, flip=first != second)
 
@@ -561,7 +650,9 @@ def _t(self: IntxTensor) -> Tensor | None:
 
 @implements(aten.permute.default)
 def _permute(self: IntxTensor, order: list[int]) -> Tensor | None:
-    return None if self.ndim > 2 and order[0] % self.ndim else _transpose(self, -2, order[-2])
+    if self.flattened or (self.ndim > 2 and order[0] % self.ndim):
+        return None
+    return _transpose(self, -2, order[-2])
 
 
 @implements(aten.clone.default)
@@ -597,7 +688,7 @@ def _holds(weight: IntxTensor, values: Tensor) -> bool:
     """Whether float ``values`` are what the weight already stands for, in its dtype."""
     return not (weight.is_meta or values.is_meta) and all(
         torch.equal(band.to(weight.dtype), matrix[rows].to(weight.device, weight.dtype))
-        for packed, matrix in zip(weight.matrices(), as_matrices(values, weight.transposed), strict=True)
+        for packed, matrix in weight.beside(values)
         for rows, band in packed.bands()
     )
 
@@ -606,13 +697,14 @@ def _holds(weight: IntxTensor, values: Tensor) -> bool:
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
     if not isinstance(target, IntxTensor):
         return None
+    layout = (target.config, target.transposed, target.flattened)
     if not isinstance(source, IntxTensor):
         values, scales = torch.as_tensor(source).expand(target.shape), target.input_scales
         # DistributedDataParallel sends weights as floats. Rounding those again could choose other codes.
         if _holds(target, values):
             return target
-        source = IntxTensor.from_float(values, target.config, target.transposed, input_scales=scales)
-    if (source.config, source.shape, source.transposed) != (target.config, target.shape, target.transposed):
+        source = IntxTensor.from_float(values, *layout, input_scales=scales)
+    if source.shape != target.shape or (source.config, source.transposed, source.flattened) != layout:
         raise RuntimeError(
             f"cannot copy {source!r} into {target!r}: their packing differs. "
             f"Load with assign=True, which replaces the weight."

@@ -88,6 +88,7 @@ def quantize(
     weight: Tensor,
     config: IntxConfig,
     transposed: bool,
+    flattened: bool,
     statistics: Mapping[int, Statistics],
     *,
     looked_up: bool = False,
@@ -98,10 +99,10 @@ def quantize(
         statistics: By the index of the matrix in a stack, or else 0. A matrix without any is just rounded.
         looked_up: Whether it is also an embedding. A lookup needs all its columns alike.
     """
-    result = IntxTensor.blank(weight, config, transposed)
+    result = IntxTensor.blank(weight, config, transposed, flattened)
     if not weight.numel():
         return result
-    pairs = zip(result.matrices(), as_matrices(weight, transposed), strict=True)
+    pairs = zip(result.matrices(), as_matrices(weight, transposed, flattened), strict=True)
     for index, (packed, matrix) in enumerate(pairs):
         seen = statistics.get(index)
         if packed.input_scales is not None:

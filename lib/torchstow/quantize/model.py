@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchstow.cast import Origin, origin, remember
 from torchstow.quant.config import Recipe
 from torchstow.quant.packing import row_slices
-from torchstow.quant.tensor import IntxTensor, as_matrices
+from torchstow.quant.tensor import IntxTensor
 from torchstow.quantize import updates
 from torchstow.quantize.adapters import adapters_for
 from torchstow.quantize.driver import Quantized, quantize_weights, warn_of_nothing
@@ -97,7 +97,7 @@ def _relative_error(source: Tensor, result: IntxTensor) -> float:
     if source.is_meta:
         return math.nan
     change = size = 0.0
-    for packed, matrix in zip(result.matrices(), as_matrices(source, result.transposed), strict=True):
+    for packed, matrix in result.beside(source):
         for rows in row_slices(*matrix.shape):
             values = matrix[rows].float()
             change = math.hypot(change, float(packed.dequantize_rows(rows).sub_(values).norm()))

@@ -1,5 +1,6 @@
 """The plan: which weights are quantized, with which config and along which axis. It reads no values."""
 
+import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -20,15 +21,18 @@ from torchstow.text import human, listing
 #: Called with a layer and its name; false leaves the layer in float.
 Filter = Callable[[nn.Module, str], bool]
 
-_MATRIX_NAMES = ("weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_ATTENTION_WEIGHT = re.compile(r"(in|q|k|v)_proj_weight")
+_RECURRENT_WEIGHT = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
 _NEGLIGIBLE = 0.01  # the share of a checkpoint that may stay in float without a warning
 
 
 class Choice(NamedTuple):
-    """How to quantize one weight. ``transposed`` weights are stored as [inputs, outputs]."""
+    """How to quantize one weight. The fields are those of an ``IntxTensor``."""
 
     config: IntxConfig
     transposed: bool
+    flattened: bool = False
 
 
 #: The choice for each key that is to be quantized. Every key of a tie is in it.
@@ -102,7 +106,8 @@ def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) ->
         config = _config_for(recipe, [slot.name for slot in held.slots])
         if (reason := _weight_obstacle(held.tensor)) or config is None:
             return Candidate(held, None, reason or "no config selects it")
-        return Candidate(held, Choice(config, any(axes)), "")
+        flattened = any(isinstance(slot.module, _CONVOLUTIONS) for slot in held.slots)
+        return Candidate(held, Choice(config, any(axes), flattened), "")
 
     return [decide(held) for held in matrices]
 
@@ -110,7 +115,11 @@ def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) ->
 def _is_transposed(slot: Slot, weight: Tensor, adapters: list[Adapter]) -> bool | None:
     """Whether a layer's weight is [inputs, outputs]. None if no kernel runs that layer."""
     if isinstance(slot.module, nn.MultiheadAttention):
-        return False if slot.leaf.endswith("_proj_weight") else None
+        return False if _ATTENTION_WEIGHT.fullmatch(slot.leaf) else None
+    if isinstance(slot.module, nn.RNNBase | nn.RNNCellBase):
+        return False if _RECURRENT_WEIGHT.fullmatch(slot.leaf) else None
+    if isinstance(slot.module, _CONVOLUTIONS):
+        return False if slot.leaf == "weight" and weight.ndim in (3, 4, 5) else None
     if isinstance(slot.module, nn.Linear | nn.Embedding):
         return False if slot.leaf == "weight" and weight.ndim == 2 else None
     answers = (adapter.is_transposed(slot.module, weight) for adapter in adapters)
@@ -161,23 +170,34 @@ def plan_file(
     else:
         matrices = [name for name, tensor in saved.items() if _is_float_matrix(tensor)]
         left = f" All of the checkpoint stays as it is: {listing(matrices)}." if matrices else ""
-        warn(f"Nothing was quantized: the config selects no float matrix named 'weight'.{left}")
+        warn(f"Nothing was quantized: the config selects no layer's float weight.{left}")
     return plan
 
 
 def _plan_by_names(floats: Mapping[str, Tensor], recipe: Recipe) -> Plan:
-    """Every matrix called ``weight``, and attention's."""
+    """What ``survey`` would choose, as far as names and shapes tell."""
     if rotates(recipe):
         raise needs_calibration()
     check_recipe(recipe, [name for name, tensor in floats.items() if tensor.ndim >= 2])
-    matrices = {n: t for n, t in floats.items() if t.ndim == 2 and n.rpartition(".")[2] in _MATRIX_NAMES}
+    matrices = {name: tensor for name, tensor in floats.items() if _is_layers_weight(name, floats)}
     transposed = _transposed_weights(floats)
     return {
-        name: Choice(config, not transposed.isdisjoint(names))
+        name: Choice(config, not transposed.isdisjoint(names), flattened=floats[name].ndim > 2)
         for names in _ties(matrices)
         if (config := _config_for(recipe, names))
         for name in names
     }
+
+
+def _is_layers_weight(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    weight, leaf = tensors[name], name.rpartition(".")[2]
+    if leaf != "weight":
+        return weight.ndim == 2 and bool(
+            _ATTENTION_WEIGHT.fullmatch(leaf) or _RECURRENT_WEIGHT.fullmatch(leaf)
+        )
+    bias = tensors.get(name.removesuffix("weight") + "bias")
+    is_norm = bias is not None and bias.shape == weight.shape  # a LayerNorm over several dimensions
+    return 2 <= weight.ndim <= 5 and not is_norm
 
 
 def _transposed_weights(tensors: Mapping[str, Tensor]) -> set[str]:
@@ -209,9 +229,10 @@ def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], rec
     if (nbytes := sum(left.values())) > total * _NEGLIGIBLE:
         warn(
             f"{listing(sorted(left, key=lambda name: -left[name]))} stayed in float: {human(nbytes)}, which "
-            f"is {nbytes / total:.0%} of the checkpoint's tensors. Only the weight matrices of linear, "
-            "attention and embedding layers are quantized, and only where the file's keys are the model's. "
-            "To say that this is meant, give the others None in the recipe, or leave them out with key=."
+            f"is {nbytes / total:.0%} of the checkpoint's tensors. Only the weights of linear, attention, "
+            "embedding, convolution and recurrent layers are quantized, and only where the file's keys are "
+            "the model's. To say that this is meant, give the others None in the recipe, or leave them out "
+            "with key=."
         )
 
 
