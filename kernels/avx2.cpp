@@ -8,28 +8,21 @@ namespace stow {
 namespace {
 
 struct Isa {
-  static constexpr int kLanes = 8, kTileTokens = 4;
+  static constexpr int kLanes = 8, kTileTokens = 6;
   static constexpr bool kNarrow = true, kMixedSigns = true;
   typedef uint32_t Words __attribute__((vector_size(32)));
   typedef int32_t Ints __attribute__((vector_size(32)));
   typedef float Floats __attribute__((vector_size(32)));
-  typedef uint8_t Bytes __attribute__((vector_size(32)));
   typedef int16_t Sum __attribute__((vector_size(32)));
 
-  static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
+  static STOW_INLINE Sum dot(Sum sum, Words weights, Words codes) {
     return sum + Sum(_mm256_maddubs_epi16(__m256i(weights), __m256i(codes)));
   }
-  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
-    return dot_unsigned(sum, codes, weights);
-  }
-  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) {
+  static STOW_INLINE Ints widen(Sum sum, Sum factor) {
     return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(factor)));
   }
-  static STOW_INLINE __m256i in_both_halves(const uint8_t* from) {
-    return _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
-  }
-  static STOW_INLINE Words look_up(const uint8_t* table, Words nibbles) {
-    return Words(_mm256_shuffle_epi8(in_both_halves(table), __m256i(nibbles)));
+  static STOW_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return Floats(_mm256_fmadd_ps(__m256(a), __m256(b), __m256(c)));
   }
   static STOW_INLINE Ints round(Floats x) { return Ints(_mm256_cvtps_epi32(__m256(x))); }
 
@@ -42,7 +35,7 @@ struct Isa {
   static STOW_INLINE Floats load_bfloat16(const uint8_t* from) {
     const Words spread = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
                           0x09088080, 0x0b0a8080, 0x0d0c8080, 0x0f0e8080};
-    return Floats(look_up(from, spread));
+    return Floats(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), __m256i(spread)));
   }
   static STOW_INLINE Floats load_float16(const uint16_t* from) {
     return Floats(_mm256_cvtph_ps(load<__m128i>(from)));

@@ -8,13 +8,10 @@ struct Isa : Avx512 {
   static constexpr bool kNarrow = true;
   typedef int16_t Sum __attribute__((vector_size(64)));
 
-  static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
+  static STOW_INLINE Sum dot(Sum sum, Words weights, Words codes) {
     return sum + Sum(_mm512_maddubs_epi16(__m512i(weights), __m512i(codes)));
   }
-  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
-    return dot_unsigned(sum, codes, weights);
-  }
-  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) {
+  static STOW_INLINE Ints widen(Sum sum, Sum factor) {
     return Ints(_mm512_madd_epi16(__m512i(sum), __m512i(factor)));
   }
   template <class Vector>

@@ -4,9 +4,8 @@
 
 #if defined(STOW_EMULATE_AVX512)
 #define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512/broadcast.h>
 #include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/shuffle.h>
+#include <simde/x86/avx512/fmadd.h>
 #define STOW_INSTRUCTION __attribute__((noinline))  // inlining the emulation takes minutes to compile
 #else
 #include <immintrin.h>
@@ -24,15 +23,11 @@ struct Avx512 {
   typedef uint32_t Words __attribute__((vector_size(64)));
   typedef int32_t Ints __attribute__((vector_size(64)));
   typedef float Floats __attribute__((vector_size(64)));
-  typedef uint8_t Bytes __attribute__((vector_size(64)));
   typedef uint16_t LaneHalves __attribute__((vector_size(32)));
   typedef int8_t LaneBytes __attribute__((vector_size(16)));
 
-  // The mask keeps every lane; without one, GCC 12 warns about its own header.
-  static STOW_INSTRUCTION Words look_up(const uint8_t* table, Words nibbles) {
-    return Words(_mm512_shuffle_epi8(
-        _mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128(reinterpret_cast<const __m128i*>(table))),
-        __m512i(nibbles)));
+  static STOW_INSTRUCTION Floats multiply_add(Floats a, Floats b, Floats c) {
+    return Floats(_mm512_fmadd_ps(__m512(a), __m512(b), __m512(c)));
   }
 
   // Floats near 1.5 * 2^23 are whole numbers, so adding it rounds, and leaves the integer in the low bits.
@@ -49,7 +44,7 @@ struct Avx512 {
     Floats values;
     for (int i = 0; i < kLanes; ++i) values[i] = from_float16(from[i]);
     return values;
-#else
+#else  // The mask keeps every lane; without one, GCC 12 warns about its own header.
     return Floats(_mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from)));
 #endif
   }

@@ -8,13 +8,10 @@ struct Isa : Avx512 {
   static constexpr bool kNarrow = false;
   using Sum = Ints;
 
-  static STOW_INSTRUCTION Sum dot_unsigned(Sum sum, Words weights, Words codes) {
+  static STOW_INSTRUCTION Sum dot(Sum sum, Words weights, Words codes) {
     return Sum(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
   }
-  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
-    return dot_unsigned(sum, codes, weights);
-  }
-  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) { return sum * factor; }
+  static STOW_INLINE Ints widen(Sum sum, Sum factor) { return sum * factor; }
   template <class Vector>
   static STOW_INLINE void pin(Vector&) {}
 };

@@ -54,19 +54,22 @@ static STOW_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+template <int Value>
+using Constant = std::integral_constant<int, Value>;
+
 // Calls f(0) ... f(Count - 1), each with a compile-time constant.
 template <int Count, class F>
 static STOW_INLINE void unroll(F&& f) {
   if constexpr (Count > 0) {
     unroll<Count - 1>(f);
-    f(std::integral_constant<int, Count - 1>{});
+    f(Constant<Count - 1>{});
   }
 }
 
 // Calls f with `value`, which must be one of Choices, as a compile-time constant.
 template <int... Choices, class F>
 static STOW_INLINE void choose(int value, F&& f) {
-  ((value == Choices ? f(std::integral_constant<int, Choices>{}) : void()), ...);
+  ((value == Choices ? f(Constant<Choices>{}) : void()), ...);
 }
 
 template <class F>

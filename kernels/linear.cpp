@@ -17,9 +17,6 @@ void quantize_tokens(const Path& path, const Job& job, const Pool& pool) {
       path.quantize(job, token, scratch.get() + worker * padded);
     }
   });
-  uint8_t* ones = job.codes + job.tokens * job.code_stride;
-  std::memset(ones, 1, job.weight.columns);
-  std::memset(ones + job.weight.columns, 0, padded - job.weight.columns);
 }
 
 void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
@@ -50,14 +47,10 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
 template <class F>
 void with_rounded_tokens(Job job, const Path& path, const Pool& pool, F multiply) {
   // An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
-  job.code_stride = (ceil_div(job.weight.columns, 64) | 1) * 64;
-  job.sum_stride = job.weight.chunks * kChunkColumns / job.weight.span;
-  Scratch<Grid, 8> grids(job.tokens);
-  Scratch<uint8_t, 6144> codes((job.tokens + 1) * job.code_stride);
-  Scratch<float, 256> sums(job.tokens * job.sum_stride);
-  job.grids = grids.get();
+  const Weight& w = job.weight;
+  job.stride = (ceil_div(w.chunks * kChunkColumns / w.span * span_bytes(w.span), kLineBytes) | 1) * kLineBytes;
+  Scratch<uint8_t, 12288> codes(job.tokens * job.stride);
   job.codes = codes.get();
-  job.sums = sums.get();
   quantize_tokens(path, job, pool);
   multiply(job);
 }

@@ -12,18 +12,14 @@ struct Isa {
   typedef uint32_t Words __attribute__((vector_size(16)));
   typedef int32_t Ints __attribute__((vector_size(16)));
   typedef float Floats __attribute__((vector_size(16)));
-  typedef uint8_t Bytes __attribute__((vector_size(16)));
   using Sum = Ints;
 
-  static STOW_INLINE Sum dot_unsigned(Sum sum, Words weights, Words codes) {
-    return Sum(vdotq_u32(uint32x4_t(sum), uint8x16_t(weights), uint8x16_t(codes)));
-  }
-  static STOW_INLINE Sum dot_signed(Sum sum, Words weights, Words codes) {
+  static STOW_INLINE Sum dot(Sum sum, Words weights, Words codes) {
     return Sum(vdotq_s32(int32x4_t(sum), int8x16_t(weights), int8x16_t(codes)));
   }
-  static STOW_INLINE Ints widen(Sum sum, Sum factor = Sum{} + 1) { return sum * factor; }
-  static STOW_INLINE Words look_up(const uint8_t* table, Words nibbles) {
-    return Words(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(nibbles)));
+  static STOW_INLINE Ints widen(Sum sum, Sum factor) { return sum * factor; }
+  static STOW_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+    return Floats(vfmaq_f32(float32x4_t(c), float32x4_t(a), float32x4_t(b)));
   }
   static STOW_INLINE Ints round(Floats x) { return Ints(vcvtnq_s32_f32(float32x4_t(x))); }
 

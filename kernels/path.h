@@ -8,13 +8,22 @@
 
 namespace stow {
 
-// One token's int8 grid: activation = scale * (code - zero).
-struct Grid {
-  float scale;  // NaN if the token holds a NaN or an infinity, which makes all its outputs NaN
-  int32_t zero;
+// A rounded token is a run of spans. Each is its int8 codes, and then these.
+struct SpanFactors {
+  float scale;  // of the span's chunk of columns: activation = scale * code
+  // Minus the sum of the span's activations. Without zeros all rows have one origin, and it is a factor here.
+  float offset;
 };
 
-// One call of linear. `quantize` fills the token arrays, and `multiply` reads them.
+static constexpr int64_t span_bytes(int span) { return span + sizeof(SpanFactors); }
+
+// The scale of a chunk whose largest value has this size. After a NaN or an infinity, all outputs are NaN.
+static STOW_INLINE float activation_scale(float largest) {
+  const float scale = largest / 127.0f;
+  return scale < FLT_MIN ? FLT_MIN : scale <= FLT_MAX ? scale : __builtin_nanf("");
+}
+
+// One call of linear. `quantize` fills `codes`, and `multiply` reads them.
 struct Job {
   Weight weight;
   const void* x;
@@ -23,16 +32,13 @@ struct Job {
   const void* bias;  // or null
   Type bias_type;
   int64_t tokens;
-  Grid* grids = nullptr;  // [tokens]
-  uint8_t* codes =
-      nullptr;            // [tokens + 1][code_stride]; the extra row is 1 in every real column, and 0 after
-  float* sums = nullptr;  // [tokens][sum_stride]: the sum of code - zero over each span of columns
-  int64_t code_stride = 0, sum_stride = 0;
+  uint8_t* codes = nullptr;  // the rounded tokens, `stride` bytes apart
+  int64_t stride = 0;
 };
 
 constexpr int kMostTokens = 256;  // in one call of multiply
 
-// A single token is multiplied by this many runs of blocks at once. A core fetches about a quarter more from
+// A few tokens are multiplied by this many runs of blocks at once. A core fetches about a quarter more from
 // four places than from one, because its prefetcher stops at every page. More streams measured slower.
 constexpr int kStreams = 4;
 
@@ -65,13 +71,5 @@ struct Path {
 
 extern const Path kScalar, kAvx2, kAvx512, kAvx512Vnni, kNeonDot;
 const Path& current_path();
-
-// torchao's choice of grid, step for step. `low` and `high` are the token's range, widened to hold 0.
-static inline Grid choose_grid(float low, float high, bool has_nan) {
-  float scale = (high - low) / 255.0f;
-  if (has_nan || scale > FLT_MAX) return {__builtin_nanf(""), 0};
-  if (scale < FLT_MIN) scale = FLT_MIN;
-  return {scale, int32_t(smaller(-128 - int32_t(__builtin_rintf(low / scale)), 127))};
-}
 
 }  // namespace stow

@@ -17,36 +17,38 @@ void quantize(const Job& job, int64_t token, float* x) {
     scale_inputs(job.weight, x);
     hadamard(x, columns);
   }
+  std::fill(x + columns, x + job.weight.chunks * kChunkColumns, 0.0f);
 
-  float low = 0, high = 0;
-  bool has_nan = false;
-  for (int64_t k = 0; k < columns; ++k) {
-    low = std::min(low, x[k]);
-    high = std::max(high, x[k]);
-    has_nan |= std::isnan(x[k]);
-  }
-  const Grid grid = job.grids[token] = choose_grid(low, high, has_nan);
-
-  int8_t* codes = reinterpret_cast<int8_t*>(job.codes + token * job.code_stride);
-  const float inverse = 1.0f / grid.scale;
-  for (int64_t k = 0; k < columns; ++k) {
-    const int steps = std::isnan(inverse) ? 0 : int(std::rint(x[k] * inverse));
-    codes[k] = int8_t(std::clamp(steps + grid.zero, -128, 127));
+  const int span = job.weight.span;
+  uint8_t* out = job.codes + token * job.stride;
+  for (const float* chunk = x; chunk < x + columns; chunk += kChunkColumns) {
+    float largest = 0;
+    for (int k = 0; k < kChunkColumns; ++k) {
+      largest = std::isnan(chunk[k]) ? INFINITY : std::max(largest, std::abs(chunk[k]));
+    }
+    const float scale = activation_scale(largest), inverse = 1.0f / scale;
+    for (int first = 0; first < kChunkColumns; first += span, out += span_bytes(span)) {
+      for (int k = 0; k < span; ++k) {
+        store(out + k, int8_t(std::isnan(scale) ? 0 : std::rint(chunk[first + k] * inverse)));
+      }
+      store(out + span, SpanFactors{scale, 0});  // this path has no use for the offset
+    }
   }
 }
 
-// sum over k of  scale[g] * (u[k] - origin[g]) * (a[k] - zero),  in integers as far as that is exact.
-float dot(const Weight& w, int64_t row, const uint8_t* u, const int8_t* a, int32_t zero) {
+// sum over k of  weight's scale * (u[k] - origin) * token's scale * a[k],  in integers within a span.
+float dot(const Weight& w, int64_t row, const uint8_t* u, const uint8_t* token) {
   float total = 0;
-  for (int64_t first = 0; first < w.columns; first += w.span) {
+  for (int64_t first = 0; first < w.columns; first += w.span, token += span_bytes(w.span)) {
     int32_t products = 0, sum = 0;
-    for (int64_t k = first; k < std::min(first + w.span, w.columns); ++k) {
-      const int16_t steps = int16_t(a[k] - zero);
-      products += u[k] * steps;
-      sum += steps;
+    for (int k = 0; k < w.span; ++k) {
+      const int8_t a = load<int8_t>(token + k);
+      products += u[first + k] * a;
+      sum += a;
     }
     const Group group = group_at(w, row, first / w.group_size);
-    total += group.scale * (float(products) - group.origin * float(sum));
+    const float scale = load<SpanFactors>(token + w.span).scale;
+    total += group.scale * (scale * (float(products) - group.origin * float(sum)));
   }
   return total;
 }
@@ -60,9 +62,7 @@ void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t fi
     float bias = 0;
     if (job.bias) read_floats(job.bias, job.bias_type, row, 1, &bias);
     for (int64_t token = first_token; token < end_token; ++token) {
-      const int8_t* a = reinterpret_cast<const int8_t*>(job.codes + token * job.code_stride);
-      const Grid grid = job.grids[token];
-      const float y = grid.scale * dot(w, row, u.data(), a, grid.zero) + bias;
+      const float y = dot(w, row, u.data(), job.codes + token * job.stride) + bias;
       write_floats(job.out, job.type, token * w.rows + row, 1, &y);
     }
   }

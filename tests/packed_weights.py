@@ -1,9 +1,10 @@
 """Random packed weights, for the tests of the kernels."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchstow import IntxTensor
-from torchstow.quant import packing
+from torchstow.quant import ops, packing, rotation
 
 
 def random_parts(rows, columns, bits, group_size, *, zeros=False, scale_dtype=torch.bfloat16):
@@ -28,3 +29,20 @@ def as_block_type(floats, kind):
     codes = kind.nearest_codes((groups / scales[..., None]).nan_to_num()).flatten(1).to(torch.int8)
     packed = packing.pack(codes, scales, None, kind.bits, kind.group_size)
     return IntxTensor(*packed, kind.config, floats.shape, floats.dtype)
+
+
+class RoundingPerToken(TorchDispatchMode):
+    """Gives each token one asymmetric int8 grid, as torchao, XNNPACK and Torchstow 0.1 do.
+
+    Under it, the outputs that those recorded can be reproduced exactly.
+    """
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op not in (ops.linear_op, torch.ops.torchstow.rotated_linear.default):
+            return op(*args, **kwargs or {})
+        x = args[0] if len(args) < 10 or args[9] is None else rotation.rotate_inputs(args[0], args[9])
+        low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
+        scale = ((high - low) / 255).clamp(min=1e-30)
+        zero = -128 - (low / scale).round()
+        x = (((x * (1 / scale)).round() + zero).clamp(-128, 127) - zero) * scale
+        return ops.weight_only_linear(x, *args[1:9])

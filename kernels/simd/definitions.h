@@ -11,11 +11,8 @@ namespace {
 
 void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
               int64_t end_token) {
-  if (streams(job)) {
-    stream(job, first_block, end_block);
-  } else {
-    blocked(job, first_block, end_block, first_token, end_token);
-  }
+  const int64_t tokens = end_token - first_token;
+  (streams(job, tokens) ? stream : blocked)(job, first_block, end_block, first_token, tokens);
 }
 
 }  // namespace

@@ -1,45 +1,61 @@
-// Rounding a token to int8.
+// Rounding a token to int8, a chunk of columns at a time.
 #pragma once
 
 #include <utility>
 
 #include "../rotation.h"
-#include "common.h"
+#include "span.h"
 
 namespace stow {
 namespace {
 
-// Floats of one sign are ordered as their bits are, with NaN beyond infinity. So the largest signed and
-// the largest unsigned bit pattern are the token's two extremes, or a NaN if it has one.
-Grid find_grid(const float* x, int64_t count) {
-  int32_t most_positive = 0;
-  uint32_t most_negative = bits_of(-0.0f);
-  for (int64_t k = 0; k < count; ++k) {
-    const uint32_t bits = bits_of(x[k]);
-    most_positive = int32_t(bits) > most_positive ? int32_t(bits) : most_positive;
-    most_negative = bits > most_negative ? bits : most_negative;
+template <int Step, class Vector, size_t... Lane>
+STOW_INLINE Vector swap_lanes(Vector x, std::index_sequence<Lane...>) {
+  return Vector{x[Lane ^ Step]...};
+}
+
+// Floats without their signs are ordered as their bits are, with NaN beyond infinity.
+STOW_INLINE float largest_size(const float* chunk) {
+  Ints most = {};
+  const auto include = [&](Ints sizes) STOW_LAMBDA { most = sizes > most ? sizes : most; };
+  for (int k = 0; k < kChunkColumns; k += kLanes) include(load<Ints>(chunk + k) & 0x7fffffff);
+  unroll<__builtin_ctz(kLanes)>([&](auto level) STOW_LAMBDA {
+    include(swap_lanes<1 << level>(most, std::make_index_sequence<kLanes>{}));
+  });
+  return float_of(uint32_t(most[0]));
+}
+
+// Eight bytes at a time: add neighbours into 16-bit fields, then add the fields by multiplying.
+template <int Span>
+STOW_INLINE int32_t sum_codes(const uint8_t* codes) {
+  uint64_t fields = 0;
+  for (int k = 0; k < Span; k += 8) {
+    const uint64_t bytes = load<uint64_t>(codes + k) ^ 0x8080808080808080u;  // each plus 128
+    fields += (bytes & 0x00ff00ff00ff00ffu) + (bytes >> 8 & 0x00ff00ff00ff00ffu);
   }
-  const float low = float_of(most_negative), high = float_of(uint32_t(most_positive));
-  return choose_grid(low, high, low != low || high != high);
+  return int32_t(fields * 0x0001000100010001u >> 48) - Span * 128;
 }
 
 template <int Span>
-void sum_spans(const uint8_t* codes, int64_t spans, uint8_t flip, int32_t zero, float* __restrict sums) {
-  for (int64_t s = 0; s < spans; ++s) {
-    // Eight bytes at a time: add neighbours into 16-bit fields, then add the fields by multiplying.
-    uint64_t fields = 0;
-    for (int k = 0; k < Span; k += 8) {
-      const uint64_t bytes = load<uint64_t>(codes + s * Span + k) ^ (flip * 0x0101010101010101u);
-      fields += (bytes & 0x00ff00ff00ff00ffu) + (bytes >> 8 & 0x00ff00ff00ff00ffu);
+void round_chunks(const Weight& w, const float* x, uint8_t* out) {
+  const float origin = w.zeros ? 1 : default_origin(w.bits) - code_shift(w.bits);
+  for (const float* end = x + w.chunks * kChunkColumns; x < end; x += kChunkColumns) {
+    const float scale = activation_scale(largest_size(x)), inverse = 1.0f / scale;
+    uint8_t codes[kChunkColumns];
+    for (int k = 0; k < kChunkColumns; k += kLanes) {
+      store(codes + k, Isa::low_bytes(Isa::round(load<Floats>(x + k) * inverse)));
     }
-    sums[s] = float(int32_t(fields * 0x0001000100010001u >> 48) - Span * (zero + 128));
+    for (int k = 0; k < kChunkColumns; k += Span, out += span_bytes(Span)) {
+      for (int i = 0; i < Span; i += 8) store(out + i, load<uint64_t>(codes + k + i));
+      store(out + Span, SpanFactors{scale, -origin * float(sum_codes<Span>(codes + k)) * scale});
+    }
   }
 }
 
 // One step of the transform between lanes that are `Step` apart. A product with 1 or -1 is exact.
 template <int Step, size_t... Lane>
-STOW_INLINE Floats mix_lanes(Floats x, std::index_sequence<Lane...>) {
-  return Floats{x[Lane ^ Step]...} + x * Floats{(Lane & Step ? -1.0f : 1.0f)...};
+STOW_INLINE Floats mix_lanes(Floats x, std::index_sequence<Lane...> lanes) {
+  return swap_lanes<Step>(x, lanes) + x * Floats{(Lane & Step ? -1.0f : 1.0f)...};
 }
 
 // As `hadamard` does it, with each whole block in registers.
@@ -74,27 +90,7 @@ void quantize(const Job& job, int64_t token, float* x) {
   read_floats(job.x, job.type, token * w.columns, w.columns, x);
   if (w.input_scales) rotate(w, x);
   for (int64_t k = w.columns; k < padded; ++k) x[k] = 0;
-  const Grid grid = job.grids[token] = find_grid(x, padded);
-
-  uint8_t* codes = job.codes + token * job.code_stride;
-  const float inverse = 1.0f / grid.scale;
-  const Ints least = Ints{} + (-128 - grid.zero), most = Ints{} + (127 - grid.zero);
-  const int32_t offset = code_offset(job);
-  for (int64_t k = 0; k < padded; k += kLanes) {
-    Ints steps = Isa::round(load<Floats>(x + k) * inverse);
-    steps = steps < least ? least : steps;
-    steps = steps > most ? most : steps;
-    store(codes + k, Isa::low_bytes(steps + (grid.zero + offset)));
-  }
-
-  if (streams(job) || w.zeros || w.bits == 1) {
-    choose<8, 16, 32>(w.span, [&](auto span) {
-      sum_spans<span>(codes, job.sum_stride, uint8_t(128 - offset), grid.zero,
-                      job.sums + token * job.sum_stride);
-    });
-  }
-  // Streaming subtracts the zero in integers, where padding cancels exactly. Panels subtract it in floats.
-  if (!streams(job)) std::memset(codes + w.columns, 0, padded - w.columns);
+  choose<8, 16, 32>(w.span, [&](auto span) { round_chunks<span>(w, x, job.codes + token * job.stride); });
 }
 
 }  // namespace

@@ -1,12 +1,7 @@
-// One token: each packed byte is used once, so the work is to keep memory streaming.
-//
-// With unsigned weight codes u and activation codes a, a span of columns contributes
-//   scale * sum (u - origin) * (a - zero)
-//   = scale * (sum u * a  -  zero * sum u  -  origin * sum (a - zero)).
-// The last sum belongs to the token, and is known. All three are exact.
+// A few tokens: multiply straight from the packed bytes, and keep memory streaming meanwhile.
 #pragma once
 
-#include "common.h"
+#include "span.h"
 
 namespace stow {
 namespace {
@@ -14,149 +9,78 @@ namespace {
 // Prefetching further ahead measured slower.
 constexpr int kCodesAhead = 256, kScalesAhead = 128;  // bytes
 
-// The token's zero, as each byte and as each partial sum of a vector.
-struct Zero {
-  Words bytes;
-  Sum sums;
-};
+// The tokens are one tile, or two of one size. If their number is odd, those two have a token in common.
+constexpr int kStreamTile = 4, kFewTokens = 2 * kStreamTile;
 
-// The sum of field * (a - zero) over quads [First, First + Quads), where `field` is bits
-// [Low, Low + Width) of each code.
-template <int Bits, int Low, int Width, int First, int Quads>
-STOW_INLINE void add_products(const uint8_t* chunk, const uint8_t* codes, const Zero& zero,
-                              Ints (&products)[kParts]) {
-  // How many quads fit in a partial sum (a narrow one holds 2 * 128 * 127), and how many fields in a byte.
-  constexpr int kSumRun = Isa::kNarrow ? 128 >> Width : Quads, kFieldRun = 256 >> Width;
-  // Unless a narrow sum has room for the zero's share too, that is multiplied in as the sum is widened.
-  constexpr bool kLate = Isa::kNarrow && 2 * Quads > kSumRun;
-  Sum sums[kParts] = {}, shares[kParts] = {};
-  Words fields[kParts] = {};
-  unroll<Quads>([&](auto i) STOW_LAMBDA {
-    constexpr int j = First + i, done = i + 1;
-    const Words a = broadcast_quad(codes + 4 * j);
-    for (int p = 0; p < kParts; ++p) {
-      const Words field = extract<j * Bits + Low, Width, Words>(chunk + p * sizeof(Words));
-      sums[p] = Isa::dot_unsigned(sums[p], field, a);
-      fields[p] += field;
-      Isa::pin(sums[p]);
-      Isa::pin(fields[p]);
-      if constexpr (done % kSumRun == 0 && done < Quads) {
-        products[p] += Isa::widen(sums[p]);
-        sums[p] = Sum{};
-        Isa::pin(products[p]);
-      }
-      if constexpr (done % kFieldRun == 0 || done == Quads) {
-        shares[p] = Isa::dot_unsigned(shares[p], fields[p], kLate ? Words{} + each_byte(1) : zero.bytes);
-        fields[p] = Words{};
-      }
-    }
-  });
-  for (int p = 0; p < kParts; ++p) {
-    products[p] +=
-        kLate ? Isa::widen(sums[p]) - Isa::widen(shares[p], zero.sums) : Isa::widen(sums[p] - shares[p]);
-  }
-}
-
-// For each nibble: each of its four bits, and how many are set.
-constexpr uint8_t kBit[4][16] = {{0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1, 0, 1},
-                                 {0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1},
-                                 {0, 0, 0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 1},
-                                 {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1}};
-constexpr uint8_t kCount[16] = {0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4};
-
-// The same for a whole chunk of 1-bit codes, where arithmetic and not memory sets the pace.
-// Looking up a nibble's bits, and their count, takes fewer instructions than shifting and masking.
-STOW_INLINE void add_bit_products(const uint8_t* chunk, const uint8_t* codes, const Zero& zero,
-                                  Ints (&products)[kParts]) {
-  Sum sums[kParts] = {};
-  Words counts[kParts] = {};
-  unroll<2>([&](auto half) STOW_LAMBDA {
-    Words nibbles[kParts];
-    for (int p = 0; p < kParts; ++p) {
-      nibbles[p] = extract<4 * half, 4, Words>(chunk + p * sizeof(Words));
-      counts[p] += Isa::look_up(kCount, nibbles[p]);
-    }
-    unroll<4>([&](auto bit) STOW_LAMBDA {
-      const Words a = broadcast_quad(codes + 4 * (4 * half + bit));
-      for (int p = 0; p < kParts; ++p) {
-        sums[p] = Isa::dot_unsigned(sums[p], Isa::look_up(kBit[bit], nibbles[p]), a);
-        Isa::pin(sums[p]);
-      }
-    });
-  });
-  for (int p = 0; p < kParts; ++p)
-    products[p] += Isa::widen(sums[p] - Isa::dot_unsigned(Sum{}, counts[p], zero.bytes));
-}
-
-// Adds up `count` blocks that lie `gap` blocks apart, a chunk of each in turn.
-template <int Bits, int Span>
-void stream_blocks(const Job& job, int64_t first_block, int64_t gap, int64_t count,
-                   Block* __restrict totals) {
-  [[maybe_unused]] constexpr int kQuads = Span / 4;
+// Adds up `count` blocks that lie `gap` blocks apart, a chunk of each in turn. The second tile's codes are
+// `second` bytes after the first's, or that is 0. `totals` is [count][tiles][Tile].
+template <int Bits, int Span, int Tile>
+void stream_blocks(const Job& job, const uint8_t* codes, int64_t second, int64_t first_block, int64_t gap,
+                   int64_t count, Block* __restrict totals) {
   constexpr int kChunkBytes = Bits * kLineBytes;
   const Weight w = job.weight;
+  const int64_t stride = job.stride;
   const uint8_t* first_chunk = w.codes + first_block * w.chunks * kChunkBytes;
-  const uint8_t* codes = job.codes;
-  const float* sums = job.sums;
-  const int16_t stored_zero = int16_t(job.grids[0].zero + code_offset(job));
-  const Zero zero = {Words{} + each_byte(uint8_t(stored_zero)), Sum{} + stored_zero};
   GroupCursor group(w, first_block, 0);
 
-  for (int64_t left = w.columns; left > 0; left -= kChunkColumns) {
+  for (int64_t left = w.columns; left > 0; left -= kChunkColumns, first_chunk += kChunkBytes) {
     unroll<kChunkColumns / Span>([&](auto s) STOW_LAMBDA {
+      constexpr int kFirstQuad = s * Span / 4;
       if (s * Span >= left) return;  // padding past the last group
       const uint8_t* chunk = first_chunk;
       int64_t at = group.at;
-      for (Block* total = totals; total < totals + count; ++total) {
+      Block* total = totals;
+      for (int64_t i = 0; i < count; ++i) {
         if constexpr (s == 0) {
           for (int line = 0; line < Bits; ++line) prefetch(chunk, kCodesAhead + line * kLineBytes);
           prefetch(w.scales, (at << (1 + w.wide_scales)) + kScalesAhead);
         }
-        const uint8_t* a = codes;
-        asm("" : "+r"(a));  // broadcasts hoisted out of this loop would not fit in registers
-        Ints products[kParts] = {};
-        if constexpr (Isa::kNarrow && Bits == 8) {  // one product of whole bytes would saturate
-          add_products<Bits, 4, 4, s * kQuads, kQuads>(chunk, a, zero, products);
-          for (int p = 0; p < kParts; ++p) products[p] *= 16;
-          add_products<Bits, 0, 4, s * kQuads, kQuads>(chunk, a, zero, products);
-        } else if constexpr (Bits == 1 && Span == kChunkColumns) {
-          add_bit_products(chunk, a, zero, products);
-        } else {
-          add_products<Bits, 0, Bits, s * kQuads, kQuads>(chunk, a, zero, products);
-        }
-        const Block scales = load_scales(w, at),
-                    origins = load_origins(w, at, 1 << (Bits - 1), default_origin(Bits));
-        for (int p = 0; p < kParts; ++p) {
-          total->part[p] += scales.part[p] * (to_floats(products[p]) - origins.part[p] * sums[s]);
+        for (int64_t tile = 0;; tile = second) {
+          const uint8_t *u = chunk, *a = codes + tile;
+          asm volatile("" : "+r"(u), "+r"(a));  // loads hoisted out of the loops would not fit in registers
+          const auto weights = [&](auto digit, auto quad, int p) STOW_LAMBDA {
+            return unpack_digit<Bits, digit, kFirstQuad + quad>(u, p);
+          };
+          Ints products[Tile][kParts];
+          multiply_span<Bits, Span>(weights, a, stride, products);
+          const auto origins = [&](int p) STOW_LAMBDA { return load_origins(w, at, p); };
+          add_span(products, a + Span, stride, load_scales(w, at), w.zeros, origins, total);
+          total += Tile;
+          if (2 * Tile <= kStreamTile || tile == second) break;
         }
         chunk += gap * w.chunks * kChunkBytes;
         at += gap * w.groups * kBlockRows;
       }
       group.advance(w, Span);
+      codes += span_bytes(Span);
     });
-    first_chunk += kChunkBytes;
-    codes += kChunkColumns;
-    sums += kChunkColumns / Span;
   }
 }
 
-void stream(const Job& job, int64_t first_block, int64_t end_block) {
-  void (*kernel)(const Job&, int64_t, int64_t, int64_t, Block*) = nullptr;
+// Short spans are rare, so they have this kernel for one token only.
+STOW_INLINE bool streams(const Job& job, int64_t tokens) {
+  return tokens <= (job.weight.span == kChunkColumns ? kFewTokens : 1);
+}
+
+void stream(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t tokens) {
+  const int64_t tiles = ceil_div(tokens, kStreamTile), tile = ceil_div(tokens, tiles);
+  decltype(&stream_blocks<1, 32, 1>) kernel = nullptr;
   choose_bits(job.weight.bits, [&](auto bits) {
-    choose<8, 16, 32>(job.weight.span,
-                      [&](auto span) { kernel = stream_blocks<decltype(bits)::value, span>; });
+    constexpr int kBits = bits;
+    choose<8, 16>(job.weight.span, [&](auto span) { kernel = stream_blocks<kBits, span, 1>; });
+    if (!kernel) choose<1, 2, 3, 4>(int(tile), [&](auto size) { kernel = stream_blocks<kBits, 32, size>; });
   });
   const int64_t gap = ceil_div(end_block - first_block, kStreams);
   for (int64_t block = first_block; block < first_block + gap; ++block) {
     const int64_t count = ceil_div(end_block - block, gap);
-    Block totals[kStreams];
-    Floats zero = {};
-    Isa::pin(zero);  // or GCC clears them with a string instruction, which measured 5% of a whole model
-    unroll<kStreams * kParts>([&](auto i) STOW_LAMBDA { totals[i / kParts].part[i % kParts] = zero; });
-    kernel(job, block, gap, count, totals);
+    Block totals[kStreams * kFewTokens];
+    clear(totals, count * tiles * tile);
+    kernel(job, job.codes + first_token * job.stride, (tokens - tile) * job.stride, block, gap, count,
+           totals);
     for (int64_t i = 0; i < count; ++i) {
-      const auto total = [&](int64_t, int p) STOW_LAMBDA { return totals[i].part[p]; };
-      store_outputs(job, block + i * gap, 0, 1, total);
+      Block* own = totals + i * tiles * tile;
+      for (int64_t t = tile; tiles * tile > tokens && t < tokens; ++t) own[t] = own[t + 1];
+      store_outputs(job, block + i * gap, first_token, tokens, own);
     }
   }
 }

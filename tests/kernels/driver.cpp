@@ -101,16 +101,15 @@ void require(bool holds, const char* what, const Sample& layer) {
 }
 
 std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns) {
-  float low = 0, high = 0;
-  for (int64_t k = 0; k < columns; ++k) {
-    low = std::min(low, x.get(token * columns + k));
-    high = std::max(high, x.get(token * columns + k));
-  }
-  const float scale = std::max((high - low) / 255, 0x1p-126f), zero = -128 - std::rint(low / scale);
   std::vector<double> values(columns);
-  for (int64_t k = 0; k < columns; ++k) {
-    const float code = std::rint(x.get(token * columns + k) * (1 / scale)) + zero;
-    values[k] = double(std::clamp(code, -128.0f, 127.0f) - zero) * scale;
+  for (int64_t first = 0; first < columns; first += 32) {
+    const int64_t end = std::min(first + 32, columns);
+    float largest = 0;
+    for (int64_t k = first; k < end; ++k) largest = std::max(largest, std::abs(x.get(token * columns + k)));
+    const float scale = std::max(largest / 127, 0x1p-126f);
+    for (int64_t k = first; k < end; ++k) {
+      values[k] = double(std::rint(x.get(token * columns + k) * (1 / scale))) * scale;
+    }
   }
   return values;
 }
@@ -296,7 +295,7 @@ int main(int argc, char** argv) {
         for (int64_t k = 0; k < layer.columns; ++k) weights.push_back(layer.weight(n, k));
       }
       test_linear(layer, weights, 1);
-      test_linear(layer, weights, draw({0, 2, 3, 11, 11, weights.size() < 4000 ? 259 : 5}));
+      test_linear(layer, weights, draw({0, 2, 3, 5, 8, 11, 17, weights.size() < 4000 ? 259 : 5}));
       test_embedding(layer, weights);
       test_rotation(layer, draw({1, 3}));
       test_search(layer, draw({1, 13, 32, 500}));

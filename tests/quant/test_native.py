@@ -93,11 +93,28 @@ def test_extreme_codes_do_not_saturate(path, bits):
 def test_activations_get_the_same_codes(path):
     tensors, sizes = identity(50)
     x = torch.randn(40, 50) * torch.logspace(-30, 30, 40)[:, None]
-    ties = torch.cat([torch.arange(48) - 20.5, torch.tensor([-100.0, 155.0])])
+    ties = (torch.arange(50) - 20.5).index_fill(0, torch.tensor([0, 49]), 127)
     x = torch.cat([x, x.abs(), -x.abs(), ties[None], torch.zeros(1, 50), torch.full((1, 50), 1e-37)])
     expected = reference.quantize_activations(x)
-    assert torch.equal(ops.linear(x, *tensors, None, *sizes), expected)
-    assert torch.equal(torch.stack([ops.linear(token, *tensors, None, *sizes) for token in x]), expected)
+    error = (ops.linear(x, *tensors, None, *sizes) - expected).abs()
+    assert (error <= 0.01 * reference.activation_steps(x)).all()
+
+
+def test_one_large_input_costs_only_its_own_group(path):
+    tensors, sizes = identity(96)
+    x = torch.randn(3, 96).index_fill(1, torch.tensor([40]), 1e4)
+    lost = (ops.linear(x, *tensors, None, *sizes) - x).abs().amax(0) > 0.02
+    assert lost.nonzero().flatten().tolist() == [k for k in range(32, 64) if k != 40]
+
+
+@pytest.mark.parametrize("bits", WIDTHS)
+def test_a_token_gives_the_same_bits_among_any_others(path, bits):
+    for group_size, zeros in itertools.product([8, 32], [False, True]):
+        tensors, sizes = random_weight(90, 1100, bits, group_size, zeros=zeros)
+        x, bias = torch.randn(21, 1100), torch.randn(90)
+        together = ops.linear(x, *tensors, bias, *sizes)
+        for count in range(1, 10):
+            assert torch.equal(ops.linear(x[-count:], *tensors, bias, *sizes), together[-count:])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

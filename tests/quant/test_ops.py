@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from packed_weights import random_weight
+from packed_weights import RoundingPerToken, random_weight
 from torchstow.quant import ops
 from torchstow.quant.backends import reference
 
@@ -31,8 +31,14 @@ def test_a_program_that_the_first_release_exported_still_runs():
     """It has a plain and a rotated embedding and linear layer."""
     program = torch.export.load(Path(__file__).parents[1] / "golden" / "program-1.pt2")
     assert sum("torchstow.rotated_" in str(node.target) for node in program.graph.nodes) == 2
-    expected = [0.55991, -0.089187, 0.344326]
-    torch.testing.assert_close(program.module()(torch.tensor([[0, 15, 7]]))[0, :, 0], torch.tensor(expected))
+    run, ids, expected = (
+        program.module(),
+        torch.tensor([[0, 15, 7]]),
+        torch.tensor([0.55991, -0.089187, 0.344326]),
+    )
+    with RoundingPerToken():
+        torch.testing.assert_close(run(ids)[0, :, 0], expected)
+    assert (run(ids)[0, :, 0] - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.slow

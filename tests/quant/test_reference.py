@@ -41,15 +41,13 @@ def test_a_product_in_bands_is_the_whole_one(monkeypatch, bits, group_size, with
     assert (got - wanted).norm() < 1e-6 * wanted.norm()
 
 
-@pytest.mark.torch_bound
-def test_activations_are_rounded_as_torchao_rounds_them():
-    from torchao.quantization.quantize_.workflows.intx import intx_unpacked_to_int8_tensor as torchao
+def test_activations_get_the_codes_of_llama_cpp():
+    from gguf.quants import Q8_0
 
-    x = torch.randn(64, 100) * torch.logspace(-42, 30, 64)[:, None]
-    x = torch.cat([x, x.abs(), -x.abs(), torch.zeros(1, 100), torch.arange(100)[None] * 0.5])
-    assert torch.equal(
-        reference.quantize_activations(x), torchao._apply_int8_act_asym_per_token_quant_dequant(x)
-    )
+    x = torch.randn(8, 96) * torch.logspace(-2, 2, 96)
+    blocks = torch.from_numpy(Q8_0.quantize(x.numpy())).view(torch.int8).view(8, 3, 2 + 32)
+    codes = (reference.quantize_activations(x) / reference.activation_steps(x)).round()
+    assert torch.equal(codes, blocks[..., 2:].flatten(1).float())
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 19)])

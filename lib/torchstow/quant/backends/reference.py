@@ -31,22 +31,25 @@ def bands(
         yield band, dequantize(*parts, bits, group_size, band.stop - band.start, columns)
 
 
+def activation_steps(x: Tensor) -> Tensor:
+    """The int8 step of each value. In a token (the last dimension), each 32 in a row share one."""
+    columns = x.shape[-1]
+    groups = F.pad(x.float().abs(), (0, -columns % packing.CHUNK_COLUMNS))
+    groups = groups.unflatten(-1, (groups.shape[-1] // packing.CHUNK_COLUMNS, packing.CHUNK_COLUMNS))
+    steps = (groups.amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).smallest_normal)
+    return steps.expand_as(groups).flatten(-2)[..., :columns]
+
+
 def quantize_activations(x: Tensor) -> Tensor:
-    """Round each token (the last dimension) to its own asymmetric int8 grid, and return it in float32.
+    """Round to int8 codes from -127 to 127, and return what those stand for in float32.
 
-    The arithmetic is torchao's for float32 input, step for step. A token that holds a NaN or an
-    infinity becomes all NaN.
+    A large value costs only its own group of 32 their precision. A NaN or an infinity makes them all NaN.
 
-    >>> quantize_activations(torch.tensor([-55.0, 0.4, 0.6, 200.0]))
-    tensor([-55.,   0.,   1., 200.])
+    >>> quantize_activations(torch.tensor([-55.0, 0.4, 0.6, 127.0]))
+    tensor([-55.,   0.,   1., 127.])
     """
-    x = x.float()
-    if x.shape[-1] == 0:
-        return x
-    low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
-    scale = ((high - low) / 255).clamp(min=torch.finfo(torch.float32).smallest_normal)
-    zero = (-128 - (low / scale).round()).clamp(-128, 127)
-    return (((x * (1 / scale)).round() + zero).clamp(-128, 127) - zero) * scale
+    steps = activation_steps(x)
+    return (x.float() * (1 / steps)).round() * steps
 
 
 def linear(
