@@ -7,6 +7,7 @@ from torchstow.checkpoint.save import save
 from torchstow.checkpoint.verify import Verification, verify
 from torchstow.convert import convert
 from torchstow.errors import (
+    BudgetError,
     CheckpointError,
     DamagedFileError,
     ExportError,
@@ -28,6 +29,8 @@ from torchstow.quant.tensor import IntxTensor
 from torchstow.quantize.compare import Comparison, compare
 from torchstow.quantize.model import dequantize_, quantize_
 from torchstow.quantize.report import LayerReport, QuantizationReport
+from torchstow.shrink.report import ShrinkReport
+from torchstow.shrink.search import shrink_
 from torchstow.tensors.compact import compact
 from torchstow.training.background import save_async
 from torchstow.training.random_state import RandomState
@@ -37,6 +40,7 @@ from torchstow.training.run import Run
 __version__ = "0.2.0"
 
 __all__ = [
+    "BudgetError",
     "CheckpointError",
     "Comparison",
     "DamagedFileError",
@@ -56,6 +60,7 @@ __all__ = [
     "RandomState",
     "Report",
     "Run",
+    "ShrinkReport",
     "TensorInfo",
     "TorchstowWarning",
     "UnsupportedError",
@@ -76,6 +81,7 @@ __all__ = [
     "restore",
     "save",
     "save_async",
+    "shrink_",
     "to_dtype",
     "verify",
 ]

@@ -36,6 +36,14 @@ class PrecisionError(CheckpointError, ValueError):
     """Values cannot be cast or quantized: they overflow, or are not finite."""
 
 
+class BudgetError(CheckpointError, ValueError):
+    """``shrink_`` cannot meet a budget. ``nearest`` is the least size in bytes, or error, that it can."""
+
+    def __init__(self, message: str, nearest: float = 0) -> None:
+        super().__init__(message)
+        self.nearest = nearest
+
+
 class ExportError(CheckpointError):
     """The target cannot take the model, or the artifact does not compute what eager does."""
 

@@ -79,7 +79,10 @@ def compare(original: nn.Module, changed: nn.Module, examples: Any) -> Compariso
 
 
 def answers_of(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-    return answers(batch.run(model), batch)
+    """The random state is put back, so a model that samples draws the same numbers each time."""
+    gpus = {tensor.device for tensor in model.parameters() if tensor.is_cuda}
+    with torch.random.fork_rng(devices=list(gpus)):
+        return answers(batch.run(model), batch)
 
 
 def squares(answer: Tensor) -> float:

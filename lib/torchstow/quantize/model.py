@@ -15,6 +15,7 @@ from torchstow.quantize.adapters import adapters_for
 from torchstow.quantize.driver import Quantized, quantize_weights, warn_of_nothing
 from torchstow.quantize.report import LayerReport, QuantizationReport
 from torchstow.quantize.selection import Candidate, Filter, plan_of, survey
+from torchstow.storage.signals import signals_deferred
 from torchstow.tensors import slots
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -72,14 +73,21 @@ def quantize_(
         warn_of_nothing(candidates)
     made = quantize_weights(model, plan, calibration)
     report = QuantizationReport(tuple(describe(each, made.get(each.held.name)) for each in candidates))
-    for held, weight, *_ in made.values():
-        dtype = origin(held).dtype
-        remember(held, None if dtype == weight.dtype else Origin(dtype, (), None))
-        updates.note_quantized(held)
-        held.put(nn.Parameter(weight, requires_grad=False))
-    for adapter in adapters_for(model):
-        adapter.weights_changed(model)
+    install(model, made.values())
     return report
+
+
+def install(model: nn.Module, made: Iterable[Quantized]) -> None:
+    """Give a model its quantized weights. Ctrl-C waits until it has them all."""
+    adapters = adapters_for(model)
+    with signals_deferred():
+        for held, weight, *_ in made:
+            dtype = origin(held).dtype
+            remember(held, None if dtype == weight.dtype else Origin(dtype, (), None))
+            updates.note_quantized(held)
+            held.put(nn.Parameter(weight, requires_grad=False))
+        for adapter in adapters:
+            adapter.weights_changed(model)
 
 
 def describe(candidate: Candidate, made: Quantized | None = None) -> LayerReport:
@@ -90,7 +98,7 @@ def describe(candidate: Candidate, made: Quantized | None = None) -> LayerReport
     if made is None or not isinstance(new := made.weight, IntxTensor):
         return LayerReport(names, shape, None, candidate.reason, before, before)
     error = _relative_error(made.source, new)
-    return LayerReport(names, shape, new.config, "", before, new.nbytes, error, made.calibrated)
+    return LayerReport(names, shape, new.config, candidate.reason, before, new.nbytes, error, made.calibrated)
 
 
 def _relative_error(source: Tensor, result: IntxTensor) -> float:

@@ -16,7 +16,7 @@ class LayerReport:
         names: Its keys in the state dict; several if it is tied.
         shape: Its shape.
         config: How it was quantized, or ``None`` if it was left alone.
-        reason: Why it was left alone.
+        reason: Why it was left alone, or got more bits than the others.
         bytes_before: Its size before.
         bytes_after: Its size now.
         error: The norm of the change in its values, relative to their norm. Calibration raises this, to
@@ -37,6 +37,12 @@ class LayerReport:
     def name(self) -> str:
         """Its first key."""
         return self.names[0]
+
+    @property
+    def result(self) -> str:
+        """What became of it, and why, in a few words."""
+        done = str(self.config or "left") + ", calibrated" * self.calibrated
+        return f"{done}: {self.reason}" if self.reason else done
 
 
 @dataclass(frozen=True, repr=False)
@@ -88,9 +94,8 @@ class QuantizationReport:
         rows = []
         for layer in self:
             error = f"{layer.error:.1%}" if layer.config and not math.isnan(layer.error) else ""
-            result = str(layer.config or f"left: {layer.reason}") + ", calibrated" * layer.calibrated
             shape = " x ".join(map(str, layer.shape))
-            rows.append((" = ".join(layer.names), shape, f"{layer.bytes_after:,}", error, result))
+            rows.append((" = ".join(layer.names), shape, f"{layer.bytes_after:,}", error, layer.result))
         return Table(("weight", "shape", "bytes", "error", "result"), rows, right=("bytes", "error"))
 
     def __repr__(self) -> str:

@@ -1,7 +1,7 @@
 """The one inventory of the tensors that a module holds, and how to give them new contents."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -50,6 +50,18 @@ def registered(model: nn.Module) -> dict[int, Held]:
                 slot = Slot(name, module, name.rpartition(".")[2])
                 found.setdefault(id(tensor), Held(tensor, [])).slots.append(slot)
     return found
+
+
+@contextmanager
+def replaced(tensors: Sequence[tuple[Held, Tensor]]) -> Iterator[None]:
+    """For the block, each slot holds another tensor."""
+    try:
+        for held, tensor in tensors:
+            held.put(tensor)
+        yield
+    finally:
+        for held, _ in tensors:
+            held.put(held.tensor)
 
 
 def saved(model: nn.Module) -> list[Held]:
