@@ -98,7 +98,7 @@ def convert(
         reader.warn_of_subclasses(key)
         is_whole = key is None and isinstance(source, str | os.PathLike)
         folder = model_folder.find(locate(source)) if is_whole else None  # type: ignore[arg-type]
-        was_quantized = saved_recipe(tree) is not None
+        was_quantized = saved_recipe(tree) is not None or bool(index.imported)
         if quantize is not None or dequantize:
             with reader.explaining():
                 unreadable.refuse(tree, folder.quantized_by() if folder and not was_quantized else None)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchstow.checkpoint import objects
 from torchstow.checkpoint.keys import Key, pick
@@ -278,9 +278,17 @@ def _note_zero3(index: Index) -> None:
 
 @contextmanager
 def open_checkpoint(
-    file: File | Mapping[str, Any], *, state_dicts: bool = False, mmap: bool = False, verify: bool = True
+    file: File | Mapping[str, Any],
+    *,
+    state_dicts: bool = False,
+    mmap: bool = False,
+    verify: bool = True,
+    model: nn.Module | None = None,
 ) -> Iterator[Reader]:
-    """Quantized weights and generators are in our plain form, however they were saved."""
+    """Quantized weights and generators are in our plain form, however they were saved.
+
+    ``model`` is the module that the checkpoint is for, if that is known.
+    """
     if state_dicts and isinstance(file, Mapping):
         yield Reader(Index("state dict", objects.describe(_as_dict(file)), [], [], name="The state dict"))
         return
@@ -289,7 +297,7 @@ def open_checkpoint(
             index.tree = map_tree(index.tree, lambda node: node, objects.adopt)
             index.foreign = [name for name in index.foreign if name not in objects.PICKLED_AS]
         with reading(index.name):
-            adopt(index)
+            adopt(index, model)
             _note_zero3(index)
         yield Reader(index, mmap=mmap, verify=verify)
 

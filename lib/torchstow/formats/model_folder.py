@@ -14,7 +14,7 @@ from typing import Any
 from torchstow.errors import DamagedFileError, UnsupportedError, warn
 from torchstow.formats import names, registry
 from torchstow.storage import atomic
-from torchstow.storage.locations import Location, exists_now, resolved
+from torchstow.storage.locations import Location, Url, exists_now, resolved
 from torchstow.text import listing
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -23,7 +23,7 @@ QUANTIZATION, METHOD = "quantization_config", "torchstow"
 
 # Only files that are known to be a model's are copied. People also keep keys, logs and data in its folder.
 _MODEL_FILES = (
-    *("config.json", "adapter_config.json", "generation_config.json", "quantize_config.json", "params.json"),
+    *("config.json", "adapter_config.json", "generation_config.json", "params.json"),
     *("processor_config.json", "*preprocessor_config.json", "*tokenizer_config.json"),
     *("modules.json", "config_sentence_transformers.json", "sentence_*_config.json", "router_config.json"),
     *("chat_template.json", "*.jinja", "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
@@ -32,17 +32,20 @@ _MODEL_FILES = (
     *("dict.txt", "byte_maps.json", "emoji.json", "normalizer.json", "word_pronunciation.json"),
     "word_shape.json",
 )
+# Where other quantizers describe their weights, besides a config's usual entry: in a file, or under a key.
+_SCHEME_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_SCHEME_KEYS = {"quantization": "mlx", "compression_config": "compressed-tensors"}
 _DOCUMENTS = ("readme.md", "license*", "licence*", "notice*", "use_policy.md")
 # Nobody misses these: the same weights in other formats, pictures, and a trainer's logs.
 _UNNEEDED = (
     *(f"*{suffix}" for suffix in registry.SUFFIXES),
     *("*.h5", "*.msgpack", "*.onnx", "*.onnx_data", "*.gguf", "*.ot", "*.tflite", "*.nemo", "*.npz"),
     *("*.distcp", "*.index*.json", "*.png", "*.jpg", "*.gif", "*.pdf"),
-    *("*_results.json", "trainer_state.json"),
+    *("*_results.json", "trainer_state.json", *_SCHEME_FILES, "quant_log.csv", "recipe.yaml"),
 )
 # The keys of a config that may differ between two copies of one model.
 _COPY_KEYS = (
-    *(QUANTIZATION, "dtype", "torch_dtype"),
+    *(QUANTIZATION, *_SCHEME_KEYS, "dtype", "torch_dtype"),
     *("transformers_version", "transformers_weights", "_name_or_path"),
 )
 
@@ -134,6 +137,25 @@ class ModelFolder:
             return "bitsandbytes"
         return str(method or "another library") if entry and method != METHOD else None
 
+    def scheme(self) -> dict[str, Any] | None:
+        """All that the folder says of how another library quantized it, with a ``quant_method``."""
+        if self.quantization and not self.quantized_by():
+            return None
+        for key, method in _SCHEME_KEYS.items():
+            if self._has_scheme(key):
+                return self.config[key] | {"quant_method": method}
+        entry = (self.quantization or {}) | (
+            {"quant_method": self.quantized_by()} if self.quantization else {}
+        )
+        for name, method in _SCHEME_FILES.items():
+            if (file := self.location / name).is_file():
+                entry = {"quant_method": method} | _read_json(file) | entry
+        return entry | {"quant_method": str(entry["quant_method"]).lower()} if entry else None
+
+    def _has_scheme(self, key: str) -> bool:
+        entry = self.config.get(key)
+        return isinstance(entry, dict) and bool(entry.keys() & {"bits", "config_groups"})
+
     def side_files(self) -> dict[str, Location]:
         """What the model needs besides its weights, by relative path."""
         return _own_files(self.location)
@@ -193,6 +215,9 @@ class ModelFolder:
         if dtype:
             config.pop("torch_dtype", None)
             config["dtype"] = dtype
+        if not quantization or quantization is not self.quantization:
+            for key in filter(self._has_scheme, _SCHEME_KEYS):
+                del config[key]
         if quantization:
             config[QUANTIZATION] = quantization
         elif self.quantization:
@@ -204,6 +229,13 @@ class ModelFolder:
 def our_entry(recipe: dict[str, Any]) -> dict[str, Any]:
     """A config's entry for weights that we quantized with this recipe, as JSON."""
     return {"quant_method": METHOD, "recipe": recipe}
+
+
+def beside(file: Location) -> ModelFolder | None:
+    """The model's folder that a file of weights is in, if it is."""
+    if isinstance(file, Url) and file.is_web and "?" in file.path:  # a signed address opens only that file
+        return None
+    return ModelFolder(file.parent) if (file.parent / CONFIG).is_file() else None
 
 
 def find(location: Location) -> ModelFolder | None:

@@ -1,4 +1,4 @@
-"""Other libraries' quantized layouts that we recognise, and can't read the values of."""
+"""Other libraries' codes and scales that no importer has decoded, as when their config is missing."""
 
 from typing import Any
 
@@ -26,6 +26,14 @@ def parts_in(tree: Any) -> dict[str, Any]:
     return {name: tensors[name] for name in foreign_parts(tensors)}
 
 
+def layout_of(parts: dict[str, Any]) -> str:
+    """Whose they are, by their names."""
+    layouts = [_LAYOUTS[leaf] for name in parts if (leaf := name.rpartition(".")[2]) in _LAYOUTS]
+    if any(node.dtype.is_floating_point and node.dtype.itemsize == 1 for node in parts.values()):
+        layouts.append("FP8")
+    return next(iter(layouts), "another library")
+
+
 def refuse(tree: Any, method: str | None) -> None:
     """Codes mean nothing without their scales, and must not be taken for weights.
 
@@ -33,11 +41,8 @@ def refuse(tree: Any, method: str | None) -> None:
     """
     if not (parts := parts_in(tree)) and not method:
         return
-    layouts = [_LAYOUTS[leaf] for name in parts if (leaf := name.rpartition(".")[2]) in _LAYOUTS]
-    if any(node.dtype.is_floating_point and node.dtype.itemsize == 1 for node in parts.values()):
-        layouts.append("FP8")
     examples = f" ({listing(parts, 2)})" if parts else ""
     raise UnsupportedError(
-        f"It is quantized already, with {method or next(iter(layouts), 'another library')}{examples}, and "
-        "Torchstow can't read the values of such weights. Start from the float model."
+        f"It is quantized already, with {method or layout_of(parts)}{examples}, and Torchstow can't tell "
+        "what its codes stand for. Open it in the folder that its maker wrote, or start from the float model."
     )

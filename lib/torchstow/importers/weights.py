@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchstow.errors import damaged
 from torchstow.index.blocks import ComputedBlock, as_buffer
 from torchstow.index.nodes import Stored
 from torchstow.quant import packing, stored
@@ -95,7 +96,10 @@ def packed(
         scales, zeros = [], []
         for band in bands():
             exact = band.scales.to(config.scale_dtype)
-            parts = packing.pack(band.codes, exact, band.zeros, config.bits, config.group_size or 0)
+            try:
+                parts = packing.pack(band.codes, exact, band.zeros, config.bits, config.group_size or 0)
+            except ValueError as error:
+                raise damaged(f"a {layout} weight is not what it claims to be ({error})") from None
             scales.append(parts[1])
             if parts[2] is not None:
                 zeros.append(parts[2])

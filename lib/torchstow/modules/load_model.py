@@ -7,7 +7,6 @@
 4. Commit: give the module its new values. An error before this step leaves the module as it was.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -115,18 +114,22 @@ def load_model(
         raise TypeError(f"build must be a module, or a function that returns one, not {type(build).__name__}")
     options = Options(dtype, quantize, None if device is None else torch.device(device), key, rename, strict)
     with ExitStack() as files, ExitStack() as undo, meta.suspended():
+        opened: list[StandIns] = []
 
-        @functools.cache  # opened once, and not before there are ranks to tell of a failure
-        def saved() -> StandIns:
-            reader = files.enter_context(open_checkpoint(path, state_dicts=True, mmap=mmap, verify=verify))
-            reader.begin()
-            return StandIns(reader, reader.subtree(key))
+        def saved(model: nn.Module) -> StandIns:
+            """Opened once, and not before there are ranks to tell of a failure."""
+            if not opened:
+                checkpoint = open_checkpoint(path, state_dicts=True, mmap=mmap, verify=verify, model=model)
+                reader = files.enter_context(checkpoint)
+                reader.begin()
+                opened.append(StandIns(reader, reader.subtree(key)))
+            return opened[0]
 
         def plan(model: object, built: meta.MetaBuild | None = None) -> PendingLoad:
             if not isinstance(model, nn.Module):
                 raise TypeError(f"build must return a module, but returned {type(model).__name__}")
             with together(groups_of(_shards(model))):
-                return _plan(model, saved(), options, undo, built)
+                return _plan(model, saved(model), options, undo, built)
 
         pending = plan(build) if isinstance(build, nn.Module) else _build_and_plan(build, plan)
         with together(groups_of(_shards(pending.model))):
