@@ -3,7 +3,8 @@
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from torchstow._torch.watcher import Watcher
 from torchstow.errors import warn
+from torchstow.llm import tokenizing
 from torchstow.llm.architectures.registry import UnsupportedModel
 from torchstow.llm.eager_engine import EagerEngine
 from torchstow.llm.native_engine import NativeEngine, NativeModel
@@ -57,8 +59,11 @@ class Decoder:
         model: The language model. It is left as it was.
         max_length: The most tokens in a text, prompt included. The model's own context is the default, and
             is never passed. The cache takes memory only as it fills.
+        tokenizer: The model's tokenizer. With it, a decoder takes and gives text, and can :meth:`chat`.
 
     Attributes:
+        messages: The conversation, as dicts with a ``role`` and a ``content``. You may change it: begin it
+            with a ``system`` message, or clear it to start again.
         native: Whether the kernels run the model.
         reused: How many tokens of the last prompt were already in the cache.
 
@@ -70,7 +75,7 @@ class Decoder:
     8
     """
 
-    def __init__(self, model: Any, max_length: int | None = None) -> None:
+    def __init__(self, model: Any, max_length: int | None = None, *, tokenizer: Any = None) -> None:
         causal = isinstance(model, nn.Module) and getattr(model, "can_generate", lambda: False)()
         if not causal or model.config.is_encoder_decoder:
             raise ValueError(
@@ -82,6 +87,8 @@ class Decoder:
         self._context = max(getattr(model.config.get_text_config(), "max_position_embeddings", 0) or 0, 0)
         self.max_length: int = min(filter(None, (max_length, self._context)), default=_DEFAULT_LENGTH)
         self.native, self.reused = True, 0
+        self.messages: list[dict[str, Any]] = []
+        self._tokenizer = tokenizer
         self._model, self._watcher, self._model_version = model, Watcher(model), 0
         self._new_engine: Callable[[], Engine] | None = None
         self._finished = _Text([])  # the last text that ended, whose cache the next prompt takes
@@ -91,7 +98,7 @@ class Decoder:
 
     def generate(
         self,
-        prompt: Sequence[int] | Tensor,
+        prompt: str | Sequence[int] | Tensor,
         max_new_tokens: int,
         stop: int | Iterable[int] | None = None,
         *,
@@ -99,14 +106,14 @@ class Decoder:
         top_p: float | None = None,
         top_k: int | None = None,
         seed: int | None = None,
-    ) -> list[int]:
-        """The tokens that follow ``prompt``.
+    ) -> Any:
+        """What follows ``prompt``: text for text, and a list of tokens for tokens.
 
         What you leave out comes from ``model.generation_config``, as do ``repetition_penalty`` and ``min_p``.
         A setting there that a decoder can't apply, such as ``num_beams``, is refused.
 
         Args:
-            prompt: Token ids, as a list or as a tensor of one text.
+            prompt: Text, or token ids, as a list or as a tensor of one text.
             max_new_tokens: The most to generate.
             stop: A token, or several, in place of the model's ``eos_token_id``. The result ends with the
                 first. With ``()``, it has ``max_new_tokens``.
@@ -118,11 +125,12 @@ class Decoder:
         """
         sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
         # None of the caller's code runs between these tokens, so the model is looked at only once.
-        return list(self._tokens(prompt, max_new_tokens, stop, Sampler(sampling, seed), lambda: False))
+        parts = self._parts(prompt, max_new_tokens, stop, Sampler(sampling, seed), lambda: False)
+        return "".join(parts) if isinstance(prompt, str) else list(parts)
 
     def stream(
         self,
-        prompt: Sequence[int] | Tensor,
+        prompt: str | Sequence[int] | Tensor,
         max_new_tokens: int | None = None,
         stop: int | Iterable[int] | None = None,
         *,
@@ -130,10 +138,64 @@ class Decoder:
         top_p: float | None = None,
         top_k: int | None = None,
         seed: int | None = None,
-    ) -> Iterator[int]:
-        """As :meth:`generate`, but it yields each token as it is chosen, and needs no limit."""
+    ) -> Generator[Any, None, None]:
+        """As :meth:`generate`, but it yields each token or piece of text as it comes, and needs no limit."""
         sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
-        return self._tokens(prompt, max_new_tokens, stop, Sampler(sampling, seed), self._may_have_changed)
+        return self._parts(prompt, max_new_tokens, stop, Sampler(sampling, seed), self._may_have_changed)
+
+    def chat(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
+        """Answer a message, and add both to :attr:`messages`. If it is interrupted, neither is added.
+
+        It takes :meth:`generate`'s ``temperature``, ``top_p``, ``top_k`` and ``seed``.
+        """
+        answer = "".join(self._answer(message, max_new_tokens, options))
+        self.messages += [{"role": "user", "content": message}, {"role": "assistant", "content": answer}]
+        return answer
+
+    def stream_chat(
+        self, message: str, max_new_tokens: int | None = None, **options: Any
+    ) -> Generator[str, None, None]:
+        """As :meth:`chat`, but it yields the answer in pieces. :attr:`messages` keeps those yielded."""
+        return self._recorded(message, self._answer(message, max_new_tokens, options))
+
+    def _recorded(self, message: str, pieces: Generator[str, None, None]) -> Generator[str, None, None]:
+        with closing(pieces):
+            answer = {"role": "assistant", "content": next(pieces, "")}
+            self.messages += [{"role": "user", "content": message}, answer]
+            if answer["content"]:
+                yield answer["content"]
+            for piece in pieces:
+                answer["content"] += piece
+                yield piece
+
+    def _answer(self, message: str, count: int | None, options: dict[str, Any]) -> Generator[str, None, None]:
+        if not isinstance(message, str):
+            raise TypeError(
+                f"A message is a str, not {type(message).__name__}. Earlier turns go in decoder.messages."
+            )
+        tokenizer = self._needed_tokenizer()
+        prompt = tokenizing.chat_tokens(tokenizer, [*self.messages, {"role": "user", "content": message}])
+        if (room := self.max_length - len(prompt)) < 1:
+            raise ValueError(
+                f"The conversation has {len(prompt)} tokens, which leaves none of {self.max_length} for an "
+                "answer. Shorten the message, or forget earlier turns with decoder.messages.clear()."
+            )
+        stops = {*stop_tokens(self._model), tokenizer.eos_token_id} - {None}
+        tokens = self.stream(prompt, room if count is None else min(count, room), stops, **options)
+        return tokenizing.pieces(tokenizer, (token for token in tokens if token not in stops))
+
+    def _needed_tokenizer(self) -> Any:
+        if self._tokenizer is None:
+            raise TypeError(
+                "For text, a decoder needs the model's tokenizer: Decoder(model, tokenizer=tokenizer). "
+                "Without one it takes the token ids of one text."
+            )
+        return self._tokenizer
+
+    def _ids(self, prompt: Any) -> list[int]:
+        return _as_ids(
+            self._needed_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt, "prompt"
+        )
 
     def _may_have_changed(self) -> bool:
         """A close look at a small model takes a tenth of the kernels' time for a token, so they get a glance.
@@ -143,22 +205,23 @@ class Decoder:
         watcher = self._watcher
         return watcher.may_have_changed_at_a_glance() if self.native else watcher.may_have_changed()
 
-    def _tokens(
+    def _parts(
         self, prompt: Any, count: int | None, stop: Any, sample: Sampler, changed: Callable[[], bool]
-    ) -> Iterator[int]:
+    ) -> Generator[Any, None, None]:
         """Check a request now, and return an iterator that does the work."""
-        tokens = _as_ids(prompt, "prompt")
+        tokens = self._ids(prompt)
         count = max(self.max_length - len(tokens), 1) if count is None else operator.index(count)
         if count < 0:
             raise ValueError(f"max_new_tokens must not be negative, but is {count}")
         self._check_length(len(tokens), count)
         _check_tokens(tokens, self._model.get_input_embeddings().weight.shape[0])
         stops = set(stop_tokens(self._model) if stop is None else _as_ids(stop, "stop"))
-        return self._continue(_Text(tokens), count, stops, sample, changed)
+        made = self._continue(_Text([*tokens]), count, stops, sample, changed)
+        return tokenizing.pieces(self._tokenizer, made, tokens) if isinstance(prompt, str) else made
 
     def _continue(
         self, text: _Text, count: int, stops: set[int], sample: Sampler, changed: Callable[[], bool]
-    ) -> Iterator[int]:
+    ) -> Generator[int, None, None]:
         try:
             for made in range(count):
                 logits = self._step(text, changed) if made else self._prefill(text)
@@ -170,9 +233,9 @@ class Decoder:
             if text.engine is not None:
                 self._finished = text
 
-    def start(self, prompt: Sequence[int] | Tensor) -> Tensor:
+    def start(self, prompt: str | Sequence[int] | Tensor) -> Tensor:
         """Begin a text in this thread, and return the float32 logits of its next token, on the CPU."""
-        text = _Text(_as_ids(prompt, "prompt"))
+        text = _Text(self._ids(prompt))
         self._check_length(len(text.tokens), 0)
         logits = self._prefill(text)
         self._thread.text = text
