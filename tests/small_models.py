@@ -1,5 +1,7 @@
 """Tiny random models of transformers, and a tokenizer for them."""
 
+import copy
+
 import torch
 import transformers
 
@@ -21,7 +23,8 @@ TOKENS = torch.tensor([[5, 17, 3, 90, 41, 7, 66, 12]])
 def causal(family="Llama", **settings):
     """Its norms and biases are random too, so that a mistake in using them shows."""
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**SIZES | settings)
+    kind = getattr(transformers, "Gemma3TextConfig" if family == "Gemma3" else f"{family}Config")
+    config = kind(**SIZES | copy.deepcopy(settings))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for vector in (parameter for parameter in model.parameters() if parameter.ndim == 1):
         vector.data += 0.3 * torch.randn_like(vector)

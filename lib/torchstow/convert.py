@@ -4,7 +4,7 @@ import os
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -14,20 +14,24 @@ from torchstow.checkpoint.keys import Key, Matcher
 from torchstow.checkpoint.reader import Reader, StandIns, open_checkpoint
 from torchstow.checkpoint.save import warn_of_classes
 from torchstow.errors import CheckpointError, KeyMatchError, UnsupportedError, warn
-from torchstow.formats import model_folder, names, sources
+from torchstow.formats import gguf, model_folder, names, sources
 from torchstow.formats.destinations import Destination, conversion_destination
 from torchstow.formats.model_folder import ModelFolder
 from torchstow.formats.sources import File
 from torchstow.formats.writer import Write
 from torchstow.importers import unreadable
+from torchstow.importers.gguf_folder import folder_of
 from torchstow.index.nodes import short_name
-from torchstow.progress import Meter, metering
+from torchstow.progress import Meter, metering, showing
 from torchstow.quant.config import Recipe, recipe_as_json
 from torchstow.quantize.dequantize import dequantize_tree, requantize_tree, saved_recipe, saved_weights
 from torchstow.quantize.driver import quantize_tree
-from torchstow.quantize.selection import check_recipe, plan_file
+from torchstow.quantize.selection import check_recipe, plan_file, rotates
 from torchstow.storage.locations import PathLike, as_argument, locate, names_in, resolved
 from torchstow.text import listing
+
+if TYPE_CHECKING:
+    from torchstow.hf.whole_model import WholeModel
 
 
 def convert(
@@ -37,6 +41,7 @@ def convert(
     dtype: torch.dtype | None = None,
     quantize: Recipe | None = None,
     dequantize: bool = False,
+    calibration: PathLike | Literal[False] | None = None,
     key: Key | None = None,
     max_shard_size: int | str | None = None,
     model: nn.Module | None = None,
@@ -50,21 +55,24 @@ def convert(
     From a model's or an adapter's folder, such as ``"hf://owner/name"``, to another folder, the config, the
     tokenizer and the model's other files go along, and no others. The result is for ``from_pretrained``,
     after ``import torchstow.hf`` if it is quantized. A folder that holds another model is refused.
+    A language model's folder also converts to a :doc:`GGUF file </guide/gguf>`, and back. Writing GGUF, and
+    calibrating, need the whole model in memory.
 
     Args:
         source: A checkpoint in any format: a file, a folder, a shard index, a URL or an open file. Shards are
             merged unless ``max_shard_size`` is given.
-        target: A path or a URL. A folder, or a name that ends in ``.safetensors``, gets that format. Another
-            name gets PyTorch's zip format; but from a model's folder, any name that doesn't end as a
-            checkpoint's does is a folder.
-        dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept, and so
-            are another library's quantized weights. For float16, BatchNorm layers and an optimizer's state
-            stay in float32, as they need its range.
+        target: A path or a URL. A folder, or a name that ends in ``.safetensors``, gets that format, and
+            ``.gguf`` gets GGUF. Another name gets PyTorch's zip format; but from a model's folder or a GGUF
+            file, any name that doesn't end as a checkpoint's does is a folder.
+        dtype: Cast floating-point tensors; overflow is an error. An optimizer's step counts are kept. For
+            float16, BatchNorm layers and an optimizer's state stay in float32, as they need its range.
         quantize: An :class:`IntxConfig`, or a dict from name pattern to config or None. Codes come from
-            the file's own values, before any cast. Quantized weights can be taken to fewer bits, but not
-            those of another library. A config with ``rotate`` needs a language model's folder, and runs the
-            whole model.
+            the file's own values, before any cast. Quantized weights can be taken to fewer bits. A config
+            with ``rotate`` needs a language model's folder, and calibrates.
         dequantize: Write quantized weights as floats, with their rounded values.
+        calibration: A UTF-8 file of text like that which a language model will see. Rounding is then fitted
+            to it, which takes minutes. By default the model writes its own text for ``rotate``, and for a
+            GGUF file of under 8 bits. With False, each weight is only rounded.
         key: Keep only this part: a key, a dotted path such as ``"ema.model"``, or a prefix to strip.
         max_shard_size: Split the result over files of at most this size, such as ``"5GB"``.
         model: The module that the file is for, which may be on the meta device. It decides which weights
@@ -91,24 +99,43 @@ def convert(
         raise ValueError("Quantize or dequantize, not both. For fewer bits, quantize= alone is enough.")
     if quantize is not None:
         check_recipe(quantize)
+    elif calibration:
+        raise ValueError("Calibration guides quantization. Give the bits too, or leave it out.")
+    to_gguf = isinstance(target, str | os.PathLike) and locate(target).suffix.lower() == gguf.SUFFIX
+    runs_model = to_gguf or bool(calibration) or (quantize is not None and rotates(quantize))
+    if to_gguf and (key is not None or max_shard_size is not None or model is not None):
+        raise ValueError(
+            "A GGUF file holds one whole model. Leave out the key, the shard size and the model."
+        )
     with ExitStack() as stack:
+        stack.enter_context(showing(bool(progress)))
         reader = stack.enter_context(open_checkpoint(source))
         reader.begin(everything=True)
         index, tree, sharded = reader.index, reader.subtree(key), max_shard_size is not None
         reader.warn_of_subclasses(key)
-        is_whole = key is None and isinstance(source, str | os.PathLike)
-        folder = model_folder.find(locate(source)) if is_whole else None  # type: ignore[arg-type]
         was_quantized = saved_recipe(tree) is not None or bool(index.imported)
-        if quantize is not None or dequantize:
+        # A GGUF file's config is made only if it is needed, since the tensors of any architecture convert.
+        is_gguf = isinstance(index, gguf.GgufIndex) and key is None
+        folder = None if key is not None or is_gguf else folder_of(stack, index, source)
+        if quantize is not None or dequantize or to_gguf:
             with reader.explaining():
                 unreadable.refuse(tree, folder.quantized_by() if folder and not was_quantized else None)
         if dequantize and not was_quantized:
             warn("Nothing was dequantized: the checkpoint has no quantized weight.")
 
+        def whole_model() -> "WholeModel":
+            return _whole_model(stack, folder_of(stack, index, source) if key is None else None, reader)
+
+        if to_gguf:
+            return whole_model().write_gguf(target, dtype, quantize, dequantize, calibration)
+
         # ``folder`` is copied with its config. ``home`` has the config that will describe the new weights.
-        to = conversion_destination(target, index, source, sharded=sharded, whole_model=folder is not None)
-        if folder and to.named_folder:
-            home: ModelFolder | None = folder
+        to = conversion_destination(
+            target, index, source, sharded=sharded, whole_model=bool(folder or is_gguf)
+        )
+        if (folder or is_gguf) and to.named_folder:
+            home = folder = folder or folder_of(stack, index, source)
+            assert folder is not None
             folder.check_target(to.folder)
         else:
             folder, home = None, _folder_around(to, reader, tree)
@@ -119,7 +146,9 @@ def convert(
             )
 
         loaded = None
-        if folder and quantize is not None and model is None:
+        if quantize is not None and runs_model:
+            loaded = whole_model().quantized(quantize, calibration).state_dict()
+        elif folder and quantize is not None and model is None:
             model, loaded = _ask_transformers(stack, folder, reader, quantize)
         if loaded is not None:  # quantized already, and under the model's own keys
             reader = stack.enter_context(open_checkpoint(loaded, state_dicts=True))
@@ -195,6 +224,14 @@ def _folder_around(to: Destination, reader: Reader, tree: Any) -> ModelFolder | 
 
 def _shapes(reader: Reader, tree: Any) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in StandIns(reader, saved_weights(tree)).tree.items()}
+
+
+def _whole_model(stack: ExitStack, folder: ModelFolder | None, reader: Reader) -> "WholeModel":
+    if find_spec("transformers") is None:
+        raise UnsupportedError("This conversion runs the model. Run pip install 'torchstow[hf]' first.")
+    from torchstow.hf.whole_model import WholeModel  # late, as it imports transformers
+
+    return stack.enter_context(WholeModel(folder, reader))
 
 
 def _ask_transformers(

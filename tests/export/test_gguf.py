@@ -4,6 +4,7 @@ import torch
 import transformers
 
 import torchstow as stow
+from gguf_models import EXPERTS, GEMMA, LLAMA_3, VARIANTS, YARN, export
 from packed_weights import as_block_type
 from small_models import TOKENS, causal, tokenizer
 from torchstow import IntxConfig, hf
@@ -15,38 +16,9 @@ from torchstow.quant import ggml
 
 pytestmark = pytest.mark.slow
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LLAMA_3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 16,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 
 
-def export(model, folder, **options):
-    return stow.export(
-        model, TOKENS, folder / "m.gguf", target="gguf", **{"tokenizer": tokenizer()} | options
-    )
-
-
-@pytest.mark.parametrize(
-    ("family", "settings"),
-    [
-        ("Llama", {"tie_word_embeddings": True}),
-        ("Llama", {"rope_parameters": LLAMA_3}),
-        ("Llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
-        ("Llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 32}),
-        ("Llama", {"rope_parameters": YARN}),
-        ("Mistral", {}),
-        ("Qwen2", {}),
-        ("Qwen2", {"rope_parameters": YARN, "tie_word_embeddings": True}),
-        ("Qwen2", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
-        ("Qwen3", {"head_dim": 32}),
-        ("Qwen3", {"head_dim": 32, "rope_parameters": YARN}),
-    ],
-)
+@pytest.mark.parametrize(("family", "settings"), VARIANTS.values(), ids=VARIANTS)
 def test_llama_cpp_computes_each_family_as_transformers_does(family, settings, tmp_path):
     assert export(causal(family, **settings), tmp_path).error < 1e-4
 
@@ -71,6 +43,7 @@ def written(path, name="blk.1.ffn_down.weight"):
         (IntxConfig(5, 64), "Q5_0"),
         (IntxConfig(8, None), "Q8_0"),
         (IntxConfig(1), "Q4_0"),
+        (IntxConfig(4, weight_only=True), "Q4_0"),
         (IntxConfig(4, 64, zero_point=True), "Q5_0"),
     ],
     ids=str,
@@ -134,6 +107,12 @@ def test_other_architectures_and_a_missing_tokenizer_are_refused(tmp_path):
         ("Qwen3", {"attention_bias": True}, "no place for .*q_proj.bias"),
         ("Qwen3", {"rope_parameters": LLAMA_3}, "can't scale positions by 'llama3'"),
         ("Qwen2", {"rope_parameters": YARN | {"beta_fast": 8.0}}, "YaRN's beta_fast"),
+        ("Qwen3Moe", EXPERTS | {"norm_topk_prob": False}, "norm_topk_prob=True"),
+        ("Qwen3Moe", EXPERTS | {"mlp_only_layers": [0]}, "a part of it is missing"),
+        ("Gemma3", GEMMA | {"query_pre_attn_scalar": 16}, "query_pre_attn_scalar=32"),
+        ("Gemma3", GEMMA | {"use_bidirectional_attention": True}, "see later ones"),
+        ("Gemma3", GEMMA | {"hidden_activation": "silu"}, "unlike in a stock Gemma3"),
+        ("SmolLM3", {"no_rope_layer_interval": 2}, "every fourth layer"),
     ],
 )
 def test_variants_that_llama_cpp_lacks_are_refused_without_it(family, settings, message):

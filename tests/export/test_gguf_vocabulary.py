@@ -1,4 +1,6 @@
-"""llama.cpp splits a text as the tokenizer does, and stops where the model does."""
+"""llama.cpp splits a text as the tokenizer does, and stops where the model does. So does a folder that
+is made from the file.
+"""
 
 import functools
 import json
@@ -8,9 +10,11 @@ import pytest
 import tokenizers
 import transformers
 from tokenizers import Regex, normalizers, pre_tokenizers, processors
+from transformers.models.qwen3_5 import tokenization_qwen3_5 as qwen3_5
 
 import torchstow as stow
 from small_models import TOKENS, causal
+from torchstow.importers.gguf_vocabulary import SPLITTERS
 from torchstow.lab import quality
 
 pytestmark = pytest.mark.slow
@@ -89,6 +93,25 @@ def qwen(**options):
     return with_a_tool(transformers.Qwen2Tokenizer(*trained(True), **options))
 
 
+def gemma():
+    """Its runs of spaces are added tokens."""
+    vocabulary, merges = trained(False)
+    vocabulary, merges = vocabulary | {"\u2581\u2581": len(vocabulary)}, [("\u2581", "\u2581"), *merges]
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": "<unk>"}
+    tokenizer = transformers.GemmaTokenizer(vocabulary, merges, add_bos_token=True, **roles)
+    tokenizer.add_tokens(transformers.AddedToken("\u2581\u2581", normalized=False))
+    return with_a_tool(tokenizer)
+
+
+def phi3():
+    """Most of its added tokens take the spaces after them."""
+    tokenizer = sentencepiece_by_normalizers()
+    tokenizer.add_tokens("<|endoftext|>", special_tokens=True)
+    stripping = (transformers.AddedToken(text, rstrip=True, normalized=False) for text in ("</s>", "<tool>"))
+    tokenizer.backend_tokenizer.add_special_tokens(list(stripping))
+    return tokenizer
+
+
 QWEN = LLAMA_3.replace("{1,3}", "")
 
 
@@ -114,6 +137,12 @@ TOKENIZERS = {
     "Llama 3 without ignore_merges": lambda: on_bytes(ignore_merges=False),
     "Llama 3 whose first token has no role": lambda: on_bytes(bos_token=None),
     "Qwen": qwen,
+    "Qwen with its digit counted": lambda: on_bytes(LLAMA_3.replace("{1,3}", "{1}"), ignore_merges=False),
+    "Qwen 3.5": lambda: on_bytes(qwen3_5.PRETOKENIZE_REGEX, ignore_merges=False),
+    "Mistral's Tekken": lambda: on_bytes(*SPLITTERS["tekken"].steps),
+    "GPT-4o": lambda: on_bytes(*SPLITTERS["gpt-4o"].steps, ignore_merges=False),
+    "Gemma": gemma,
+    "Phi-3": phi3,
     "Qwen with an idle ignore_merges": lambda: on_bytes(QWEN, unreachable=False),
 }
 
@@ -121,9 +150,33 @@ TOKENIZERS = {
 @pytest.mark.parametrize("build", TOKENIZERS.values(), ids=TOKENIZERS)
 def test_the_tokens_are_the_same(build, exported):
     tokenizer = build()
-    llama = exported(tokenizer)
+    back = read_back(llama := exported(tokenizer))
     for text in TEXTS + AFTER_A_SPACE:
-        assert llama.tokenize(text.encode(), special=True) == tokenizer(text)["input_ids"], text
+        expected = tokenizer(text)["input_ids"]
+        assert llama.tokenize(text.encode(), special=True) == back(text)["input_ids"] == expected, text
+    assert back.decode(back(TEXTS[1])["input_ids"], skip_special_tokens=True) == TEXTS[1]
+
+
+def read_back(llama):
+    folder = stow.convert(llama.model_path, f"{llama.model_path}-folder/").parent
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("build", [qwen, sentencepiece, lambda: sentencepiece(chat_template="<s>")])
+def test_what_llama_cpp_does_not_apply_still_comes_back(build, exported):
+    back = read_back(exported(tokenizer := build()))
+    for text in ["cafe\u0301", *TEXTS, *AFTER_A_SPACE]:
+        assert back(text)["input_ids"] == tokenizer(text)["input_ids"], text
+
+
+def test_llama_cpp_prints_gemmas_runs_of_spaces_as_spaces(exported):
+    llama = exported(gemma())
+    assert llama.detokenize(llama.tokenize(b"a    b", add_bos=False)) == b"a    b"
+
+
+def test_a_phi3_whose_tokens_take_no_spaces_keeps_them(exported):
+    llama = exported(tokenizer := qwen(), causal("Phi3", vocab_size=640))
+    assert llama.tokenize(b"<tool>  two") == tokenizer("<tool>  two")["input_ids"]
 
 
 def test_a_sentencepiece_chat_gets_no_space_after_an_added_token(exported):

@@ -248,7 +248,7 @@ REFUSALS = {
     "web page": b"\n<!DOCTYPE html><html>Sign in</html>",
     "gzip": gzip.compress(b"x"),
     "bzip2": bz2.compress(b"x"),
-    "GGUF": b"GGUF\3" + bytes(30),
+    "old GGML": b"tjgg\3" + bytes(30),
     "tar archive": tar("model.pt"),
     "tar format": tar("sys_info", "pickle", "storages"),
     "msgpack": b"\x82\xa6params\x81\xa7Dense_0\x82\xa4bias",

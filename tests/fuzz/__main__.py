@@ -2,7 +2,7 @@
 
     python -m fuzz pickle -max_total_time=600
 
-The targets are whole_file, pickle, safetensors_header and shard_index. Other arguments go to libFuzzer.
+The targets are whole_file, pickle, safetensors_header, shard_index and gguf. Other arguments go to libFuzzer.
 """
 
 import sys

@@ -12,6 +12,8 @@ import torch
 
 import torchstow as stow
 from sample_trees import archive, exotic, ordinary_objects, portable, rezip, tied_model
+from torchstow.checkpoint.reader import open_checkpoint
+from torchstow.importers.gguf_folder import folder_of
 
 _STORAGES = {str(key): bytes(512) for key in range(12)}
 
@@ -58,7 +60,30 @@ def shard_index(data):
     return _open(lambda: index)
 
 
-TARGETS = {target.__name__: target for target in (whole_file, pickle, safetensors_header, shard_index)}
+def gguf(data):
+    """A file that opens is also made into a config and a tokenizer."""
+    data = b"GGUF" + data[4:]
+    with contextlib.suppress(stow.CheckpointError), contextlib.ExitStack() as stack:
+        folder_of(stack, stack.enter_context(open_checkpoint(io.BytesIO(data))).index, None)
+    return whole_file(data)
+
+
+TARGETS = {target.__name__: target for target in (whole_file, pickle, safetensors_header, shard_index, gguf)}
+
+
+def _gguf_seeds():
+    from gguf_models import VARIANTS
+    from small_models import causal, tokenizer
+    from torchstow.export.targets.gguf import write
+
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+    small["num_hidden_layers"] = 1
+    with tempfile.TemporaryDirectory() as folder:
+        for variant in ("Llama 3", "Qwen3Moe", "Gemma3", "long Phi3"):
+            family, settings = VARIANTS[variant]
+            stow.quantize_(model := causal(family, **settings | small), stow.IntxConfig())
+            write(model, tokenizer(), path := Path(folder, "m.gguf"))
+            yield path.read_bytes()
 
 
 def _stock(tree, **options):
@@ -67,6 +92,8 @@ def _stock(tree, **options):
 
 
 def seeds(name):
+    if name == "gguf":
+        return list(_gguf_seeds())
     if name == "shard_index":
         return [_shards()[2]]
     quantized = stow.IntxTensor.from_float(torch.ones(2, 32), stow.IntxConfig())

@@ -103,12 +103,13 @@ def parser() -> argparse.ArgumentParser:
         "last.ckpt model.safetensors --key state_dict --dtype bf16",
         "my-model/ small.safetensors --bits 4 --layer embed_tokens=8",
         "hf://HuggingFaceTB/SmolLM2-135M-Instruct small --bits 4 --rotate",
+        "hf://HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --bits 4 --calibration my-text.txt",
         "model.pt my-model/ --max-shard-size 5GB",
     )
     convert.add_argument("source", help=_CHECKPOINT)
     convert.add_argument(
         "target",
-        help="*.safetensors, *.pt, or a folder: end a new one in /, unless the source is a model's folder",
+        help="*.safetensors, *.pt, *.gguf, or a folder: end a new one in /, except from a whole model",
     )
     convert.add_argument("--key", help="keep only this part: a key, a dotted path, or a prefix to strip")
     convert.add_argument("--dtype", type=_dtype, help="cast floats to float32, bfloat16, float16 or float64")
@@ -131,6 +132,19 @@ def parser() -> argparse.ArgumentParser:
         "--rotate",
         action="store_true",
         help="far less error for a language model's folder; runs the model, which takes minutes",
+    )
+    calibration = quantize.add_mutually_exclusive_group()
+    calibration.add_argument(
+        "--calibration",
+        metavar="FILE",
+        help="fit a language model's rounding to this text; by default GGUF and --rotate use its own",
+    )
+    calibration.add_argument(
+        "--no-calibration",
+        dest="calibration",
+        action="store_const",
+        const=False,
+        help="only round, which takes seconds and has more error",
     )
     quantize.add_argument("--dequantize", action="store_true", help="write quantized weights as floats")
     quantize.add_argument(

@@ -137,7 +137,7 @@ def _recipe(args: Namespace) -> Recipe | None:
 
 def _convert(args: Namespace) -> Exit:
     options = {"dtype": args.dtype, "key": args.key, "max_shard_size": args.max_shard_size}
-    options |= {"quantize": _recipe(args), "dequantize": args.dequantize}
+    options |= {"quantize": _recipe(args), "dequantize": args.dequantize, "calibration": args.calibration}
     written = stow.convert(args.source, args.target, progress=True, **options)
     report = stow.inspect(written)
     if args.json:

@@ -121,12 +121,14 @@ def accepts(model: nn.Module, inputs: Inputs) -> bool:
     return True
 
 
-def compare(model: nn.Module, run: Runner, calls: Sequence[Inputs]) -> tuple[ExportCheck, ...]:
+def compare(
+    model: nn.Module, run: Runner, calls: Sequence[Inputs], samples: int = 2
+) -> tuple[ExportCheck, ...]:
     """Run the artifact on each call. Raise :class:`ExportError` unless it computes what eager does."""
     expected = run_eager(model, calls)
     # A few values say little about the spread, so a small output is sampled more often.
     smallest = min(output.numel() for outputs in expected for output in outputs)
-    disturbed = [run_eager(model, calls, seed=seed) for seed in range(2 if smallest >= 512 else 12)]
+    disturbed = [run_eager(model, calls, seed=seed) for seed in range(max(samples, 12 * (smallest < 512)))]
     checks = []
     for i, call in enumerate(calls):
         found = _tensors(run(call.fresh()))

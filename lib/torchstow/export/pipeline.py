@@ -86,8 +86,8 @@ def export(
               for this kind of CPU, which needs a C++ compiler.
             - ``"executorch"``: ExecuTorch, with XNNPACK. Quantize with :meth:`IntxConfig.for_executorch`.
             - ``"onnx"``: ONNX Runtime. Past 2 GiB, the weights go into a second file beside it.
-            - ``"gguf"``: llama.cpp. It takes transformers' Llama, Mistral, Qwen2 and Qwen3, in float or at
-              4, 5 or 8 bits in groups of 32, and its example is the token ids of one text.
+            - ``"gguf"``: llama.cpp. It takes the language models of :doc:`/guide/gguf`, in float or quantized
+              without rotation, and its example is the token ids of one text.
         dynamic_shapes: The sizes that may vary: for each argument, a dict such as
             ``{0: torch.export.Dim("batch")}``. For ExecuTorch, every dimension needs a ``max``.
         kwargs: Example keyword arguments.
@@ -104,12 +104,7 @@ def export(
     >>> torch.export.load(report.path).module()(torch.ones(1, 4)).shape
     torch.Size([1, 2])
     """
-    if isinstance(location := locate(path), Url):
-        raise UnsupportedError(
-            f"An artifact is run where it is written, which {location} can't be. Export to a path."
-        )
-    path = location
-    _check_target(target, path)
+    path = checked_path(path, target)
     if tokenizer is not None and target != "gguf":
         raise ValueError(f"Only target='gguf' holds a tokenizer. For {target!r}, ship its files separately.")
     inputs = _inputs(model, args, kwargs)
@@ -145,6 +140,7 @@ class _Written(NamedTuple):
     model: nn.Module  # what it should agree with
     calls: list[Inputs]
     notes: list[str]
+    samples: int = 2  # how many runs with disturbed rounding tell what error to allow
 
 
 def _write_program(
@@ -181,7 +177,9 @@ def _write_gguf(model: nn.Module, inputs: Inputs, tokenizer: Any, path: Path) ->
     _try_example(logits, example)
     with _failing_as("The model could not be written for target 'gguf'"):
         notes = gguf.write(model, tokenizer, path)
-    return _Written(lambda: gguf.load(path, tokenizer, logits.dtype), logits, [example], notes)
+    return _Written(
+        lambda: gguf.load(path, tokenizer, logits.dtype), logits, [example], notes, logits.samples
+    )
 
 
 def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], list[str]]:
@@ -191,7 +189,7 @@ def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], lis
             run = written.load()
         except checking.NoRuntime as missing:
             return (), [f"It was not run, or compared with eager. To have it checked, pip install {missing}."]
-        checks = checking.compare(written.model, run, written.calls)
+        checks = checking.compare(written.model, run, written.calls, written.samples)
     loosest = max(check.tolerance for check in checks)
     caution = (
         f"Rounding alone moves this model's output so far that the check allows an error of {loosest:.0%}, "
@@ -200,7 +198,12 @@ def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], lis
     return checks, [caution] * (loosest > _LOOSE)
 
 
-def _check_target(target: str, path: Path) -> None:
+def checked_path(given: str | os.PathLike[str], target: str) -> Path:
+    """Refuse a place where this target's artifact doesn't belong."""
+    if isinstance(path := locate(given), Url):
+        raise UnsupportedError(
+            f"An artifact is run where it is written, which {path} can't be. Export to a path."
+        )
     if target not in _SUFFIXES:
         raise ValueError(f"target must be one of {listing(_SUFFIXES)}, not {target!r}")
     owners = [name for name, suffix in _SUFFIXES.items() if path.suffix.lower() == suffix]
@@ -214,14 +217,15 @@ def _check_target(target: str, path: Path) -> None:
             f"{path.name!r} names a checkpoint, and an exported program is none. End the name in "
             f"{_SUFFIXES[target]}. To write weights, use torchstow.save."
         )
+    return path
 
 
 def _holds_weights(path: Path) -> bool:
     if not path.is_file():
         return False
     try:
-        with registry.read_file(path):
-            return True
+        with registry.read_file(path) as index:
+            return index.format != "gguf"
     except CheckpointError:
         return False
 

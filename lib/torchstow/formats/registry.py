@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import IO, Any, NamedTuple
 
 from torchstow.errors import REFETCH, CheckpointError, DamagedFileError, UnsupportedError, damaged, truncated
-from torchstow.formats import dcp, pt, safetensors, shards
+from torchstow.formats import dcp, gguf, pt, safetensors, shards
 from torchstow.formats.guards import collector_paused, reading
 from torchstow.formats.sink import Prepared
 from torchstow.index.contents import Index
@@ -37,9 +37,10 @@ SHARD_INDEX = Format(  # JSON, as editors save it: in any UTF, and perhaps after
     lambda source: shards.read(source, _read_shard),
 )
 DISTRIBUTED = Format(None, dcp.read)
+GGUF = Format(b"GGUF", gguf.read)  # it holds a whole model, so only `export` writes it
 
 # A safetensors file begins with a length, which may look like any other magic. So it is tried first.
-FORMATS = (SAFETENSORS, ZIP, LEGACY, SHARD_INDEX, DISTRIBUTED)
+FORMATS = (SAFETENSORS, ZIP, LEGACY, SHARD_INDEX, DISTRIBUTED, GGUF)
 SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
 
 # Names that promise another format, and what to do instead. Any other name gets a zip, as from torch.save.
@@ -96,7 +97,7 @@ def read_file(file: Location | IO[bytes], *, shard: bool = False) -> Index:
 _UNPACK = "Unpack it, and open the checkpoint inside."
 _WEIGHTS = "Look for a .safetensors or .pt file of the same model."
 
-_OTHERS: list[tuple[bytes, str]] = [
+OTHER_FILES: list[tuple[bytes, str]] = [
     (
         rb"version https://git-lfs",
         "a Git LFS pointer, not the weights that it points to. "
@@ -113,7 +114,7 @@ _OTHERS: list[tuple[bytes, str]] = [
     (rb"\xfd7zXZ", f"compressed with xz. {_UNPACK}"),
     (rb"\x28\xb5\x2f\xfd", f"compressed with zstd. {_UNPACK}"),
     (rb"7z\xbc\xaf|Rar!", f"a 7z or RAR archive. {_UNPACK}"),
-    (rb"GGUF|lmgg|tjgg", f"a GGUF or GGML model for llama.cpp, not a PyTorch checkpoint. {_WEIGHTS}"),
+    (rb"lmgg|tjgg", "in llama.cpp's old GGML format. Look for a .gguf or .safetensors file of the model."),
     (rb"\x89HDF", f"an HDF5 file, such as Keras writes, not a PyTorch checkpoint. {_WEIGHTS}"),
     (rb"\x93NUMPY", "a NumPy array, not a PyTorch checkpoint. Open it with numpy.load."),
     (rb"....ET\d\d", f"an ExecuTorch program, not a PyTorch checkpoint. {_WEIGHTS}"),
@@ -146,7 +147,7 @@ def refusal(head: bytes, position: int) -> CheckpointError:
         return DamagedFileError(f"The file is empty: a save or a download stopped at its start. {REFETCH}")
     if len(head) < 4 or (len(head) < 16 and not head.decode("latin-1").strip().isprintable()):
         return truncated(f"it has only {len(head)} bytes")
-    for pattern, verdict in _OTHERS:
+    for pattern, verdict in OTHER_FILES:
         if re.match(pattern, head, re.DOTALL):
             return UnsupportedError(f"The file is {verdict}")
     if not head.strip(b"\0"):

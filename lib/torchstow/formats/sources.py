@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import IO
 
 from torchstow.errors import CheckpointError, UnsupportedError, naming
-from torchstow.formats import dcp, names, registry
+from torchstow.formats import dcp, gguf, names, registry
 from torchstow.index.blocks import FileBlock
 from torchstow.index.contents import Index
 from torchstow.index.nodes import Stored
@@ -55,6 +55,7 @@ def _only_checkpoint(folder: Location) -> Location:
             f"The folder has shards, {listing(found, 2)}, but no index of them. Download or copy the "
             "*.index.json file too."
         )
+    found = found or [name for name in present if gguf.names_a_model(name)]
     if len(found) == 1:
         return folder / found[0]
     if found:

@@ -2,11 +2,11 @@
 
 from torch import nn
 
-from torchstow.importers import hub, manifest, torchao
+from torchstow.importers import gguf, hub, manifest, torchao
 from torchstow.index.contents import Index
 
 #: Each rewrites the tree of an index that has its layout, and leaves any other alone.
-ADOPTERS = (manifest.adopt, torchao.adopt)
+ADOPTERS = (gguf.adopt, manifest.adopt, torchao.adopt)
 
 
 def adopt(index: Index, model: nn.Module | None = None) -> None:

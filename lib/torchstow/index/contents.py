@@ -4,6 +4,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
+
 from torchstow.errors import REFETCH, DamagedFileError, UnsupportedError, about
 from torchstow.index.blocks import ChecksumError, FileBlock
 from torchstow.index.nodes import Composite, Stored, is_tensor
@@ -33,6 +35,7 @@ class Index:
     imported: str | None = None  # the library whose quantized weights were read as ours, or as floats
     # Why its quantized weights can't be read. Their bytes can still be described and verified.
     unreadable: UnsupportedError | None = None
+    dtype: torch.dtype | None = None  # what a module should compute in, if the format mixes dtypes by rule
     listed: Collection[str] | None = None  # the keys that other programs see, if not the tree's own
     remedy: str = REFETCH  # for a failed checksum
     name: str = ""

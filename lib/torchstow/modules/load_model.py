@@ -289,7 +289,8 @@ def _plan(
     expected, held = model.state_dict(keep_vars=True), slots.registered(model)
     choices = {} if options.quantize is None else plan_model(model, options.quantize)
     homes = _homes(model, held, options.device, built)
-    load = PendingLoad(model, saved, options, Cast(options.dtype), choices, held, homes, _extra_states(model))
+    cast = Cast(options.dtype or saved.reader.index.dtype)
+    load = PendingLoad(model, saved, options, cast, choices, held, homes, _extra_states(model))
     undo.callback(load.undo)
     matched = keys.match(model, expected, saved.tree, options.key, options.rename)
     state = matched.state

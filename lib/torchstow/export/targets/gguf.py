@@ -10,30 +10,31 @@ from collections.abc import Iterator
 from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torchstow.errors import ExportError
 from torchstow.export.checks import NoRuntime, Runner
 from torchstow.export.targets import gguf_vocabulary
 from torchstow.export.trace import Inputs
-from torchstow.llm.architectures.description import Transformer
-from torchstow.llm.architectures.registry import FAMILIES, UnsupportedModel, describe
+from torchstow.formats.gguf import SUFFIX as SUFFIX
+from torchstow.llm.architectures.description import Feature, Transformer
+from torchstow.llm.architectures.registry import UnsupportedModel, describe
+from torchstow.llm.architectures.settings import context_in_llama_cpp, settings_of
 from torchstow.llm.sampling import Sampling
-from torchstow.quant import ggml
+from torchstow.quant import ggml, stored
+from torchstow.quant.config import IntxConfig
 from torchstow.quant.tensor import IntxTensor
 from torchstow.text import listing
-
-SUFFIX = ".gguf"
 
 #: What ``general.file_type`` calls a file that is mostly of a type, where that is not the type's name.
 _FILE_TYPES = {"F32": "ALL_F32", "Q3_K": "MOSTLY_Q3_K_S"}
 _FLOATS = {torch.bfloat16: "BF16", torch.float16: "F16"}
-#: Settings of YaRN that llama.cpp does not read from a file, with the value that it assumes.
-_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
 
 
 def prepare(model: Any, tokenizer: Any) -> None:
@@ -41,7 +42,13 @@ def prepare(model: Any, tokenizer: Any) -> None:
     if find_spec("gguf") is None:
         raise ExportError("target='gguf' needs the gguf package. Run pip install 'torchstow[gguf]'.")
     try:
-        _check_architecture(model, describe(model, [family for family in FAMILIES if family.gguf]))
+        found = describe(model, list(Feature))
+        settings_of(found)
+        placed = dict(found.family.gguf_names(len(found.layers)))
+        if extra := [key for key, _ in model.named_parameters() if key not in placed]:
+            raise UnsupportedModel(
+                f"llama.cpp's {found.family.gguf.name} has no place for {listing(extra, 2)}"
+            )
     except UnsupportedModel as reason:
         raise ExportError(
             f"The model can't be written as GGUF: {reason}. Use target='onnx' or 'aoti'."
@@ -51,19 +58,27 @@ def prepare(model: Any, tokenizer: Any) -> None:
     gguf_vocabulary.describe(tokenizer, model)
 
 
-def _check_architecture(model: Any, found: Transformer) -> None:
-    architecture, kind = found.gguf, found.rope["rope_type"]
-    theirs = f"llama.cpp's {architecture.name}"
-    if kind not in architecture.rope_types:
-        raise UnsupportedModel(f"{theirs} can't scale positions by {kind!r}")
-    for name, assumed in _YARN.items():
-        if kind == "yarn" and found.rope.get(name) not in (None, assumed):
-            raise UnsupportedModel(f"{theirs} can't take YaRN's {name}={found.rope[name]}")
-    if not architecture.any_head_size and found.heads * found.head_size != found.embedding.weight.shape[1]:
-        raise UnsupportedModel(f"{theirs} needs a head_dim of hidden_size / num_attention_heads")
-    placed = {id(weight) for _, weight in _weights(found)}
-    if extra := [name for name, weight in model.named_parameters() if id(weight) not in placed]:
-        raise UnsupportedModel(f"{theirs} has no place for {listing(extra, 2)}")
+class _Entry(NamedTuple):
+    """A tensor of the file. A stack's matrices may be cut into several, of which it is one."""
+
+    key: str  # the model's name for it
+    weight: Tensor
+    part: int = 0
+    parts: int = 1
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.weight.shape
+        return tuple(shape) if self.parts == 1 else (shape[0], shape[1] // self.parts, shape[2])
+
+
+def _entries(model: Any, found: Transformer) -> Iterator[tuple[str, _Entry]]:
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    if found.head.weight is found.embedding.weight:  # without a head, llama.cpp takes the embedding
+        del weights[f"{found.family.model_roles['output']}.weight"]
+    for key, names in found.family.gguf_names(len(found.layers)):
+        for part, name in enumerate(names if key in weights else ()):
+            yield name, _Entry(key, weights[key], part, len(names))
 
 
 def _type_of(name: str, weight: Tensor) -> str:
@@ -76,35 +91,59 @@ def _type_of(name: str, weight: Tensor) -> str:
             f"{name!r} has {weight.shape[-1]} inputs, and llama.cpp's quantized types need a multiple of 32. "
             "Leave it in float, with None in the recipe."
         )
-    bits = min(bits for bits in (4, 5, 8) if bits >= weight.config.bits)
-    raise ExportError(
-        f"llama.cpp has no type that holds {name!r} ({weight.config}). It needs scales that float16 can "
-        "hold, groups of a multiple of 32, and no rotation. Quantize the float model with "
-        f"IntxConfig(bits={bits}), and with calibration=torchstow.hf.sample_batches(model) for less error."
+    raise _no_type(f"{name!r} ({weight.config})", weight.config)
+
+
+def check_config(config: IntxConfig) -> None:
+    """Refuse, before a model is quantized, a config whose weights no type will hold."""
+    lopsided = torch.linspace(-0.3, 1, 512, device="cpu").view(2, 256)
+    if config.rotate or not ggml.smallest_type(IntxTensor.from_float(lopsided, config)):
+        raise _no_type(f"such weights ({config})", config)
+
+
+def _no_type(what: str, config: IntxConfig) -> ExportError:
+    bits = min(bits for bits in (4, 5, 8) if bits >= config.bits)
+    return ExportError(
+        f"llama.cpp has no type that holds {what}. It needs scales that float16 can hold, groups of a "
+        f"multiple of 32, and no rotation. Quantize the float model with IntxConfig(bits={bits}), or "
+        f"--bits {bits}, and no other option."
     )
 
 
-def _begin(model: Any, tokenizer: Any, path: Path) -> tuple[Any, dict[str, Tensor], list[str]]:
+def _begin(model: Any, tokenizer: Any, path: Path) -> tuple[Any, dict[str, _Entry], list[str]]:
     """A writer that has been told all but the tensors, the tensors by name, and notes for the report."""
     import gguf
 
-    found = describe(model)
-    writer = gguf.GGUFWriter(path, found.gguf.name)
-    writer.add_name(found.family.name)  # the config's name is often a local folder
-    notes = _add_sizes(writer, found) + gguf_vocabulary.add(writer, tokenizer, model)
+    found = describe(model, list(Feature))
+    writer = gguf.GGUFWriter(path, architecture := found.family.gguf.name)
+    settings, factors = settings_of(found)
+    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    for key, value in settings.items():
+        adders.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
+    notes = gguf_vocabulary.add(writer, tokenizer, model, found.family.name)
     _add_sampling(writer, Sampling.of(model))
-    return writer, dict(_weights(found)) | _add_rope(writer, found), notes
+    if (context := context_in_llama_cpp(found)) < found.context:
+        notes.append(
+            f"Its context is {context:,} tokens, the model's sliding window, which llama.cpp would not apply."
+        )
+    if Feature.CHANGING_ROPE in found.features:
+        notes.append(
+            "llama.cpp stretches positions by the context that it is run with, and not by the text's length. "
+            f"For short texts, give it at most {found.rope['original_max_position_embeddings']:,} tokens."
+        )
+    extra = {name: _Entry(name, values) for name, values in factors.items()}
+    return writer, dict(_entries(model, found)) | extra, notes
 
 
-def _write_header(writer: Any, weights: dict[str, Tensor], types: dict[str, str]) -> None:
+def _write_header(writer: Any, entries: dict[str, _Entry], types: dict[str, str]) -> None:
     import gguf
 
     counts: Counter[str] = Counter()
-    for name, weight in weights.items():
+    for name, entry in entries.items():
         kind = gguf.GGMLQuantizationType[types[name]]
-        shape = gguf.quant_shape_to_byte_shape(weight.shape, kind)
+        shape = gguf.quant_shape_to_byte_shape(entry.shape, kind)
         writer.add_tensor_info(name, shape, np.dtype(np.uint8), int(np.prod(shape)), kind)
-        counts[kind.name] += weight.numel() * name.startswith("blk.")
+        counts[kind.name] += int(np.prod(entry.shape)) * name.startswith("blk.")
     usual = counts.most_common(1)[0][0]
     writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES.get(usual, f"MOSTLY_{usual}")])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -117,27 +156,30 @@ def overhead(model: Any, tokenizer: Any) -> int:
     """The most bytes that the model's file has besides its matrices: header, vectors and padding."""
     prepare(model, tokenizer)
     with tempfile.TemporaryDirectory() as folder:
-        writer, weights, _ = _begin(model, tokenizer, path := Path(folder, "header"))
+        writer, entries, _ = _begin(model, tokenizer, path := Path(folder, "header"))
         with closing(writer):
-            _write_header(writer, weights, dict.fromkeys(weights, "F32"))
-        vectors = sum(4 * weight.numel() for weight in weights.values() if weight.ndim == 1)
-        return path.stat().st_size + vectors + writer.data_alignment * (len(weights) + 1)
+            _write_header(writer, entries, dict.fromkeys(entries, "F32"))
+        vectors = sum(4 * each.weight.numel() for each in entries.values() if each.weight.ndim == 1)
+        return path.stat().st_size + vectors + writer.data_alignment * (len(entries) + 1)
 
 
 def write(model: Any, tokenizer: Any, path: Path) -> list[str]:
     """Write one tensor at a time, and return notes for the report."""
-    found = describe(model)
-    writer, weights, notes = _begin(model, tokenizer, path)
-    own_names = {id(weight): name for name, weight in model.named_parameters()}
-    types = {name: _type_of(own_names.get(id(weight), name), weight) for name, weight in weights.items()}
+    found = describe(model, list(Feature))
+    writer, entries, notes = _begin(model, tokenizer, path)
+    types = {name: _type_of(entry.key, entry.weight) for name, entry in entries.items()}
     with closing(writer):
-        _write_header(writer, weights, types)
-        for name, weight in weights.items():
-            data = _as_type(weight.detach().cpu(), types[name])
-            if found.gguf.adjacent_pairs and name.split(".")[-2] in ("attn_q", "attn_k"):
+        _write_header(writer, entries, types)
+        for name, entry in entries.items():
+            data = _as_type(entry.weight.detach().cpu(), types[name])
+            if entry.parts > 1:
+                data = data.chunk(entry.parts, 1)[entry.part]
+            if found.family.pairs_rows(name):
                 data = _pair_rows(data, found.head_size)
+            if found.family.adds_one(name):
+                data = data + 1
             writer.write_tensor_data(data.contiguous().view(torch.uint8).numpy())
-    return notes + _widened({name: (weights[name], kind) for name, kind in types.items()})
+    return notes + _widened([(entries[name].weight, kind) for name, kind in types.items()])
 
 
 def _as_type(weight: Tensor, name: str) -> Tensor:
@@ -145,69 +187,21 @@ def _as_type(weight: Tensor, name: str) -> Tensor:
     if not isinstance(weight, IntxTensor):
         return weight.float() if name == "F32" else weight
     kind = ggml.TYPES[name]
-    return torch.cat([kind.encode(codes, scales) for codes, scales in ggml.bands(weight, kind)])
+    rows = torch.cat([kind.encode(codes, scales) for codes, scales in ggml.bands(weight, kind)])
+    return rows.view(*weight.shape[:-1], -1)
 
 
-def _widened(written: dict[str, tuple[Tensor, str]]) -> list[str]:
+def _widened(written: list[tuple[Tensor, str]]) -> list[str]:
     """Notes on the configs that llama.cpp has no type of their own for."""
     pairs = {
         (str(weight.config), name): None
-        for weight, name in written.values()
+        for weight, name in written
         if isinstance(weight, IntxTensor) and ggml.TYPES[name].bits > weight.config.bits
     }
     return [
         f"llama.cpp has no type for {config}. The same values went into {name}, which takes more bytes."
         for config, name in pairs
     ]
-
-
-def _weights(found: Transformer) -> Iterator[tuple[str, Tensor]]:
-    """Each weight that llama.cpp has a place for, with its name there."""
-    for role, module in found.modules.items():
-        if role != "output" or module.weight is not found.embedding.weight:  # else it takes the embedding
-            yield f"{role}.weight", module.weight
-    for index, layer in enumerate(found.layers):
-        for role, module in layer.modules.items():
-            yield f"blk.{index}.{role}.weight", module.weight
-            if role in found.gguf.biases and module.bias is not None:
-                yield f"blk.{index}.{role}.bias", module.bias
-
-
-def _add_sizes(writer: Any, found: Transformer) -> list[str]:
-    context = min(filter(None, [found.context, *(layer.window for layer in found.layers)]))
-    vocabulary, width = found.embedding.weight.shape
-    writer.add_context_length(context)
-    writer.add_vocab_size(vocabulary)
-    writer.add_embedding_length(width)
-    writer.add_feed_forward_length(len(found.layers[0].modules["ffn_up"].weight))
-    writer.add_block_count(len(found.layers))
-    writer.add_head_count(found.heads)
-    writer.add_head_count_kv(found.key_heads)
-    for add_head_size in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
-        add_head_size(found.head_size)
-    writer.add_layer_norm_rms_eps(found.epsilon)
-    note = f"Its context is {context:,} tokens, the model's sliding window, which llama.cpp would not apply."
-    return [note] if context < found.context else []
-
-
-def _add_rope(writer: Any, found: Transformer) -> dict[str, Tensor]:
-    """Say how positions are turned, and return the tensor that this needs, if any."""
-    import gguf
-
-    rope, kind = found.rope, found.rope["rope_type"]
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if kind in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(kind))
-        writer.add_rope_scaling_factor(
-            rope["factor"] or found.context / rope["original_max_position_embeddings"]
-        )
-    if kind == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if kind != "llama3":
-        return {}
-    with torch.device("cpu"):  # llama.cpp divides each plain frequency by a factor
-        exponents = torch.arange(0, found.head_size, 2, dtype=torch.float32) / found.head_size
-        return {"rope_freqs.weight": rope["rope_theta"] ** -exponents / found.exact_frequencies()}
 
 
 def _add_sampling(writer: Any, sampling: Sampling) -> None:
@@ -226,15 +220,30 @@ def _pair_rows(rows: Tensor, head_size: int) -> Tensor:
     return rows.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
+class _AsLlamaCpp(TorchFunctionMode):
+    """llama.cpp rounds the inputs of every quantized layer, and looks GELU up in a table of float16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.gelu:
+            x, tabled = args[0], func(args[0].half().float(), **kwargs or {}).half()
+            return torch.where(x.abs() < 10, tabled.to(x.dtype), x.relu())
+        if func is F.linear and isinstance(weight := args[1], IntxTensor) and weight.config.weight_only:
+            args = (args[0], stored.decode(stored.encode(weight) | {"weight_only": False}), *args[2:])
+        return func(*args, **kwargs or {})
+
+
 class Logits(nn.Module):
     """A language model as llama.cpp runs it: from token ids to logits, both on the CPU."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model, self.dtype = model, model.dtype
+        # Rounding seldom tips a router to another expert, and then moves a token far.
+        self.samples = 16 if Feature.EXPERTS in describe(model, list(Feature)).features else 2
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.model(tokens.to(self.model.device), use_cache=False, return_dict=True).logits.cpu()
+        with _AsLlamaCpp():
+            return self.model(tokens.to(self.model.device), use_cache=False, return_dict=True).logits.cpu()
 
 
 def example(inputs: Inputs) -> Inputs:
@@ -258,6 +267,7 @@ def load(path: Path, tokenizer: Any, dtype: torch.dtype) -> Runner:
         (texts,) = inputs.args
         # A float32 cache, so that rounding which the model doesn't do is not taken for a fault of the file.
         cache = {"type_k": llama_cpp.GGML_TYPE_F32, "type_v": llama_cpp.GGML_TYPE_F32, "flash_attn": False}
+        cache["swa_full"] = False  # or it prints a notice
         threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
         options: dict[str, Any] = {"n_ctx": texts.shape[1], "logits_all": True, **cache, **threads}
         model = llama_cpp.Llama(str(path), verbose=False, **options)

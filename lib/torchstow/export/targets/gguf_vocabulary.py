@@ -1,7 +1,6 @@
 """A transformers tokenizer, in the terms of llama.cpp, which has tokenizers of its own.
 
-It knows two kinds of byte-pair encoding: GPT-2's, on bytes, and SentencePiece's, on characters. For the first
-it also needs the name of the rule that splits a text into words. What it can't imitate is refused.
+What it can't imitate is refused. ``importers/gguf_vocabulary.py`` is the way back.
 """
 
 import json
@@ -10,25 +9,20 @@ import unicodedata
 from typing import Any, NamedTuple
 
 from torchstow.errors import ExportError
+from torchstow.importers.gguf_vocabulary import (
+    KNOWN_STOPS,
+    NFC,
+    PREPEND_SCHEME,
+    PREPEND_SPACE,
+    REPLACE_SPACES,
+    SPACE,
+    SPLITTERS,
+    STOP_ROLES,
+    phi3_stripping,
+)
 from torchstow.llm.sampling import stop_tokens
 from torchstow.text import listing
 
-_SPACE = "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LLAMA_3 = _CONTRACTIONS + r"\p{N}{1,3}" + _REST
-#: llama.cpp's name for each sequence of splitting steps. None of these has ``ignore_merges``.
-_SPLITTERS = {
-    ("ByteLevel",): "gpt-2",
-    ("Digits", "ByteLevel"): "smollm",
-    (_CONTRACTIONS + r"\p{N}" + _REST,): "qwen2",
-    (_LLAMA_3,): "smaug-bpe",
-}
-#: With ``ignore_merges``, a word that is in the vocabulary is one token, whatever the merges make of it.
-_SPLITTERS_OF_WHOLE_WORDS = {(_LLAMA_3,): "llama-bpe"}
-#: llama.cpp stops at tokens of these names unasked. A file can name three more.
-_KNOWN_STOPS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>")
-_STOP_ROLES = ("eos", "eot", "eom")
 #: Where llama.cpp can't put spaces as a tokenizer does, the nearer of its two ways, and the report's note.
 _INEXACT = {
     "none, for chats": (
@@ -42,6 +36,10 @@ _INEXACT = {
         "SentencePiece does so too, and this tokenizer does not."
     ),
 }
+_NOT_COMPOSED = (
+    "llama.cpp doesn't join a letter and a separate accent (NFC), as this tokenizer does. Nearly all text is "
+    "in that form already."
+)
 # Contractions, numbers, code, accents and symbols are where the rules for splitting words differ.
 _PROBE = (
     "It's 2048 tokens, and they'LL cost $13.50 (x_1 += f(y));\n\nSo:  caf\u00e9, \u4f60\u597d \U0001f600!"
@@ -57,6 +55,8 @@ class Vocabulary(NamedTuple):
     special: dict[str, int]  # by role, such as "bos"
     adds_bos: bool
     adds_eos: bool
+    strips_as_phi3: bool  # whether spaces after its added tokens are dropped
+    composes: bool  # whether a text is first put in Unicode's form NFC
 
 
 def _refusal(reason: str, remedy: str = "Pass the model's own, from AutoTokenizer.") -> ExportError:
@@ -76,7 +76,9 @@ def describe(tokenizer: Any, model: Any) -> Vocabulary:
     before, after = _frame(tokenizer)
     special = _special_tokens(tokenizer, model, tokens, before, after)
     merges = saved["model"]["merges"]
-    return Vocabulary(splitter, space_prefix, tokens, kinds, merges, special, bool(before), bool(after))
+    composes = {"type": "NFC"} in _steps(saved["normalizer"], "normalizers")
+    switches = bool(before), bool(after), _strips_as_phi3(saved, tokens, kinds), composes
+    return Vocabulary(splitter, space_prefix, tokens, kinds, merges, special, *switches)
 
 
 def _preparation(tokenizer: Any, saved: dict[str, Any]) -> tuple[str | None, str]:
@@ -87,7 +89,6 @@ def _preparation(tokenizer: Any, saved: dict[str, Any]) -> tuple[str | None, str
     splitting = _steps(saved["pre_tokenizer"], "pretokenizers")
     if saved["model"]["byte_fallback"]:
         return None, _space_prefix(tokenizer, normalizers, splitting)
-    # llama.cpp lacks NFC too, which Qwen has. But nearly all text is in that form already.
     if others := [step["type"] for step in normalizers if step["type"] != "NFC"]:
         raise _refusal(f"it first changes a text by {listing(others)}")
     return _splitter(splitting, tokenizer, saved), "none"
@@ -103,18 +104,19 @@ def _splitter(steps: list[dict[str, Any]], tokenizer: Any, saved: dict[str, Any]
     if any(step.get("add_prefix_space") for step in steps):
         raise _refusal("it adds a space before a text", "Load it with add_prefix_space=False.")
     rule = tuple(
-        step.get("pattern", {}).get("Regex", step["type"])
+        step.get("pattern", {}).get("Regex", step["type"]).replace(r"\p{N}{1}", r"\p{N}")
         for step in steps
         if step.get("use_regex", True)  # without it, a ByteLevel step splits nothing
     )
-    if rule not in _SPLITTERS or not all(step.get("individual_digits", True) for step in steps):
-        raise _refusal("it splits words by a rule other than GPT-2's, SmolLM's, Qwen's or Llama 3's")
-    if saved["model"].get("ignore_merges"):
-        if rule in _SPLITTERS_OF_WHOLE_WORDS:
-            return _SPLITTERS_OF_WHOLE_WORDS[rule]
-        if not _merges_reach_every_token(tokenizer, saved):
-            raise _refusal("it has ignore_merges, which llama.cpp has only with Llama 3's rule for words")
-    return _SPLITTERS[rule]
+    names = [name for name, splitter in SPLITTERS.items() if splitter.steps == rule]
+    if not names or not all(step.get("individual_digits", True) for step in steps):
+        raise _refusal("it splits words by a rule that is not GPT's, SmolLM's, Qwen's, Mistral's or Llama's")
+    whole_words = bool(saved["model"].get("ignore_merges"))
+    if exact := [name for name in names if SPLITTERS[name].whole_words == whole_words]:
+        return exact[0]
+    if not _merges_reach_every_token(tokenizer, saved):
+        raise _refusal(f"it has ignore_merges={whole_words}, unlike llama.cpp with this rule for words")
+    return names[0]
 
 
 def _merges_reach_every_token(tokenizer: Any, saved: dict[str, Any]) -> bool:
@@ -130,9 +132,10 @@ def _space_prefix(tokenizer: Any, normalizers: list[dict[str, Any]], splitting: 
 
     Some tokenizers do something in between, which gives a key of ``_INEXACT``.
     """
-    replace = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
-    if not splitting and normalizers in ([replace], [{"type": "Prepend", "prepend": _SPACE}, replace]):
-        return "none" if normalizers == [replace] else "every"
+    if REPLACE_SPACES in normalizers:  # Gemma's then splits at spaces, of which there are none
+        splitting = [step for step in splitting if step.get("pattern") != {"String": " "}]
+    if not splitting and normalizers in ([REPLACE_SPACES], [PREPEND_SPACE, REPLACE_SPACES]):
+        return "every" if PREPEND_SPACE in normalizers else "none"
     if normalizers or [step["type"] for step in splitting] != ["Metaspace"]:
         raise _refusal("it prepares a text in another way than Llama 2's and Mistral's do")
     scheme = splitting[0]["prepend_scheme"]
@@ -158,17 +161,33 @@ def _tokens(saved: dict[str, Any], size: int) -> tuple[list[str], list[str]]:
     }
     for added in saved["added_tokens"]:
         text, kind = added["content"], "CONTROL" if added["special"] else "USER_DEFINED"
-        if added["lstrip"] or added["rstrip"] or added["single_word"]:
-            raise _refusal(
-                f"how its token {text!r} is found depends on the spaces around it",
-                "If the model can do without that, call tokenizer.add_tokens(transformers.AddedToken("
-                f"{text!r}, special={added['special']}, normalized=False)) first.",
-            )
+        if _is_spaces(text) and text in encoding["vocab"]:
+            continue
         entries[added["id"]] = text, "UNKNOWN" if has_bytes and text == encoding["unk_token"] else kind
     if max(entries) >= size:
         raise _refusal(f"it has {max(entries) + 1:,} tokens, and the model only {size:,}")
     rows = [entries.get(number, (f"[PAD{number}]", "UNUSED")) for number in range(size)]
     return [text for text, _ in rows], [kind for _, kind in rows]
+
+
+def _is_spaces(token: str) -> bool:
+    """Gemma lists runs of spaces as added tokens. Merges make them, and llama.cpp must print them as such."""
+    return not token.strip(SPACE)
+
+
+def _strips_as_phi3(saved: dict[str, Any], tokens: list[str], kinds: list[str]) -> bool:
+    """No file can say which tokens take the spaces around them. llama.cpp knows only Phi-3's."""
+    stripping = {added["content"] for added in saved["added_tokens"] if added["rstrip"]}
+    needed = {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+    as_phi3 = stripping == phi3_stripping(tokens, kinds) and needed <= set(tokens)
+    for added in saved["added_tokens"]:
+        if added["lstrip"] or added["single_word"] or (added["rstrip"] and not as_phi3):
+            raise _refusal(
+                f"how its token {added['content']!r} is found depends on the spaces around it",
+                "If the model can do without that, call tokenizer.add_tokens(transformers.AddedToken("
+                f"{added['content']!r}, special={added['special']}, normalized=False)) first.",
+            )
+    return as_phi3
 
 
 def _frame(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -192,8 +211,8 @@ def _special_tokens(
     stops = valid(*after, tokenizer.eos_token_id, *stop_tokens(model)) or valid(model.config.eos_token_id)
     if not stops:
         raise _refusal("it has no token that ends a text", "Set tokenizer.eos_token.")
-    stops[1:] = [number for number in stops[1:] if tokens[number] not in _KNOWN_STOPS]
-    if len(stops) > len(_STOP_ROLES):
+    stops[1:] = [number for number in stops[1:] if tokens[number] not in KNOWN_STOPS]
+    if len(stops) > len(STOP_ROLES):
         raise _refusal(
             f"a file can name three tokens that end a text, and there are {[tokens[n] for n in stops]}",
             "Leave the rarest out of model.generation_config.eos_token_id.",
@@ -203,14 +222,15 @@ def _special_tokens(
         "unk": valid(tokenizer.unk_token_id),
         "pad": valid(tokenizer.pad_token_id, model.config.pad_token_id),
     }
-    return dict(zip(_STOP_ROLES, stops, strict=False)) | {role: ids[0] for role, ids in others.items() if ids}
+    return dict(zip(STOP_ROLES, stops, strict=False)) | {role: ids[0] for role, ids in others.items() if ids}
 
 
-def add(writer: Any, tokenizer: Any, model: Any) -> list[str]:
-    """Give a ``gguf.GGUFWriter`` the tokenizer, and return notes for the report."""
+def add(writer: Any, tokenizer: Any, model: Any, name: str) -> list[str]:
+    """Give a ``gguf.GGUFWriter`` the tokenizer and the model's name. Return notes for the report."""
     import gguf
 
     found = describe(tokenizer, model)
+    writer.add_name("Phi3" if found.strips_as_phi3 else name.replace("Phi3", "Phi"))  # llama.cpp goes by it
     writer.add_tokenizer_model("gpt2" if found.splitter else "llama")
     writer.add_tokenizer_pre(found.splitter or "default")
     writer.add_token_list(found.tokens)
@@ -221,9 +241,12 @@ def add(writer: Any, tokenizer: Any, model: Any) -> list[str]:
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(found.merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(found.merges))) for token in found.tokens])
         writer.add_add_space_prefix(found.space_prefix.startswith("every"))
-    if found.space_prefix == "every, for plain text":  # versions of llama.cpp that apply this are exact
-        writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", "first")
+    if found.space_prefix in ("every, for plain text", "none, for chats"):
+        writer.add_string(PREPEND_SCHEME, "first")
     notes = [_INEXACT[found.space_prefix]] if found.space_prefix in _INEXACT else []
+    if found.composes:
+        writer.add_bool(NFC, True)
+        notes.append(_NOT_COMPOSED)
     for role, number in found.special.items():
         getattr(writer, f"add_{role}_token_id")(number)
     writer.add_add_bos_token(found.adds_bos)
@@ -238,7 +261,8 @@ def add(writer: Any, tokenizer: Any, model: Any) -> list[str]:
 def check(llama: Any, tokenizer: Any) -> None:
     """Compare a ``llama_cpp.Llama``'s tokens with the tokenizer's, on what is known to set them apart."""
     backend = tokenizer.backend_tokenizer
-    size, added = backend.get_vocab_size(with_added_tokens=False), list(tokenizer.get_added_vocab())
+    size = backend.get_vocab_size(with_added_tokens=False)
+    added = [token for token in tokenizer.get_added_vocab() if not _is_spaces(token)]
     words = unicodedata.normalize("NFC", backend.decode(list(range(0, size, size // 500 + 1))))
     for token in added:
         words = words.replace(token, "")

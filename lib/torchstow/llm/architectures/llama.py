@@ -4,6 +4,7 @@ from torchstow.llm.architectures.description import PROJECTIONS, Family, GgufArc
 
 LLAMA = Family(
     name="Llama",
+    model_type="llama",
     model_roles={"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"},
     layer_roles={
         "attn_norm": "input_layernorm",
@@ -23,6 +24,6 @@ LLAMA = Family(
         adjacent_pairs=True,
         biases=PROJECTIONS,
         rope_types=("default", "linear", "yarn", "llama3"),
-        any_head_size=True,
     ),
+    classes=("Embedding", "SiLU", "SiLUActivation"),
 )

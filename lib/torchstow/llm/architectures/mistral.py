@@ -4,4 +4,6 @@ from dataclasses import replace
 
 from torchstow.llm.architectures.llama import LLAMA
 
-MISTRAL = replace(LLAMA, name="Mistral", window=lambda config, index: config.sliding_window)
+MISTRAL = replace(
+    LLAMA, name="Mistral", model_type="mistral", window=lambda config, index: config.sliding_window
+)

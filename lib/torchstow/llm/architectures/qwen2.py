@@ -14,12 +14,7 @@ def _window(config: Any, index: int) -> int | None:
 QWEN2 = replace(
     LLAMA,
     name="Qwen2",
+    model_type="qwen2",
     window=_window,
-    gguf=GgufArchitecture(
-        "qwen2",
-        adjacent_pairs=False,
-        biases=("attn_q", "attn_k", "attn_v"),
-        rope_types=("default", "linear", "yarn"),
-        any_head_size=False,
-    ),
+    gguf=GgufArchitecture("qwen2", biases=("attn_q", "attn_k", "attn_v"), any_head_size=False),
 )

@@ -8,8 +8,7 @@ from torchstow.llm.architectures.qwen2 import QWEN2
 QWEN3 = replace(
     QWEN2,
     name="Qwen3",
+    model_type="qwen3",
     layer_roles={**QWEN2.layer_roles, "attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"},
-    gguf=GgufArchitecture(
-        "qwen3", adjacent_pairs=False, biases=(), rope_types=("default", "linear", "yarn"), any_head_size=True
-    ),
+    gguf=GgufArchitecture("qwen3"),
 )

@@ -3,63 +3,85 @@
 Models are told by name, so transformers is not imported.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
 from torchstow._torch.watcher import forward_hooks
-from torchstow.llm.architectures.description import Family, Layer, Transformer
+from torchstow.llm.architectures.description import Family, Feature, Layer, Transformer
+from torchstow.llm.architectures.description import UnsupportedModel as UnsupportedModel
+from torchstow.llm.architectures.gemma3 import GEMMA3
 from torchstow.llm.architectures.llama import LLAMA
 from torchstow.llm.architectures.mistral import MISTRAL
+from torchstow.llm.architectures.phi3 import PHI3
 from torchstow.llm.architectures.qwen2 import QWEN2
 from torchstow.llm.architectures.qwen3 import QWEN3
+from torchstow.llm.architectures.qwen3_moe import QWEN3_MOE
 from torchstow.llm.architectures.smollm3 import SMOLLM3
 
-FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, SMOLLM3)
-#: The classes that a stock model has, besides those named for its family.
-_COMMON = ("Linear", "Embedding", "ModuleList", "SiLU", "SiLUActivation")
+#: Where two share a GGUF architecture, a file is read as the first.
+FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3, GEMMA3, PHI3)
 
 
-class UnsupportedModel(Exception):
-    """A model needs its own ``forward``. The message is a clause that says why."""
+def family_of(class_name: str) -> Family:
+    """Raises :class:`UnsupportedModel` for any other class."""
+    for family in FAMILIES:
+        if class_name == f"{family.name}ForCausalLM":
+            return family
+    names = ", ".join(each.name for each in FAMILIES)
+    raise UnsupportedModel(f"{class_name} is not one of transformers' {names} models for causal language")
 
 
-def describe(model: Any, families: Sequence[Family] = FAMILIES) -> Transformer:
-    """The description of a stock model of one of these families. Raises :class:`UnsupportedModel`."""
-    name = type(model).__name__
-    family = next((each for each in families if name == f"{each.name}ForCausalLM"), None)
-    if family is None:
-        names = ", ".join(each.name for each in families)
-        raise UnsupportedModel(f"{name} is not one of transformers' {names} models for causal language")
+def describe(model: Any, features: Collection[Feature] = ()) -> Transformer:
+    """The description of a stock model that has no other features than these.
+
+    Raises :class:`UnsupportedModel`.
+    """
+    family = family_of(type(model).__name__)
     if reason := customization(model):
         raise UnsupportedModel(reason)
-    config, rotary = model.config, model.model.rotary_emb
+    config, known = model.config, ("Linear", "ModuleList", *family.classes)
     for path, module in model.named_modules():
-        if (kind := type(module).__name__) not in _COMMON and not kind.startswith(family.name):
+        if (kind := type(module).__name__) not in known and not kind.startswith(family.name):
             raise UnsupportedModel(f"{path!r} is a {kind}, unlike in a stock {family.name}")
-    if rotary.rope_type in ("dynamic", "longrope"):
-        raise UnsupportedModel("its rotations change with the text's length")
     if not (blocks := model.model.layers[: config.num_hidden_layers]):
         raise UnsupportedModel("it has no layers")
     try:
         modules = {role: model.get_submodule(path) for role, path in family.model_roles.items()}
         layers = [_layer(family, config, block, index) for index, block in enumerate(blocks)]
-        epsilon, attention = modules["output_norm"].variance_epsilon, blocks[0].self_attn
+        norm, attention = modules["output_norm"], blocks[0].self_attn
+        epsilon = norm.eps if Feature.OFFSET_NORMS in family.features else norm.variance_epsilon
     except AttributeError as error:
         raise UnsupportedModel(f"a part of it is missing ({error})") from None
+    if not attention.is_causal:
+        raise UnsupportedModel("its tokens see later ones too")
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    share = rope.get("partial_rotary_factor", 1) if family is PHI3 else 1  # the others ignore it
+    optional = {
+        Feature.PARTIAL_ROPE: share != 1,
+        Feature.CHANGING_ROPE: rope["rope_type"] == "dynamic"
+        or rope.get("long_factor") != rope.get("short_factor"),
+        Feature.CAPPED_LOGITS: family is GEMMA3 and config.final_logit_softcapping,
+    }
+    present = (*family.features, *(feature for feature, has in optional.items() if has))
+    if lacking := [feature for feature in present if feature not in features]:
+        raise UnsupportedModel(lacking[0].value)
     return Transformer(
         family,
+        present,
+        config,
         modules,
         layers,
         heads=config.num_attention_heads,
         key_heads=config.num_key_value_heads,
         head_size=attention.head_dim,
+        rotary_size=int(attention.head_dim * share),
         epsilon=epsilon,
         scaling=attention.scaling,
         context=config.max_position_embeddings,
-        rope=config.rope_parameters,
-        rotary=rotary,
+        rope=rope,
+        rotary=model.model.rotary_emb,
     )
 
 
