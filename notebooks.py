@@ -20,13 +20,13 @@ def main() -> int:
     if status := subprocess.call(sphinx, cwd=ROOT, env=os.environ | {"TUTORIALS": "none"}):
         return status
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for notebook in (ROOT / "source" / "tutorials").glob("*.ipynb"):
+    for notebook in (ROOT / "source" / "tutorials" / "notebooks").glob("*.ipynb"):
         if not (FOLDER / notebook.name).exists():
             shutil.copy(notebook, FOLDER)
 
     from jupyterlab.labapp import LabApp
 
-    LabApp.launch_instance([f"--notebook-dir={FOLDER}", str(FOLDER / "00_start.ipynb"), *sys.argv[1:]])
+    LabApp.launch_instance([f"--notebook-dir={FOLDER}", str(FOLDER / "0_start.ipynb"), *sys.argv[1:]])
     return 0
 
 

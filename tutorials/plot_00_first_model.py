@@ -26,7 +26,9 @@ loading.
 #
 # Besides its linear layers, the model has two that behave differently in training and in use. *Dropout* sets
 # random values to zero while training. *Batch normalization* keeps running averages of what it has seen. Both
-# will matter later.
+# will matter later. Wherever a comment says ``# try``, change the value and run the cells again.
+
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -35,7 +37,8 @@ from torch import nn
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()  # a temporary folder
+folder = Path("saved/first_model")
+folder.mkdir(parents=True, exist_ok=True)
 
 torch.manual_seed(0)
 labels = torch.arange(400) % 2
@@ -60,9 +63,11 @@ def accuracy(model):
     return (model(points).argmax(dim=1) == labels).float().mean().item()
 
 
+steps = 200  # try 10 or 500
+
 model = build()
 optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
-for _ in range(200):
+for _ in range(steps):
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(points), labels).backward()
     optimizer.step()
@@ -121,11 +126,11 @@ fig, axes = lab.figure(
     "spirals. The loaded model's regions follow them.",
     ncols=2,
 )
-steps = torch.linspace(-1.3, 1.3, 120)
-grid = torch.cartesian_prod(steps, steps)
+side = torch.linspace(-1.3, 1.3, 120)
+grid = torch.cartesian_prod(side, side)
 for ax, (title, each) in zip(axes, {"A new model": untrained, "After loading": loaded}.items(), strict=True):
     guesses = each(grid).argmax(dim=1).view(120, 120).T
-    ax.contourf(steps, steps, guesses, [-0.5, 0.5, 1.5], colors=[lab.BLUE, lab.ORANGE], alpha=0.2)
+    ax.contourf(side, side, guesses, [-0.5, 0.5, 1.5], colors=[lab.BLUE, lab.ORANGE], alpha=0.2)
     ax.scatter(*points.T, c=[(lab.BLUE, lab.ORANGE)[label] for label in labels], s=6)
     ax.set(title=title, xticks=[], yticks=[], aspect="equal")
 plt.show()
@@ -210,7 +215,7 @@ try:
     torch.load(folder / "whole.pt")
 except pickle.UnpicklingError as error:
     refusal = str(error).partition(".")[0]
-print(refusal)
+    print(refusal)
 
 
 # %% checks
@@ -241,25 +246,16 @@ assert torch.load(folder / "stowed.pt").keys() == model.state_dict().keys(), (
 # --------
 # Write ``reload(path)``. It takes a file like ``checked.pt`` above, and returns a model that is ready to use.
 
-# %% checker
-
-
-@lab.checker
-def check(reload):
-    result = reload(folder / "checked.pt")
-    assert isinstance(result, nn.Module), "Return the model, and not the dict. Make one with build()."
-    assert torch.equal(result[0].weight, model[0].weight), 'Load the weights: they are under the key "model".'
-    assert not result.training, "The weights are right, but dropout is still on."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.start import check_reload
 
 
 def reload(path):
     raise NotImplementedError
 
 
-check(reload)
+check_reload(reload, path=folder / "checked.pt")
 
 # %% solution
 # Build, load the part that holds the weights, and switch to eval mode.
@@ -271,4 +267,13 @@ def reload(path):
     return result.eval()
 
 
-check(reload)
+check_reload(reload, path=folder / "checked.pt")
+
+# %% trials
+
+wrong = {
+    "Return the model itself": torch.load,
+    "Load the weights": lambda path: build().eval(),
+    "dropout is still on": lambda path: reload(path).train(),
+}
+right = [lambda path: stow.load_model(build, path, key="model").eval()]

@@ -44,9 +44,10 @@ import torch
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = lab.scratch("mmap")  # temporary, as the files are large
 path = folder / "model.pt"
-torch.save(lab.tiny_transformer(width=512, depth=8).state_dict(), path)
+depth = 8  # try 3
+torch.save(lab.tiny_transformer(width=512, depth=depth).state_dict(), path)
 size = path.stat().st_size
 
 
@@ -82,17 +83,12 @@ assert mapped.anonymous + mapped.file_backed < 0.1 * size, "a mapped load should
 # the file are already a well-aligned array.
 
 
-# %% helper: Finding where a record's data begins
-
-
 def data_start(record):
     """A record's data follows a header of 30 bytes, its name and its padding."""
     with open(path, "rb") as file:
         file.seek(record.header_offset + 26)
         return record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
 
-
-# %%
 
 with zipfile.ZipFile(path) as archive:
     records = archive.infolist()
@@ -298,24 +294,16 @@ lab.explore_memory()
 # Write ``largest(path)``, which returns the largest value in the tensor ``"embed.weight"`` without reading
 # the rest of the file. The check measures its memory.
 
-# %% checker
-
-
-@lab.checker
-def check(largest):
-    assert largest(path) == torch.load(path)["embed.weight"].max(), 'Return the max() of "embed.weight".'
-    peak = lab.probe(largest, path).peak
-    assert peak < 0.3 * size, f"The value is right, but finding it took {lab.human(peak)}. Map the file."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.loading import check_largest
 
 
 def largest(path):
     raise NotImplementedError
 
 
-check(largest)
+check_largest(largest, path=path)
 
 # %% solution
 # With the file mapped, only the pages of that one tensor are read.
@@ -325,4 +313,12 @@ def largest(path):
     return torch.load(path, mmap=True)["embed.weight"].max().item()
 
 
-check(largest)
+check_largest(largest, path=path)
+
+# %% trials
+
+wrong = {
+    "Return the max()": lambda path: 0,
+    "Map the file": lambda path: torch.load(path)["embed.weight"].max(),
+}
+right = [lambda path: stow.load(path, key="embed.weight").max()]

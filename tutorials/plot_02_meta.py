@@ -42,7 +42,7 @@ try:
     huge[0, 0].item()
 except RuntimeError as error:
     refusal = str(error)
-print(refusal)
+    print(refusal)
 
 
 # %% checks
@@ -81,8 +81,9 @@ assert default.weight.is_meta and not explicit.weight.is_meta, (
 #
 # .. diagram:: meta
 
-SIZES = {"vocab": 8192, "width": 512, "depth": 6}
-path = lab.scratch() / "model.pt"
+width = 512  # try 128
+SIZES = {"vocab": 8192, "width": width, "depth": 6}
+path = lab.scratch("meta") / "model.pt"  # in a temporary folder, as the file is large
 original = lab.tiny_transformer(**SIZES)
 torch.save(original.state_dict(), path)
 
@@ -249,28 +250,19 @@ assert torch.equal(model(lab.tokens()), original(lab.tokens())), "the outputs sh
 # Exercise
 # --------
 # Write ``repair(model)``, which mends a model from ``assigned()`` in plain PyTorch. The frequencies depend
-# only on the width, so any model of the same width has the right ones, such as ``lab.Transformer(width=512,
-# depth=0)``.
-
-# %% checker
-
-
-@lab.checker
-def check(repair):
-    repair(mended := assigned())
-    assert not mended.frequencies.is_meta, "model.frequencies is still on meta. Give it real values."
-    assert mended.head.weight is mended.embed.weight, "The head and the embedding are still two Parameters."
-    assert torch.equal(mended(lab.tokens()), original(lab.tokens())), "The frequencies have the wrong values."
-
+# only on the width, so any model of the same width has the right ones, such as
+# ``lab.Transformer(width=width, depth=0)``.
 
 # %% exercise
+
+from torchstow.lab.exercises.loading import check_repair
 
 
 def repair(model):
     raise NotImplementedError
 
 
-check(repair)
+check_repair(repair, assigned=assigned, original=original)
 
 # %% solution
 # Tie the head again, and borrow the buffer. Both need knowledge of this particular model, which is why a
@@ -279,7 +271,15 @@ check(repair)
 
 def repair(model):
     model.head.weight = model.embed.weight
-    model.frequencies = lab.Transformer(width=SIZES["width"], depth=0).frequencies
+    model.frequencies = lab.Transformer(width=width, depth=0).frequencies
 
 
-check(repair)
+check_repair(repair, assigned=assigned, original=original)
+
+# %% trials
+
+wrong = {
+    "still on meta": lambda model: model,
+    "still two Parameters": lambda model: setattr(model, "frequencies", original.frequencies),
+    "wrong values": lambda model: (repair(model), model.frequencies.zero_()),
+}

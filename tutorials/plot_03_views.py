@@ -29,13 +29,16 @@ both the values and the sharing.
 #
 # ``torch.save`` writes storages whole, so the values outside the window travel with it.
 
+from pathlib import Path
+
 import matplotlib.pyplot as plt
 import torch
 
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/views")
+folder.mkdir(parents=True, exist_ok=True)
 
 numbers = torch.arange(1, 1000)
 torch.save(numbers[:5], folder / "five.pt")
@@ -56,7 +59,7 @@ assert torch.equal(hidden, numbers), "the hidden values should be readable"
 # ``contiguous()`` does not help, because it copies only a tensor whose values have gaps between them or are
 # out of order. A row has neither, and comes back unchanged.
 
-table = torch.randn(2000, 512)
+table = torch.randn(2000, 512)  # try torch.randn(10, 8) or torch.randn(100, 4096)
 row = table[7]
 
 
@@ -128,6 +131,7 @@ assert not still_shared(cloned_back) and cloned_size > state["mask"].numel() * 4
 # :func:`torchstow.compact` does the same in memory.
 
 stow_size, stow_back = saved(stow.save, state)
+print(f"stow.save: {lab.human(stow_size)}, shared: {still_shared(stow_back)}")
 
 
 # %% plot
@@ -178,24 +182,13 @@ lab.explore_slices()
 # Take the column ``table[:, 3]``. How many values does ``torch.save`` write for it? And how many after
 # ``contiguous()``?
 
-# %% checker
-
-
-@lab.checker
-def check(as_it_is, after_contiguous):
-    written = [
-        saved(torch.save, each)[1].untyped_storage().nbytes() // 4
-        for each in (table[:, 3], table[:, 3].contiguous())
-    ]
-    assert as_it_is == written[0], "A column is a view. What does torch.save write for a view?"
-    assert after_contiguous == written[1], "Unlike a row, a column has gaps between its values."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.start import check_column
 
 as_it_is = ...
 after_contiguous = ...
-check(as_it_is, after_contiguous)
+check_column(as_it_is, after_contiguous, table=table)
 
 # %% solution
 # It writes the whole table. A column has gaps, so here ``contiguous()`` does copy it. That it works for some
@@ -203,4 +196,14 @@ check(as_it_is, after_contiguous)
 
 as_it_is = table.numel()
 after_contiguous = len(table)
-check(as_it_is, after_contiguous)
+check_column(as_it_is, after_contiguous, table=table)
+
+# %% checks
+
+for column, count in [(table[:, 3], as_it_is), (table[:, 3].contiguous(), after_contiguous)]:
+    assert saved(torch.save, column)[1].untyped_storage().nbytes() == 4 * count, "that many should be written"
+
+# %% trials
+
+wrong = {"A column is a view": (2000, 2000), "has gaps": (1_024_000, 1_024_000)}
+right = [(1_024_000, 2000)]

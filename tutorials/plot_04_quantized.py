@@ -10,7 +10,7 @@ bits the file is a seventh of the size, and plain PyTorch can open it.
 
 .. lesson::
    :track: quantization
-   :order: 2
+   :order: 3
    :seconds: 5
    :read-first: plot_17_quantization plot_02_meta
 
@@ -35,6 +35,7 @@ bits the file is a seventh of the size, and plain PyTorch can open it.
 
 import subprocess
 import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -43,8 +44,9 @@ from torch import nn
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
-config = stow.IntxConfig(bits=4, group_size=32)
+folder = Path("saved/quantized")
+folder.mkdir(parents=True, exist_ok=True)
+config = stow.IntxConfig(bits=4, group_size=32)  # try stow.IntxConfig(bits=2, group_size=None)
 
 model = lab.tiny_transformer(width=256)
 keys, weight = list(model.state_dict()), model.blocks[0].up.weight
@@ -199,27 +201,22 @@ assert from_torch == "refused" and "'codes', 'scales'" in from_stow, (
 # 4. A recipe is a dict from a part of a layer's name to a config, in which ``"*"`` matches every layer and
 # the longest match wins.
 
-# %% checker
-
-
-@lab.checker
-def check(recipe):
-    stow.quantize_(mixed := lab.tiny_transformer(), recipe)
-    bits = [
-        getattr(getattr(each.weight, "config", None), "bits", 32)
-        for each in (mixed.embed, mixed.blocks[0].up)
-    ]
-    assert bits[0] == 8, f'The embedding got {bits[0]} bits. Its layer is called "embed".'
-    assert bits[1] == 4, f'The other layers got {bits[1]} bits. Give "*" a config too.'
-
-
 # %% exercise
 
+from torchstow.lab.exercises.quantization import check_recipe
+
 recipe = ...
-check(recipe)
+check_recipe(recipe)
 
 # %% solution
 # The head is tied to the embedding, so it gets 8 bits as well, and they stay one copy.
 
 recipe = {"*": stow.IntxConfig(bits=4), "embed": stow.IntxConfig(bits=8)}
-check(recipe)
+check_recipe(recipe)
+
+# %% trials
+
+wrong = {
+    "The embedding got 4": {"**": stow.IntxConfig(4)},
+    "other layers got 32": {"embed": stow.IntxConfig(8)},
+}

@@ -26,6 +26,7 @@ afterwards.
 # ends at 65,504. Neither holds all of the other's values, so a cast in either direction can lose some.
 
 import warnings
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -58,7 +59,7 @@ with warnings.catch_warnings(record=True, action="always") as caught:
     ours = stow.to_dtype(lab.tiny_transformer(), torch.bfloat16)
 print(caught[0].message)
 
-positions = torch.arange(4096)
+positions = torch.arange(4096)  # try torch.arange(100_000)
 
 
 def cosine_error(model):
@@ -99,15 +100,17 @@ assert ours(lab.tokens()).dtype == torch.bfloat16 and caught[0].category is stow
 # A value beyond float16's range silently becomes infinity, and then every output is NaN. Torchstow refuses,
 # and leaves the model as it was.
 
+large = 1e5  # try 100.0
+
 stock, ours = lab.tiny_transformer(), lab.tiny_transformer()
-stock.blocks[0].down.bias.data[0] = ours.blocks[0].down.bias.data[0] = 1e5
+stock.blocks[0].down.bias.data[0] = ours.blocks[0].down.bias.data[0] = large
 print("after model.half():", stock.half()(lab.tokens()).flatten()[:4].detach())
 
 try:
     stow.to_dtype(ours, torch.float16)
 except stow.PrecisionError as error:
     refusal = str(error)
-print(refusal)
+    print(refusal)
 
 
 # %% checks
@@ -124,7 +127,8 @@ assert "blocks.0.down.bias" in refusal and ours.embed.weight.dtype == torch.floa
 # :func:`torchstow.load_model` keeps the checkpoint's unless you override it, and
 # :func:`torchstow.checkpoint_dtype` remembers it if you do.
 
-folder = lab.scratch()
+folder = Path("saved/dtype")
+folder.mkdir(parents=True, exist_ok=True)
 torch.save(lab.tiny_transformer().bfloat16().state_dict(), folder / "bf16.pt")
 
 plain = lab.Transformer()
@@ -202,23 +206,20 @@ for model in (in_one_call, cast_first):
 # An optimizer keeps the squares of gradients, which can be as small as 1e-10. Which 16-bit dtype can hold
 # that?
 
-# %% checker
-
-
-@lab.checker
-def check(dtype):
-    assert dtype in (torch.float16, torch.bfloat16), "Choose between torch.float16 and torch.bfloat16."
-    assert torch.tensor(1e-10).to(dtype) > 0, "It becomes zero in that one. You need range here, not digits."
-
-
 # %% exercise
 
+from torchstow.lab.exercises.loading import check_dtype
+
 dtype = ...
-check(dtype)
+check_dtype(dtype)
 
 # %% solution
 # bfloat16, which has float32's range at the small end too. In float16 the value becomes zero, and Torchstow's
 # casts warn of that.
 
 dtype = torch.bfloat16
-check(dtype)
+check_dtype(dtype)
+
+# %% trials
+
+wrong = {"becomes zero": torch.float16, "Choose between": torch.float32}

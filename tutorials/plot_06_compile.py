@@ -58,7 +58,7 @@ try:
         torch.export.export(HandMade(), (torch.ones(1, 4),), strict=True)
 except Exception as error:
     refusal = str(error).splitlines()[0]
-print(refusal)
+    print(refusal)
 
 
 # %% checks
@@ -187,30 +187,20 @@ assert max(compiling, exporting) < 0.01 < 0.1 < quantizing, (
 # ``exported`` refuses 300 tokens, because we promised it at most 256. Write ``dynamic_shapes`` that allow up
 # to 1,024, in a batch of any size.
 
-# %% checker
-
-
-@lab.checker
-def check(dynamic_shapes):
-    wider = torch.export.export(original, (lab.tokens(2, 16),), dynamic_shapes=dynamic_shapes).module()
-    for batch, length, hint in [
-        (2, 1024, "Raise the length's max."),
-        (5, 16, "Name the batch dimension too."),
-    ]:
-        try:
-            shape = wider(lab.tokens(batch, length)).shape
-        except (AssertionError, RuntimeError):
-            shape = None
-        assert shape == (batch, length, 512), f"It refuses {batch} x {length} tokens. {hint}"
-
-
 # %% exercise
 
+from torchstow.lab.exercises.shipping import check_dynamic_shapes
+
 dynamic_shapes = ...
-check(dynamic_shapes)
+check_dynamic_shapes(dynamic_shapes)
 
 # %% solution
 # There is one dict for each argument, from a dimension's number to its name and its bounds.
 
 dynamic_shapes = ({0: torch.export.Dim("batch"), 1: torch.export.Dim("length", max=1024)},)
-check(dynamic_shapes)
+check_dynamic_shapes(dynamic_shapes)
+
+# %% trials
+
+wrong = {"Raise the length's max": shapes, "Name the batch": ({1: torch.export.Dim("length")},)}
+right = [{"tokens": {0: torch.export.Dim.AUTO, 1: torch.export.Dim.AUTO}}]

@@ -10,7 +10,7 @@ measurably different model: this one is small, and small models feel quantizatio
 
 .. lesson::
    :track: quantization
-   :order: 3
+   :order: 4
    :seconds: 25
    :read-first: plot_04_quantized
 
@@ -26,6 +26,7 @@ measurably different model: this one is small, and small models feel quantizatio
 # model is never in memory as a whole. The embedding is packed too, and one copy of it also serves the head.
 
 import time
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -48,7 +49,8 @@ four_bits = TorchstowConfig(stow.IntxConfig(bits=4))
 model = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=four_bits, dtype=torch.float32)
 print(model.lm_head.weight)
 
-folder = lab.scratch()
+folder = Path("saved/real_model")
+folder.mkdir(parents=True, exist_ok=True)
 model.save_pretrained(folder)
 print(lab.human((folder / "model.safetensors").stat().st_size), "on disk")
 
@@ -153,24 +155,16 @@ assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8, (
 
 opening = tokenizer("Once upon a time")["input_ids"]
 
-# %% checker
-
-
-@lab.checker
-def check(story):
-    assert 0 < len(story(1)) <= 20, "Ask for 20 new tokens."
-    assert story(1) != story(2), "Two seeds give the same text. Pass a temperature above 0."
-    assert story(1) == story(1), "One seed gives two texts. Pass it on as seed=."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.quantization import check_story
 
 
 def story(seed):
     raise NotImplementedError
 
 
-check(story)
+check_story(story)
 
 # %% solution
 # ``top_p`` leaves out the unlikeliest tokens, which in a small model are mostly mistakes.
@@ -180,5 +174,12 @@ def story(seed):
     return decoder.generate(opening, 20, temperature=0.8, top_p=0.9, seed=seed)
 
 
-check(story)
+check_story(story)
 print(tokenizer.decode(opening + story(1)))
+
+# %% trials
+
+wrong = {
+    "Pass a temperature": lambda seed: decoder.generate(opening, 5),
+    "Pass it on as seed=": lambda seed: decoder.generate(opening, 20, temperature=2.0),
+}

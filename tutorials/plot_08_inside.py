@@ -32,6 +32,7 @@ and reports tensors, sharing, wasted bytes and the memory that you will need.
 import json
 import pickletools
 import zipfile
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -41,28 +42,30 @@ import torch
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/inside")
+folder.mkdir(parents=True, exist_ok=True)
 
 model = torch.nn.Linear(256, 256)
 optimizer = torch.optim.Adam(model.parameters())
-batch = torch.randn(4096, 256)
+batch = torch.randn(4096, 256)  # try torch.randn(4, 256)
 model(batch).square().mean().backward()
 optimizer.step()
 
 state = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "sample": batch[:4], "epoch": 3}
 torch.save(state, folder / "run.pt")
 
-archive = zipfile.ZipFile(folder / "run.pt")
-for record in archive.infolist():
+with zipfile.ZipFile(folder / "run.pt") as archive:
+    records = archive.infolist()
+for record in records:
     print(f"{record.filename:<30}{record.file_size:>10,}")
 
 
 # %% checks
 
-assert all(record.compress_type == zipfile.ZIP_STORED for record in archive.infolist()), (
+assert all(record.compress_type == zipfile.ZIP_STORED for record in records), (
     "torch.save should compress nothing"
 )
-assert archive.read("run/data/0") == model.weight.detach().numpy().tobytes(), (
+assert zipfile.ZipFile(folder / "run.pt").read("run/data/0") == model.weight.detach().numpy().tobytes(), (
     "the first record should be the weight's raw bytes"
 )
 
@@ -104,6 +107,7 @@ header = json.loads(data[8 : 8 + length])
 begin, end = header["weight"]["data_offsets"]
 weight = np.frombuffer(data[8 + length :][begin:end], "<f4").reshape(header["weight"]["shape"])
 print(header)
+print("the same values:", np.array_equal(weight, model.weight.detach().numpy()))
 
 
 # %% checks
@@ -199,31 +203,16 @@ lab.explore_file()
 # Write ``shapes(path)``, which gives a dict from each tensor's name to its shape, as a list, for a
 # safetensors file. Use only ``json``, and read nothing past the header.
 
-# %% checker
-
-
-@lab.checker
-def check(shapes):
-    stow.save(model, path := folder / "exercise.safetensors")
-    path.write_bytes(path.read_bytes()[: -model.weight.nbytes])  # most of the data is cut off
-    try:
-        found = shapes(path)
-    except KeyError:
-        found = {"__metadata__": None}
-    assert "__metadata__" not in found, 'A header may have one entry, "__metadata__", that is no tensor.'
-    assert found == {name: list(t.shape) for name, t in model.state_dict().items()}, (
-        'Each entry has a "shape".'
-    )
-
-
 # %% exercise
+
+from torchstow.lab.exercises.files import check_shapes
 
 
 def shapes(path):
     raise NotImplementedError
 
 
-check(shapes)
+check_shapes(shapes)
 
 # %% solution
 # Eight bytes give the header's length. Its ``__metadata__`` entry is free text, and is where
@@ -236,4 +225,13 @@ def shapes(path):
     return {name: entry["shape"] for name, entry in entries.items() if name != "__metadata__"}
 
 
-check(shapes)
+check_shapes(shapes)
+
+# %% trials
+
+wrong = {
+    "that is no tensor": lambda path: {}["shape"],
+    "may have one entry": lambda path: {**shapes(path), "__metadata__": None},
+    "Each entry has": lambda path: dict.fromkeys(shapes(path), ()),
+}
+right = [lambda path: {name: tuple(shape) for name, shape in shapes(path).items()}]

@@ -38,13 +38,14 @@ import torch
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/untrusted")
+folder.mkdir(parents=True, exist_ok=True)
 trace = folder / "i_was_here"
 
 
 class Surprise:
     def __reduce__(self):
-        return os.mkdir, (str(trace),)
+        return os.makedirs, (str(trace), 0o777, True)
 
 
 layer = torch.nn.Linear(4, 2)
@@ -87,7 +88,7 @@ print(names)
 assert not opens_in_safe_mode(folder / "gift.pt") and not trace.exists(), (
     "safe mode should refuse the file, and run nothing"
 )
-assert names == [f"{os.mkdir.__module__}.mkdir"], "the file's one unsafe name should be mkdir"
+assert names == ["os.makedirs"], "the file's one unsafe name should be makedirs"
 
 # %%
 # Honest files are refused too
@@ -116,6 +117,13 @@ print("opens:", [name for name in files if safe_mode[name]])
 assert [name for name in files if safe_mode[name]] == ["state dict"], (
     "safe mode should open only the plain state dict"
 )
+
+# %%
+# What about the values that your own checkpoints hold?
+
+value = np.zeros(3)  # try {1, 2, 3} or range(3)
+torch.save({"value": value}, folder / "yours.pt")
+print("safe mode opens it:", opens_in_safe_mode(folder / "yours.pt"))
 
 # %%
 # The stock remedy is to allow a class by name. That is sound for a class that you know to be harmless,
@@ -197,24 +205,20 @@ assert stow.inspect(folder / "clean.pt").foreign == [], "the clean copy should n
 # Without running it, find out which folder ``gift.pt`` would have made. A placeholder has the attributes
 # ``name``, ``args`` and ``state``.
 
-# %% checker
-
-
-@lab.checker
-def check(answer):
-    if ran := trace.exists():
-        trace.rmdir()
-    assert not ran, "The file's code ran! Use stow.load."
-    assert str(answer) == str(trace), 'Load the file, and look at the first argument of its "note".'
-
-
 # %% exercise
 
+from torchstow.lab.exercises.files import check_target
+
 target = ...
-check(target)
+check_target(target, path=folder / "gift.pt")
 
 # %% solution
 # A placeholder keeps the arguments that the file would have passed.
 
 target = stow.load(folder / "gift.pt")["note"].args[0]
-check(target)
+check_target(target, path=folder / "gift.pt")
+
+# %% trials
+
+wrong = {"first argument": folder}
+right = [trace]

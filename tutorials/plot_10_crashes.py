@@ -29,6 +29,7 @@ import random
 import threading
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import safetensors.torch
@@ -37,7 +38,8 @@ import torch
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/crashes")
+folder.mkdir(parents=True, exist_ok=True)
 path = folder / "last.pt"
 weights = torch.nn.Linear(64, 64).state_dict()
 
@@ -90,7 +92,7 @@ def save_by_rename(state, path):
 
 by_rename = survives_a_failed_save(save_by_rename)
 print("the old checkpoint survived:", by_rename)
-print("in the folder:", *sorted(os.listdir(folder)))
+print("in the folder:", *sorted(file.name for file in folder.glob("last*")))
 
 
 # %% checks
@@ -116,7 +118,7 @@ assert with_stow and not list(folder.glob("*tmp")), (
 
 for save, keeps_them in [(save_by_rename, False), (stow.save, True)] if os.name == "posix" else []:
     link = folder / "link.pt"
-    link.symlink_to(path)
+    link.symlink_to(path.name)
     save({"step": 1}, link)
     assert link.is_symlink() == keeps_them, "only stow.save should keep a link"
     link.unlink()
@@ -168,11 +170,13 @@ assert torch.equal(mapped["table"], big["table"]), "mapped tensors should keep t
 # check it, and safetensors has none. Flip one random bit in a file 200 times, and count what each loader
 # makes of it.
 
+flips = 200  # try 20
+
 
 def flip_and_load(save, load, name):
     save(weights, folder / name)
     good, rng, outcomes = (folder / name).read_bytes(), random.Random(0), Counter()
-    for _ in range(200):
+    for _ in range(flips):
         bad = bytearray(good)
         bad[rng.randrange(len(bad))] ^= 1 << rng.randrange(8)
         (folder / name).write_bytes(bad)
@@ -207,7 +211,7 @@ for outcome, color in [("loaded wrong", lab.RED), ("refused", lab.BLUE), ("loade
     counts = torch.tensor([outcomes[outcome] for outcomes in results.values()])
     ax.barh(list(results), counts, left=left, color=color, label=outcome)
     left += counts
-ax.set(title="After one flipped bit", xlabel="files, of 200")
+ax.set(title="After one flipped bit", xlabel=f"files, of {flips}")
 ax.invert_yaxis()
 ax.grid(False, axis="y")
 ax.legend(loc="center left", bbox_to_anchor=(1, 0.5))
@@ -262,34 +266,16 @@ assert stow.verify(folder / "plain.safetensors").status == "unverifiable", (
 # Write ``resume(folder)``. Of the files ``epoch-001.pt``, ``epoch-002.pt`` and so on, it returns the contents
 # of the newest that is whole. Every refusal of a file is a :class:`torchstow.CheckpointError`.
 
-# %% checker
-
-
-@lab.checker
-def check(resume):
-    runs = lab.scratch()
-    for epoch in (1, 2, 3, 4):
-        stow.save({"model": weights, "epoch": epoch}, runs / f"epoch-{epoch:03}.pt")
-    os.truncate(runs / "epoch-004.pt", 5000)
-    third, bias = runs / "epoch-003.pt", weights["bias"].numpy().tobytes()
-    third.write_bytes(third.read_bytes().replace(bias, bias[::-1]))
-    try:
-        epoch = resume(runs)["epoch"]
-    except stow.CheckpointError:
-        epoch = None
-    assert epoch is not None, "The newest file is cut short. Catch the error, and go on to the next."
-    assert epoch != 3, "That file opens, but one of its tensors is damaged. Use stow.load, which checks."
-    assert epoch == 2, "A newer one is whole. Begin with the newest."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.files import check_resume
 
 
 def resume(folder):
     raise NotImplementedError
 
 
-check(resume)
+check_resume(resume)
 
 # %% solution
 # Try them from the newest down, and say which you skip. If none is whole, raise: starting from scratch in
@@ -305,4 +291,12 @@ def resume(folder):
     raise FileNotFoundError("no whole checkpoint")
 
 
-check(resume)
+check_resume(resume)
+
+# %% trials
+
+wrong = {
+    "Catch the error": lambda folder: stow.load(max(folder.iterdir())),
+    "one of its tensors is damaged": lambda folder: torch.load(folder / "epoch-003.pt"),
+    "Begin with the newest": lambda folder: stow.load(min(folder.iterdir())),
+}

@@ -36,7 +36,7 @@ import torch
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = lab.scratch("convert")  # temporary, as the files are large
 
 
 def build(layers):
@@ -152,8 +152,9 @@ assert stow.diff(folder / "with_stow.safetensors", folder / "all_at_once.safeten
 # weights that quantizing the loaded model does. ``max_shard_size`` splits the result over several files, or
 # *shards*, with an index that says which tensor is where. That is how large models come from the Hub.
 
-config = stow.IntxConfig(bits=4)
-stow.convert(folder / "32MB.pt", folder / "small", quantize=config, max_shard_size="2MB", progress=True)
+config = stow.IntxConfig(bits=4)  # try stow.IntxConfig(bits=8) or stow.IntxConfig(bits=2)
+largest = "2MB"  # try "1MB" or "5GB"
+stow.convert(folder / "32MB.pt", folder / "small", quantize=config, max_shard_size=largest, progress=True)
 for file in sorted((folder / "small").iterdir()):
     print(f"{file.name:<36}{lab.human(file.stat().st_size):>10}")
 
@@ -181,19 +182,12 @@ assert stow.inspect(folder / "small").file_bytes < sources[32].stat().st_size / 
 # --------
 # Merge the shards in ``folder / "small"`` into one ``.pt`` file.
 
-# %% checker
-
-
-@lab.checker
-def check(path):
-    assert stow.inspect(path).format == "zip", "Convert to a name that ends in .pt, without max_shard_size."
-    assert stow.diff(folder / "small", path) == [], "Its values differ from the shards'."
-
-
 # %% exercise
 
+from torchstow.lab.exercises.loading import check_merged
+
 merged = ...  # the new file's path
-check(merged)
+check_merged(merged, shards=folder / "small")
 
 # %% solution
 # Converting without ``max_shard_size`` merges. :func:`torchstow.diff` compares any two checkpoints, and also
@@ -201,4 +195,9 @@ check(merged)
 
 merged = stow.convert(folder / "small", folder / "merged.pt")
 print(stow.diff(folder / "small", merged))
-check(merged)
+check_merged(merged, shards=folder / "small")
+
+# %% trials
+
+wrong = {"ends in .pt": folder / "small", "values differ": sources[32]}
+right = [str(merged)]

@@ -11,7 +11,7 @@ with the same layout in memory as in the file.
 
 .. lesson::
    :track: quantization
-   :order: 7
+   :order: 8
    :seconds: 10
    :read-first: plot_17_quantization plot_04_quantized
 
@@ -66,9 +66,6 @@ assert torch.equal(unpack(packed), codes), "unpacking should give the codes back
 # out all the bytes that packing saved, and then reads them.
 
 
-# %% helper: A function that times others
-
-
 def race(contenders, rounds=7):
     """Median seconds for each function. They take turns, so that noise falls on all alike."""
     seconds = {name: [] for name in contenders}
@@ -78,9 +75,6 @@ def race(contenders, rounds=7):
             run()
             seconds[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in seconds.items()}
-
-
-# %%
 
 
 def rebuild():
@@ -224,9 +218,9 @@ plt.show()
 # Rounding the tokens adds a little error of its own, far less than 4-bit weights do. Any shape works: rows
 # and columns are padded to whole blocks.
 
-odd = torch.randn(37, 301)
+odd = torch.randn(37, 301)  # try torch.randn(1, 5)
 four = stow.IntxTensor.from_float(odd, stow.IntxConfig(bits=4))
-tokens = torch.randn(5, 301)
+tokens = torch.randn(5, odd.shape[1])
 exact, same_weights = tokens @ odd.T, tokens @ four.dequantize().T
 from_weights = (same_weights - exact).norm() / exact.norm()
 from_tokens = (nn.functional.linear(tokens, four) - same_weights).norm() / exact.norm()
@@ -250,25 +244,20 @@ assert 0 < from_tokens < from_weights / 5, "rounding the tokens should add far l
 # A model has 8 billion weights, at 4 bits in groups of 32. Your laptop reads 60 GB a second. At most how many
 # tokens a second can it generate?
 
-# %% checker
-
-
-@lab.checker
-def check(rate):
-    limit = 60e9 / (8e9 * stacks[4][0].weight.nbytes / weight.numel())
-    assert abs(rate - 15) > 0.1, "The scales are read too. They add half a bit to each weight."
-    assert abs(rate - limit) < 0.5, (
-        "Each token reads every weight once. Divide the speed by the model's bytes."
-    )
-
-
 # %% exercise
 
+from torchstow.lab.exercises.quantization import check_rate
+
 tokens_a_second = ...
-check(tokens_a_second)
+check_rate(tokens_a_second)
 
 # %% solution
 # The model is 4.5 GB with its scales, so about 13 tokens a second. In bfloat16 it would be under 4.
 
 tokens_a_second = 60e9 / (8e9 * 4.5 / 8)
-check(tokens_a_second)
+check_rate(tokens_a_second)
+
+# %% trials
+
+wrong = {"scales are read too": 15, "Divide the speed": 7.5}
+right = [13, 13.3]

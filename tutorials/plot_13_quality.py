@@ -10,7 +10,7 @@ a model this small is badly damaged at 3 bits, and ruined at 2.
 
 .. lesson::
    :track: quantization
-   :order: 5
+   :order: 6
    :seconds: 120
    :read-first: plot_07_real_model plot_24_outliers
 
@@ -77,18 +77,25 @@ assert divergence(load()) == 0, "a model should not diverge from itself"
 # and much worse model. At 2 bits next to nothing of it remains. Such widths are for models that were trained
 # for them.
 
-results = {}
+tried, results = {}, {}
 
 
-def trial(label, config, **options):
-    model = load()
-    report = stow.quantize_(model, config, **options)
-    results[label] = megabytes, kl = report.bytes_after / 1e6, divergence(model)
+def trial(config, **options):
+    """The size in MB, and the divergence. Each config is tried only once."""
+    if repr(config) not in tried:
+        model = load()
+        report = stow.quantize_(model, config, **options)
+        tried[repr(config)] = report.bytes_after / 1e6, divergence(model)
+    return tried[repr(config)]
+
+
+def show(label, config, **options):
+    results[label] = megabytes, kl = trial(config, **options)
     print(f"{label:16} {megabytes:5.1f} MB   KL {kl:.3f}")
     return kl
 
 
-by_bits = {bits: trial(f"{bits}-bit", IntxConfig(bits)) for bits in (8, 4, 3, 2)}
+by_bits = {bits: show(f"{bits}-bit", IntxConfig(bits)) for bits in (8, 4, 3, 2)}
 
 
 # %% checks
@@ -107,8 +114,8 @@ assert by_bits[3] > 1 and by_bits[2] > 5, f"3 bits should be badly damaged, and 
 # You can also give layers their own configs, by name pattern. This model's embedding is also its head, so its
 # errors land directly in the logits. Eight bits there help, but it is a fifth of the weights.
 
-per_row = trial("4-bit per row", IntxConfig(4, group_size=None))
-mixed = trial("8-bit embedding", {"*": IntxConfig(4), "embed_tokens": IntxConfig(8)})
+per_row = show("4-bit per row", IntxConfig(4, group_size=None))
+mixed = show("8-bit embedding", {"*": IntxConfig(4), "embed_tokens": IntxConfig(8)})
 
 
 # %% checks
@@ -130,7 +137,7 @@ assert 14 < results["8-bit embedding"][0] - results["4-bit"][0] < 15, (
 # the model write 4,000 itself.
 
 samples = quality.token_batches(tokenizer, quality.calibration_text(), count=2, length=256)
-rotated = trial("rotated", IntxConfig(4, rotate=True), calibration=[torch.cat(samples)])
+rotated = show("rotated", IntxConfig(4, rotate=True), calibration=[torch.cat(samples)])
 
 
 # %% plot
@@ -174,23 +181,19 @@ assert rotated < 0.4 * by_bits[4], f"rotation should remove most of the error: {
 # --------
 # You have 95 MB and no sample inputs. Find a config that does much better than the 8-bit embedding did.
 
-# %% checker
-
-
-@lab.checker
-def check(config):
-    kl = trial("yours", config)
-    assert results["yours"][0] < 95, "That is over 95 MB."
-    assert kl < 0.6 * mixed, "It fits, but you can do better. Look at the line between 4 and 8 bits."
-
-
 # %% exercise
 
+from torchstow.lab.exercises.quantization import check_budget
+
 config = ...
-check(config)
+check_budget(config, trial=trial, to_beat=mixed)
 
 # %% solution
 # For about the same size, one more bit everywhere is far better.
 
 config = IntxConfig(bits=5)
-check(config)
+check_budget(config, trial=trial, to_beat=mixed)
+
+# %% trials
+
+wrong = {"over 95 MB": IntxConfig(8), "you can do better": IntxConfig(4)}

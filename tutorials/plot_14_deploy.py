@@ -28,6 +28,7 @@ takes the same quantized model to either, runs the artifact beside eager, and on
 # ``for_executorch()`` is the 4-bit config that XNNPACK can run.
 
 import zipfile
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -38,7 +39,8 @@ from torchstow import lab
 from torchstow.lab.model import tokens
 
 lab.require("executorch")
-folder = lab.scratch()
+folder = Path("saved/deploy")
+folder.mkdir(parents=True, exist_ok=True)
 
 
 def build():
@@ -217,6 +219,7 @@ print(mobile)
 
 program = Runtime.get().load_program(mobile.path)
 (output,) = program.load_method("forward").execute([longer])
+print(output.shape)
 
 
 # %% checks
@@ -233,7 +236,7 @@ try:
     stow.export(load(stow.IntxConfig(zero_point=True)), example, folder / "wrong.pte", target="executorch")
 except stow.ExportError as error:
     refusal = str(error)
-print(refusal)
+    print(refusal)
 
 
 # %% checks
@@ -285,20 +288,12 @@ assert max(report.nbytes, compiled.nbytes, mobile.nbytes) < 0.5 * sizes["checkpo
 # Export the quantized model so that it computes in bfloat16, for the ``"torch"`` target. Before you look:
 # will the file halve?
 
-# %% checker
-
-
-@lab.checker
-def check(result):
-    output = torch.export.load(result.path).module()(*example)
-    assert output.dtype == torch.bfloat16, "It computes in another dtype. Pass dtype= to load_model."
-    assert 0.99 * report.nbytes < result.nbytes < report.nbytes, "Quantize it as above, with the same config."
-
-
 # %% exercise
 
+from torchstow.lab.exercises.shipping import check_narrow_export
+
 small = ...  # what stow.export returns
-check(small)
+check_narrow_export(small, example=example, first=report)
 
 # %% solution
 # It hardly shrinks. Codes depend only on the checkpoint's values, and they are nearly the whole file. Only
@@ -306,4 +301,8 @@ check(small)
 
 narrow = stow.load_model(build, checkpoint, dtype=torch.bfloat16, quantize=stow.IntxConfig.for_executorch())
 small = stow.export(narrow.eval(), example, folder / "narrow.pt2")
-check(small)
+check_narrow_export(small, example=example, first=report)
+
+# %% trials
+
+wrong = {"another dtype": report, "Give the report": small.path}

@@ -45,7 +45,7 @@ from torch.distributed.fsdp import fully_shard
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = lab.scratch("distributed")  # temporary, as the files are large
 
 
 def build():
@@ -118,12 +118,7 @@ def compare_loading():
 # same engine in a hidden folder, and swaps that in when every rank has finished. So does a
 # :class:`torchstow.Run`, in the background. The calls are those of one process, made on every rank.
 #
-# To see the difference, we save twice with each, and let rank 1's disk fill up the second time.
-
-# %% helper: Functions that train, sample a weight, and fill a disk
-
-import errno
-from unittest import mock
+# We need something to save, and a sample of it to compare with later.
 
 
 def train(model, optimizer, steps):
@@ -144,6 +139,13 @@ def sample(model, optimizer):
     )
 
 
+# %%
+# To see the difference, we save twice with each, and let rank 1's disk fill up the second time.
+
+import errno
+from unittest import mock
+
+
 def errors_on_a_full_disk(saves):
     """Call each save while rank 1 can open its file, which empties it, but can't write to it."""
     real_open = open
@@ -162,9 +164,6 @@ def errors_on_a_full_disk(saves):
             except BaseException as error:  # what dcp.save raises is not an Exception
                 errors[name] = type(error).__name__
     return errors
-
-
-# %%
 
 
 def first_job():
@@ -283,6 +282,7 @@ def second_job():
 
 resumed = lab.on_ranks(3, second_job)
 print("rows of one weight on each rank:", [rank["rows"] for rank in resumed])
+print("the values that two ranks saved:", torch.equal(resumed[0]["resumed"], ranks[0]["saved"]))
 
 
 # %% checks
@@ -375,25 +375,20 @@ assert 16 * parameters / 8 > 80e9 > 16 * parameters / 16, (
 # What share of the tensors' bytes in ``checkpoint`` is the optimizer's? Work it out, or ask
 # :func:`torchstow.inspect`.
 
-# %% checker
-
-
-@lab.checker
-def check(share):
-    report = stow.inspect(checkpoint)
-    moments = sum(tensor.nbytes for tensor in report.tensors if "exp_avg" in tensor.name)
-    assert abs(share - moments / report.memory_bytes) < 0.01, (
-        "AdamW keeps two numbers for each weight. The gradients were cleared before the save."
-    )
-
-
 # %% exercise
 
+from torchstow.lab.exercises.machines import check_share
+
 share = ...  # between 0 and 1
-check(share)
+check_share(share, checkpoint=checkpoint)
 
 # %% solution
 # AdamW keeps two moments for each weight. The tied matrix is stored once, so it changes nothing.
 
 share = 2 / 3
-check(share)
+check_share(share, checkpoint=checkpoint)
+
+# %% trials
+
+wrong = {"two numbers for each weight": 0.5, "between 0 and 1": 67}
+right = [0.67, 0.7]

@@ -31,6 +31,7 @@ TorchScript archive on any version.
 import re
 import warnings
 import zipfile
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -39,7 +40,8 @@ from torch import nn
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/versions")
+folder.mkdir(parents=True, exist_ok=True)
 has_torchscript = hasattr(torch.jit, "load")
 not_run = f"Not run: torch {torch.__version__} has no TorchScript."
 warnings.filterwarnings("ignore", message=".*torch.jit.* is deprecated")
@@ -51,12 +53,13 @@ def magnitude(x):
     return -x
 
 
+x = torch.tensor([-3.0])  # try torch.tensor([2.0])
+
 if has_torchscript:
     scripted = torch.jit.script(magnitude)
     with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
         traced = torch.jit.trace(magnitude, torch.tensor([1.0]))
 
-    x = torch.tensor([-3.0])
     print("scripted:", scripted(x))
     print("traced on a positive example:", traced(x))
 else:
@@ -256,6 +259,7 @@ model = stow.load_model(lambda: Affine(*weights["weight"].shape), old["affine"])
 x = torch.randn(4, model.weight.shape[1])
 if has_torchscript:  # while you still can, compare with the original
     torch.testing.assert_close(model(x), torch.jit.load(old["affine"])(x))
+    print("the rescued model matches the archive")
 
 
 # %% checks
@@ -271,6 +275,7 @@ torch.export.save(torch.export.export(model, (x,)), folder / "affine.pt2")
 reloaded = torch.export.load(folder / "affine.pt2").module()
 
 torch.testing.assert_close(reloaded(x), model(x))
+print("the exported program matches the model")
 
 # %% checks
 
@@ -305,24 +310,16 @@ assert both_sides(torch.tensor([-3.0])) == 3, "the exported program should take 
 # --------
 # Write ``divide(a, b)``, which divides integers as torch 1.4 did. The upgrader above shows how.
 
-# %% checker
-
-
-@lab.checker
-def check(divide):
-    result = divide(torch.tensor([5, -5]), torch.tensor([3, 3])).tolist()
-    assert result != [1, -2], "That rounds down. The old division rounded toward zero."
-    assert result == [1, -1], f"5 and -5 over 3 gave {result}. torch.div takes a rounding_mode."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.shipping import check_divide
 
 
 def divide(a, b):
     raise NotImplementedError
 
 
-check(divide)
+check_divide(divide)
 
 # %% solution
 # ``a // b`` would be wrong for negative numbers: it rounds down, and the old division rounded toward zero.
@@ -332,4 +329,8 @@ def divide(a, b):
     return torch.div(a, b, rounding_mode="trunc")
 
 
-check(divide)
+check_divide(divide)
+
+# %% trials
+
+wrong = {"rounds down": lambda a, b: a // b, "rounding_mode": lambda a, b: a / b}

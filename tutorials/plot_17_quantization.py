@@ -82,7 +82,7 @@ print("weights:", some[:6])
 print("codes:  ", codes[:6], f"times {scale.item():.3f}")
 print(f"error: {error(codes * scale, some):.1%}")
 
-# %% helper: A function that draws weights on their grid
+# %% plot
 
 
 def draw_grid(ax, exact, approximate, levels, title):
@@ -92,8 +92,6 @@ def draw_grid(ax, exact, approximate, levels, title):
     ax.set(title=title, xlabel="position", ylabel="value")
     ax.grid(False)
 
-
-# %% plot
 
 fig, ax = lab.figure(
     "32 weights as dots among 15 evenly spaced lines. A short stroke joins each dot to the nearest line.",
@@ -136,8 +134,10 @@ assert all(1.8 < by_bits[bits] / by_bits[bits + 1] < 2.5 for bits in by_bits if 
 # The scale must reach the largest weight. If that one is far larger than the others, an *outlier*, the lines
 # spread out, and most of the other weights round to zero. Real models have such weights, so let's plant one.
 
+outlier = 4.0  # try 0.5 or -50.0
+
 row = weight[0, :64].clone()
-row[5] = 4.0
+row[5] = outlier
 whole_row = rounded(row, bits=4)
 print(f"{(whole_row == 0).sum()} of {len(row)} weights became zero")
 
@@ -153,7 +153,7 @@ assert (whole_row == 0).sum() > len(row) / 2, "most weights beside the outlier s
 # price is the scales themselves: at 16 bits each, groups of 32 add half a bit to every weight. We compare
 # the weights outside the outlier's group. The outlier itself is far above the top of the picture.
 
-group_size = 16
+group_size = 16  # try 8 or 32
 in_groups = rounded(row.view(-1, group_size), bits=4).flatten()
 clean = slice(group_size, None)
 print(f"error with one scale: {error(whole_row[clean], row[clean]):.0%}")
@@ -303,26 +303,25 @@ lab.explore_quantization()
 # How many bits does a weight cost with 3-bit codes, in groups of 64 that each have a 16-bit scale and an
 # 8-bit zero point?
 
-# %% checker
-
-
-@lab.checker
-def check(bits):
-    real = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits=3, group_size=64, zero_point=True))
-    assert bits != 3, "The scale and the zero point take room too."
-    assert bits != 3.25, "That counts the scale. Add the zero point."
-    assert bits == 8 * real.nbytes / weight.numel(), (
-        "Share what a group stores among its 64 weights, and add the code."
-    )
-
-
 # %% exercise
 
+from torchstow.lab.exercises.quantization import check_bits_per_weight
+
 bits_per_weight = ...
-check(bits_per_weight)
+check_bits_per_weight(bits_per_weight)
 
 # %% solution
 # Each weight has its own code, and a 64th of its group's scale and zero point.
 
 bits_per_weight = 3 + (16 + 8) / 64
-check(bits_per_weight)
+check_bits_per_weight(bits_per_weight)
+
+# %% checks
+
+real = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits=3, group_size=64, zero_point=True))
+assert 8 * real.nbytes / weight.numel() == bits_per_weight, "a real weight should cost that"
+
+# %% trials
+
+wrong = {"take room too": 3, "Add the zero point": 3.25, "Share what a group stores": 27}
+right = [3.38, 3.37, 3.4]

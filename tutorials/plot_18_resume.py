@@ -35,6 +35,7 @@ unbroken one. :func:`torchstow.restore` puts all of it back, and :class:`torchst
 # the same arguments and can.
 
 import warnings
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -49,8 +50,10 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 warnings.filterwarnings("ignore", "'set_vital' is deprecated")  # torchdata's own call, and harmless
 
-folder = lab.scratch()
-STEPS, STOP = 160, 72  # an epoch has 16 steps
+folder = Path("saved/resume")
+folder.mkdir(parents=True, exist_ok=True)
+STEPS = 160  # an epoch has 16
+STOP = 72  # try 20 or 140
 
 torch.manual_seed(0)
 inputs = 2 * torch.rand(512, 2) - 1
@@ -264,13 +267,17 @@ def validation_loss(model):
 
 import contextlib
 
-checkpoints, crash_at = lab.scratch(), 95
+crash_at = 95  # try 5 or 15
+
+checkpoints = lab.scratch()  # an empty, temporary folder, so that each try starts from nothing
 with contextlib.suppress(Interrupted):
     job(checkpoints, crash_at)
-newest = max(checkpoints.glob("step-*.pt"))
-newest.write_bytes(newest.read_bytes()[:20_000])
+files = sorted(checkpoints.glob("step-*.pt"))
+if len(files) > 1:  # so that there is one to go back to
+    files[-1].write_bytes(files[-1].read_bytes()[:20_000])
 
 survived = job(checkpoints)
+print("every loss is that of the unbroken run, to the last bit:", survived.items() <= unbroken.items())
 finished = stow.Run(checkpoints, read_only=True)
 print("kept:", finished.steps, "best:", finished.best)
 
@@ -293,24 +300,23 @@ assert set(finished.steps) == {last - 10, last, finished.best}, "the last two an
 # The training is over. Get the *best* model out of ``finished``, ready to use. ``finished.path(step)`` gives
 # a checkpoint's file, and :func:`torchstow.load_model` finds the weights in it.
 
-# %% checker
-
-
-@lab.checker
-def check(model):
-    assert isinstance(model, nn.Module), 'Give the model itself. start()["model"] makes one to fill.'
-    assert not model.training, "Dropout is still on."
-    assert validation_loss(model) == min(finished.scores.values()), "Load the step finished.best."
-    model.eval()
-
-
 # %% exercise
 
+from torchstow.lab.exercises.start import check_best
+
 best = ...
-check(best)
+check_best(best, run=finished)
 
 # %% solution
 # Each checkpoint is an ordinary file, so ``torch.load(path)["model"]`` has the weights too.
 
 best = stow.load_model(start()["model"], finished.path(finished.best)).eval()
-check(best)
+check_best(best, run=finished)
+
+# %% trials
+
+wrong = {
+    "Give the model itself": best.state_dict(),
+    "Load the step": start()["model"].eval(),
+    "dropout is still on": stow.load_model(start()["model"], finished.path(finished.best)),
+}

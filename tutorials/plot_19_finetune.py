@@ -29,6 +29,7 @@ opposite on both counts.
 # first three arms and the last three, and only 12 examples.
 
 from collections import OrderedDict
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -37,7 +38,8 @@ from torch import nn
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/finetune")
+folder.mkdir(parents=True, exist_ok=True)
 
 
 def spiral(count):
@@ -69,8 +71,10 @@ def accuracy(model, points, labels):
     return (model(points).argmax(dim=1) == labels).float().mean().item()
 
 
+examples = 12  # try 100
+
 torch.manual_seed(0)
-(many, many_arms), (few, few_arms), (unseen, unseen_arms) = spiral(3000), spiral(12), spiral(1000)
+(many, many_arms), (few, few_arms), (unseen, unseen_arms) = spiral(3000), spiral(examples), spiral(1000)
 pretrained = build(6)
 list(train(pretrained, many, many_arms, 500))
 torch.save(pretrained.state_dict(), folder / "pretrained.pt")
@@ -91,7 +95,7 @@ try:
     build(2).load_state_dict(saved, strict=False)
 except RuntimeError as error:
     refusal = str(error)
-print(refusal)
+    print(refusal)
 
 # %%
 # So drop the head's keys yourself. Then look at what the call returns, because with ``strict=False`` that is
@@ -147,7 +151,7 @@ fig, ax = lab.figure(
 )
 for (name, curve), color in zip(curves.items(), (lab.BLUE, lab.ORANGE), strict=True):
     ax.plot([100 * value for value in curve], color=color, label=name)
-ax.set(title="Learning from 12 examples", xlabel="step", ylabel="% right, on unseen points")
+ax.set(title=f"Learning from {examples} examples", xlabel="step", ylabel="% right, on unseen points")
 ax.legend()
 plt.show()
 
@@ -217,28 +221,20 @@ assert accuracy(average, unseen, unseen_arms) == scores["its average"][-1], "the
 # Exercise
 # --------
 # If a run kept no average, you can make one from its last checkpoints. Write ``averaged(paths)``, which
-# returns a state dict with the mean of each tensor under ``"model"``. This works for checkpoints of one run,
-# whose weights are close. Two runs from different random weights can't be averaged.
-
-# %% checker
-
-
-@lab.checker
-def check(averaged):
-    paths = [folder / f"{step}.pt" for step in (260, 280, 300)]
-    result, biases = averaged(paths), [stow.load(path, key="model")["head.bias"] for path in paths]
-    assert result.keys() == saved.keys(), 'Return one state dict, with the keys of what is under "model".'
-    assert torch.allclose(result["head.bias"], sum(biases) / 3), "Add them up, and divide by their number."
-
+# returns a state dict with the mean of each tensor under ``"model"``. The weights may be in bfloat16. This
+# works for checkpoints of one run, whose weights are close. Two runs from different random weights can't be
+# averaged.
 
 # %% exercise
+
+from torchstow.lab.exercises.start import check_averaged
 
 
 def averaged(paths):
     raise NotImplementedError
 
 
-check(averaged)
+check_averaged(averaged)
 
 # %% solution
 # Add up in float32, since each sum in bfloat16 would round away the small differences that are to be
@@ -252,6 +248,20 @@ def averaged(paths):
     return {key: mean.to(states[0][key].dtype) for key, mean in means.items()}
 
 
-check(averaged)
+check_averaged(averaged)
 merged = stow.load_model(lambda: build(6), averaged([folder / f"{step}.pt" for step in (260, 280, 300)]))
 print(f"{accuracy(merged, unseen, unseen_arms):.1%}")
+
+# %% trials
+
+
+def in_their_own_dtype(paths):
+    states = [torch.load(path)["model"] for path in paths]
+    return {key: sum(state[key] for state in states) / len(states) for key in states[0]}
+
+
+wrong = {
+    "Return one state dict": lambda paths: {"model": averaged(paths)},
+    "divide by their number": lambda paths: averaged(paths[:1]),
+    "in a wider dtype": in_their_own_dtype,
+}

@@ -37,7 +37,7 @@ import torch
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = lab.scratch("background")  # temporary, as the files are large
 state = {f"layer{i}": torch.zeros(1000, 1000) for i in range(32)}
 
 
@@ -67,9 +67,6 @@ def save_and_sync(tensors, path):
 # half way.
 
 
-# %% helper: A disk that pauses half way
-
-
 class PausingFile(io.BytesIO):
     def __init__(self):
         super().__init__()
@@ -80,9 +77,6 @@ class PausingFile(io.BytesIO):
             self.half_way.set()
             self.go_on.wait()
         return super().write(data)
-
-
-# %%
 
 
 def save_while_training(tensors):
@@ -125,7 +119,8 @@ print("saved:", steps_in(stow.load(folder / "last.pt")), "now:", steps_in(state)
 
 assert steps_in(stow.load(folder / "last.pt")) == before, "the later step should not reach the file"
 
-# %% helper: Timing the stalls
+# %%
+# How long does training stand still with each?
 
 
 def stall(save):
@@ -165,7 +160,8 @@ plt.show()
 # also after Ctrl-C. ``Run.save`` works in the same way.
 #
 # A thread has one more trap: its error reaches nobody, and a job can train for days on a full disk. So if you
-# don't ask the future, the next call raises the error, or else the process ends with a failing exit status.
+# don't ask the future, the error is logged at once and the next call raises it. With no next call, the
+# process ends with a failing exit status.
 
 stow.save_async(state, folder / "no such folder" / "last.pt")
 try:
@@ -213,8 +209,9 @@ assert torch.equal(stow.load(run.path(1))["model"]["0.weight"], model[0].weight)
 
 bucket = f"memory://{lab.scratch().name}/run"
 small = {"layer0": state["layer0"]}
+keep = 2  # try 1 or None
 
-with stow.Run(bucket, keep_last=2) as run:
+with stow.Run(bucket, keep_last=keep) as run:
     for step in range(run.restore(small) + 1, 5):
         train_step()
         run.save(step, small)
@@ -254,27 +251,16 @@ assert run.steps == [3, 4] and torch.equal(elsewhere["layer0"], small["layer0"])
 # In plain PyTorch, write ``snapshot(checkpoint)``, which returns something that is safe to hand to a thread.
 # It is given a dict like ``{"model": model.state_dict(), "losses": [0.9, 0.7]}``.
 
-# %% checker
-
-
-@lab.checker
-def check(snapshot):
-    model, losses = torch.nn.Linear(2, 2), [0.9]
-    copied = snapshot({"model": model.state_dict(), "losses": losses})
-    model.bias.data.fill_(7)
-    losses.append(0.7)
-    assert 7 not in copied["model"]["bias"], "The tensors are still the model's own, one level further down."
-    assert copied["losses"] == [0.9], "Training appends to its lists, too."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.machines import check_snapshot
 
 
 def snapshot(checkpoint):
     raise NotImplementedError
 
 
-check(snapshot)
+check_snapshot(snapshot)
 
 # %% solution
 # A deep copy takes in every level, and keeps tied tensors tied. It leaves each tensor on its device, though,
@@ -283,4 +269,11 @@ check(snapshot)
 import copy
 
 snapshot = copy.deepcopy
-check(snapshot)
+check_snapshot(snapshot)
+
+# %% trials
+
+wrong = {
+    "one level further down": copy.copy,
+    "appends to its lists": lambda checkpoint: {**checkpoint, "model": copy.deepcopy(checkpoint["model"])},
+}

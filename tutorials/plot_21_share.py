@@ -46,8 +46,8 @@ from huggingface_hub import snapshot_download
 
 wanted = ["*.json", "*.txt", "model.safetensors"]
 source = Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=wanted))
-models = lab.scratch()
-folder = models / "SmolLM2-135M-4bit"
+folder = Path("saved/SmolLM2-135M-4bit")
+folder.parent.mkdir(exist_ok=True)
 stow.convert(source, folder, quantize=stow.IntxConfig(bits=4))
 
 for file in sorted(folder.iterdir()):
@@ -122,26 +122,21 @@ assert "RuntimeError" in said and "Paris" in said, "it should fail loudly, and t
 # Your colleague's tool reads only float weights. Make them a float folder from the 4-bit one. The help of
 # :func:`torchstow.convert` has the option. Will it be the original model again?
 
-# %% checker
-
-
-@lab.checker
-def check(path):
-    assert "quantization_config" not in (Path(path) / "config.json").read_text("utf-8"), (
-        "It is still quantized."
-    )
-    assert (Path(path) / "tokenizer.json").exists(), "Convert the whole folder, and not just its weights."
-
-
 # %% exercise
 
+from torchstow.lab.exercises.shipping import check_float_folder
+
 floats = ...  # the new folder
-check(floats)
+check_float_folder(floats)
 
 # %% solution
 # It has the original's size, and the 4-bit model's values. What rounding lost stays lost, so keep the
 # original.
 
-floats = models / "SmolLM2-135M-float"
+floats = Path("saved/SmolLM2-135M-float")
 stow.convert(folder, floats, dequantize=True)
-check(floats)
+check_float_folder(floats)
+
+# %% trials
+
+wrong = {"still quantized": folder, "the whole folder": floats / "model.safetensors"}

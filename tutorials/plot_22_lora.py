@@ -10,7 +10,7 @@ would undo it, so give them 8.
 
 .. lesson::
    :track: quantization
-   :order: 6
+   :order: 7
    :seconds: 30
    :read-first: plot_07_real_model plot_19_finetune
 
@@ -24,6 +24,9 @@ would undo it, so give them 8.
 # Training moves each weight by a tiny step. A 4-bit weight has only sixteen values to choose from, so a tiny
 # step rounds back to where it began. LoRA leaves the weight alone, and adds the product of two thin float
 # matrices to the layer. The second starts at zero, so at first the layer is unchanged. In plain PyTorch:
+
+import copy
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import torch
@@ -66,7 +69,8 @@ tokenizer = AutoTokenizer.from_pretrained(NAME)
 base = AutoModelForCausalLM.from_pretrained(
     NAME, quantization_config=hf.TorchstowConfig(), dtype=torch.float32
 )
-base.save_pretrained(base_folder := lab.scratch())
+base_folder, adapter = Path("saved/lora/base"), Path("saved/lora/adapter")
+base.save_pretrained(base_folder)
 
 settings = peft.LoraConfig(r=8, target_modules=["up_proj", "down_proj"], layers_to_transform=[26, 27, 28, 29])
 model = peft.get_peft_model(base, settings)
@@ -119,7 +123,7 @@ assert losses[-1] < 0.2 * losses[0], f"the loss should fall: {losses}"
 # The adapter is all that changed, so it is all that you need to save. On the same base it gives exactly the
 # model that you trained, and many adapters can share that base.
 
-model.save_pretrained(adapter := lab.scratch())
+model.save_pretrained(adapter)
 print("The adapter takes", lab.human((adapter / "adapter_model.safetensors").stat().st_size))
 
 
@@ -146,13 +150,17 @@ def distance(model):
     return float((model(fact).logits.detach() - trained).norm() / trained.norm())
 
 
-small = reload().merge_and_unload()
-in_float = distance(small)
-for layer in small.modules():
-    if isinstance(layer, nn.Linear) and not isinstance(layer.weight, stow.IntxTensor):
-        rounded = stow.IntxTensor.from_float(layer.weight, stow.IntxConfig(bits=4))
-        layer.weight = nn.Parameter(rounded, requires_grad=False)
-at_four = distance(small)
+def rounded_again(config):
+    small = copy.deepcopy(merged)
+    for layer in small.modules():
+        if isinstance(layer, nn.Linear) and not isinstance(layer.weight, stow.IntxTensor):
+            layer.weight = nn.Parameter(stow.IntxTensor.from_float(layer.weight, config), requires_grad=False)
+    return small
+
+
+merged = reload().merge_and_unload()
+small = rounded_again(stow.IntxConfig(bits=4))
+in_float, at_four = distance(merged), distance(small)
 with model.disable_adapter():
     untrained = distance(model)
 print(f"The logits move by {in_float:.0%} when merged, and by {at_four:.0%} when rounded to 4 bits again.")
@@ -171,7 +179,6 @@ assert in_float < 0.1 and at_four > 0.5 * untrained, (
 # moved each by far less than a step, so nearly all fell back to where they were. Torchstow notes how far a
 # merge moves each weight, and refuses to quantize it with steps that are too coarse for that.
 
-merged = reload().merge_and_unload()
 try:
     hf.quantize_(merged, stow.IntxConfig(bits=4))
 except stow.PrecisionError as error:
@@ -188,26 +195,24 @@ assert distance(merged) == in_float, "a refused call should leave the model as i
 # Only the eight merged matrices are rounded again. Find a config for them that moves the logits by under
 # a fifth of the 4-bit distance.
 
-# %% checker
 
-
-@lab.checker
-def check(config):
-    plain = reload().merge_and_unload()
-    try:
-        hf.quantize_(plain, config)
-    except stow.PrecisionError as error:
-        raise AssertionError(error) from None
-    assert distance(plain) < 0.2 * at_four, "Still too far. Give those matrices finer steps."
+def moved_by(config):
+    return distance(rounded_again(config))
 
 
 # %% exercise
 
+from torchstow.lab.exercises.quantization import check_finer
+
 config = ...
-check(config)
+check_finer(config, moved_by=moved_by, at_four=at_four)
 
 # %% solution
 # Eight bits for eight matrices cost under 4 MB more.
 
 config = stow.IntxConfig(bits=8)
-check(config)
+check_finer(config, moved_by=moved_by, at_four=at_four)
+
+# %% trials
+
+wrong = {"Still too far": stow.IntxConfig(bits=5)}

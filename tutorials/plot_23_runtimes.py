@@ -28,6 +28,8 @@ place.
 # calibration gained is therefore kept, as the :ref:`benchmarks <quality>` show. Leave out ``rotate=True``,
 # though: llama.cpp has no such step.
 
+from pathlib import Path
+
 import matplotlib.pyplot as plt
 import torch
 
@@ -51,7 +53,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 from torchstow.hf import TorchstowConfig
 
 transformers.logging.disable_progress_bar()
-folder, four_bits = lab.scratch(), TorchstowConfig(stow.IntxConfig(bits=4))
+folder = Path("saved/runtimes")
+folder.mkdir(parents=True, exist_ok=True)
+four_bits = TorchstowConfig(stow.IntxConfig(bits=4))
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
@@ -154,23 +158,16 @@ assert report.nbytes < 14e6, "the weights should still be packed"
 # The embedder's float original is 91 MB. Write ``nearest(query, pages)``, which uses only the 13 MB ONNX file
 # and returns the best page.
 
-# %% checker
-
-
-@lab.checker
-def check(nearest):
-    assert nearest("Restart my training", pages) == pages[0], "Take the page with the largest product."
-    assert nearest("A recipe for bread", pages) == pages[2], "Embed the query that you are given."
-
-
 # %% exercise
+
+from torchstow.lab.exercises.shipping import check_nearest
 
 
 def nearest(query, pages):
     raise NotImplementedError
 
 
-check(nearest)
+check_nearest(nearest)
 
 # %% solution
 # The vectors have length 1, so a product of two is the cosine of the angle between them.
@@ -180,4 +177,12 @@ def nearest(query, pages):
     return pages[(embed(*pages) @ embed(query)[0]).argmax()]
 
 
-check(nearest)
+check_nearest(nearest)
+
+# %% trials
+
+wrong = {
+    "Return the page itself": lambda query, pages: 1,
+    "largest product": lambda query, pages: pages[0],
+    "Embed the query": lambda query, pages: nearest("Restart my training", pages),
+}

@@ -10,7 +10,7 @@ round. It costs a few minutes of calibration, and next to no bytes.
 
 .. lesson::
    :track: quantization
-   :order: 4
+   :order: 5
    :seconds: 15
    :read-first: plot_17_quantization plot_07_real_model
 
@@ -42,9 +42,10 @@ torch.set_grad_enabled(False)
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+block_number = 5  # try 1
 model = transformers.AutoModel.from_pretrained(NAME, dtype=torch.float32)
-del model.layers[6:]  # nothing after our layer matters here
-layer = model.layers[5].self_attn.v_proj
+del model.layers[block_number + 1 :]  # nothing after our layer matters here
+layer = model.layers[block_number].self_attn.v_proj
 
 
 def inputs_for(text, count):
@@ -196,27 +197,30 @@ assert all(each["rotate=True"] < 1.1 * each["balanced and rotated"] for each in 
 # Exercise
 # --------
 # Why the square root? We balanced by ``rms(samples) ** power``, with a power of 0.5. Which power moves all of
-# the unevenness into the weight? The check shows whether that is better.
-
-# %% checker
-
-
-@lab.checker
-def check(power):
-    scales = rms(samples) ** power
-    assert rms(samples / scales).std() < 0.01, "The inputs are still uneven. What makes each one's size 1?"
-    print(f"{by_hand(x / scales, weight * scales, 4):.1%}, against {errors[4]['balanced']:.1%} with the root")
-
+# the unevenness into the weight? Would that be better?
 
 # %% exercise
 
+from torchstow.lab.exercises.quantization import check_power
+
 power = ...
-check(power)
+check_power(power)
 
 # %% solution
 # It is worse. The inputs are now even, but the weight has the outliers, and each one stretches its group's
 # scale.
 
 power = 1
-check(power)
-assert by_hand(x / rms(samples), weight * rms(samples), 4) > errors[4]["balanced"], "it should be worse"
+check_power(power)
+scales = rms(samples) ** power
+all_moved = by_hand(x / scales, weight * scales, 4)
+print(f"{all_moved:.1%} error, against {errors[4]['balanced']:.1%} with the root")
+
+# %% checks
+
+assert rms(samples / scales).std() < 0.01, "the inputs should be even"
+assert all_moved > errors[4]["balanced"], "it should be worse"
+
+# %% trials
+
+wrong = {"still uneven": 0.5}

@@ -26,6 +26,7 @@ and :func:`torchstow.restore` don't depend on where a file was saved.
 # it in the same way, and have sizes, but no values.
 
 import warnings
+from pathlib import Path
 from unittest import mock
 
 import matplotlib.pyplot as plt
@@ -35,7 +36,8 @@ from torch import nn
 import torchstow as stow
 from torchstow import lab
 
-folder = lab.scratch()
+folder = Path("saved/devices")
+folder.mkdir(parents=True, exist_ok=True)
 accelerator = torch.accelerator.current_accelerator(check_available=True)
 gpu = accelerator or torch.device("meta")
 warnings.filterwarnings("ignore", ".* to a meta parameter")  # we know that it keeps no values
@@ -77,14 +79,16 @@ assert stow.load(folder / "theirs.pt")["weight"].is_cpu, "stow.load should ignor
 # Here is a small run. Adam keeps two numbers for each weight, so between steps the run takes three times the
 # size of the model.
 
+width = 1000  # try 100
+
 
 def start(device):
-    model = nn.Sequential(nn.Linear(1000, 1000), nn.Linear(1000, 1000)).to(device)
+    model = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)).to(device)
     return model, torch.optim.Adam(model.parameters())
 
 
 def step(model, optimizer):
-    model(torch.ones(1000, device=model[0].weight.device)).sum().backward()
+    model(torch.ones(width, device=model[0].weight.device)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
 
@@ -138,7 +142,7 @@ fig, ax = lab.figure(
 lab.bars(
     ax,
     {name.replace(", ", ",\n"): size / 1e6 for name, size in used.items()},
-    title="An 8 MB model with Adam, between steps",
+    title=f"A model of {lab.human(on_gpu(model.state_dict()))} with Adam, between steps",
     xlabel="tensors on the GPU (MB)",
     colors=[lab.GREY, lab.ORANGE, lab.BLUE],
     label=lambda megabytes: lab.human(megabytes * 1e6),
@@ -220,29 +224,16 @@ assert len(set(devices(model, optimizer).values())) == 1, "the state should be w
 # A colleague sends you ``theirs.pt``, and will send more files like it. Write a function that opens one with
 # ``torch.load``, on any machine.
 
-# %% checker
-
-
-@lab.checker
-def check(open_anywhere):
-    try:
-        loaded = open_anywhere(folder / "theirs.pt")
-    except RuntimeError as error:
-        if "deserialize" not in str(error):
-            raise
-        loaded = None
-    assert isinstance(loaded, dict), "Return what torch.load gives, and tell it where the tensors should go."
-    assert loaded["weight"].is_cpu, "Not every machine has that device. Which one do they all have?"
-
-
 # %% exercise
+
+from torchstow.lab.exercises.start import check_open_anywhere
 
 
 def open_anywhere(path):
     raise NotImplementedError
 
 
-check(open_anywhere)
+check_open_anywhere(open_anywhere, path=folder / "theirs.pt")
 
 # %% solution
 # The CPU is the one device that every machine has.
@@ -252,4 +243,11 @@ def open_anywhere(path):
     return torch.load(path, map_location="cpu")
 
 
-check(open_anywhere)
+check_open_anywhere(open_anywhere, path=folder / "theirs.pt")
+
+# %% trials
+
+wrong = {
+    "where the tensors should go": torch.load,
+    "Not every machine": lambda path: torch.load(path, map_location="meta"),
+}

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from stowsite import lessons
+
 pytestmark = [pytest.mark.site, pytest.mark.slow]
 ROOT = Path(__file__).parents[2]
 
@@ -25,20 +27,27 @@ PRESS_ALL = """() => {
             const shown = document.querySelector(button.dataset.clipboardTarget).textContent;
             // A traceback that lists files is another process's, which the block only prints.
             const errors = shown.match(/^Traceback \\(most recent.*\\n(?! +File )/gm)?.length ?? 0;
-            return { code: copied, errors };
+            return { code: copied, errors, prompt: !!button.closest(".highlight-pycon") };
         });
 }"""
 
 # As at a prompt, an error ends one statement. A block may raise only as often as the page shows it doing.
 PASTE = """
-import ast, json, os, sys, tempfile, traceback, types, warnings
+import ast, code, json, os, sys, tempfile, traceback, types, warnings
 import torch, torchstow  # once, for all the pages' processes
 
 def paste(blocks):
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     for block in blocks:
         raised = []
-        for statement in ast.parse(block["code"]).body:
+        if block.get("prompt"):  # line by line, and then Enter
+            console = code.InteractiveConsole(vars(main))
+            console.showtraceback = console.showsyntaxerror = lambda *args, **kwargs: raised.append(
+                traceback.format_exc()
+            )
+            if [console.push(line) for line in block["code"].split("\\n")][-1]:
+                return f"{block['code']}\\nleaves the prompt waiting"
+        for statement in [] if block.get("prompt") else ast.parse(block["code"]).body:
             try:
                 exec(compile(ast.Module([statement], []), "<pasted>", "exec"), vars(main))
             except Exception:
@@ -90,8 +99,14 @@ def test_a_block_that_needs_hidden_code_is_noticed(tmp_path):
     assert "NameError" in failures({"page": [{"code": "stow.load('model.pt')", "errors": 0}]}, tmp_path)
 
 
+def test_a_block_that_fails_only_at_the_prompt_is_noticed(tmp_path):
+    block = {"code": "def one():\n    return 1\none()", "errors": 0, "prompt": True}
+    assert "SyntaxError" in failures({"page": [block]}, tmp_path)
+
+
 @pytest.mark.parametrize("script", sorted(ROOT.glob("tutorials/*.py")), ids=lambda script: script.stem)
 def test_a_tutorials_blocks_are_the_script_that_the_build_ran(copied, script):
     pasted = "\n".join(block["code"] for block in copied[f"tutorials/{script.stem}.html"])
-    statements = ast.parse(script.read_text()).body[1:]  # after the docstring
+    cells = lessons.read(script).cells[1:]  # after the docstring
+    statements = [each for cell in cells if cell.mark != "trials" for each in cell.statements]
     assert list(map(ast.unparse, ast.parse(pasted).body)) == list(map(ast.unparse, statements))

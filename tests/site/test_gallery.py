@@ -1,7 +1,10 @@
 """Which tutorials run, what their pages say, and what their notebooks hold."""
 
 import importlib.util
+import subprocess
+import tarfile
 from importlib import metadata
+from types import SimpleNamespace
 from unittest import mock
 
 import huggingface_hub
@@ -10,7 +13,7 @@ import pytest
 from IPython import InteractiveShell
 
 from stowsite import gallery
-from stowsite.repository import install_cell
+from stowsite.repository import ARCHIVE, install_cell, link_source
 
 pytestmark = pytest.mark.slow
 
@@ -25,6 +28,7 @@ sphinx_gallery_conf = {
 }
 html_theme = "pydata_sphinx_theme"
 """
+HOME = ".. _install:\n\nSite\n====\n\n.. install::\n\n.. toctree::\n\n   tutorials/index\n"
 PAGE = "tutorials/plot_a.html"
 HEAD = '''"""
 A title
@@ -45,6 +49,28 @@ Summary.
 
 from torchstow import lab
 '''
+EXERCISE = """
+# %% checks
+
+assert lab, "only our values hold"
+
+# %% exercise
+
+from torchstow.lab.exercises.quantization import check_bits_per_weight
+
+bits = ...
+check_bits_per_weight(bits)
+
+# %% solution
+# Like so.
+
+bits = 27 / 8
+check_bits_per_weight(bits)
+
+# %% trials
+
+wrong = {"Add the zero point": 3.25}
+"""
 
 
 @pytest.fixture
@@ -54,7 +80,7 @@ def tutorial(build, monkeypatch):
 
     def tutorial(code, conf=""):
         files = {
-            "source/index.rst": "Site\n====\n\n.. install::\n\n.. toctree::\n\n   tutorials/index\n",
+            "source/index.rst": HOME,
             "tutorials/GALLERY_HEADER.rst": "Tutorials\n=========\n",
             "tutorials/plot_a.py": f"{HEAD}{code}\n",
         }
@@ -79,7 +105,10 @@ def offline(monkeypatch):
         ("assert 2 > 1, 'true'", "an assertion is in the lesson"),
         ("lab.figure('Empty axes.')", "plotting code is in the lesson"),
         ("# %% chekcs\n\npass", "is not a cell's mark"),
-        ("# %% solution\n\nanswer = 42", "must call its checker"),
+        ("# %% solution\n\nanswer = 42", "an exercise is three cells"),
+        ("if True:\n    bits = 4  # try 2", "an invitation must be a whole line"),
+        ("# %% plot\n\nhidden = 1\n\n# %%\n\nprint(hidden)", "'hidden' comes from a `plot` fold"),
+        (EXERCISE.replace("3.25", "3.375"), "must say 'Add the zero point', and said: Correct."),
         ("import matplotlib.pyplot as plt\nplt.plot([1])", "no alt text"),
         ("# %%\n# .. code-block:: Python\n#\n#    never_run()\n\npass", "nothing runs"),
         ("name = 'numpy'\nlab.require(name)", "literal strings"),
@@ -97,7 +126,55 @@ def test_alt_text_reaches_the_page(tutorial):
     assert 'alt="A line that rises."' in result.page(PAGE)
     assert "Not run" not in result.page(PAGE)
     assert "mybinder" not in result.page(PAGE)
-    assert "git+" not in result.page("index.html")
+
+
+def test_downloads_run_neither_our_checks_nor_the_solution(tutorial, tmp_path):
+    result = tutorial("import os\nos.mkdir('saved')\n" + EXERCISE)
+    assert result.ok, result.log
+    assert "only our values" in result.page(PAGE)
+    assert "3.25" not in result.page(PAGE)
+    assert not (tmp_path / "tutorials" / "saved").exists()
+    (script,) = (tmp_path / "html").glob("_downloads/*/1.1_a.py")
+    (notebook,) = (tmp_path / "html").glob("_downloads/*/1.1_a.ipynb")
+    cells = nbformat.read(notebook, 4).cells
+    for code in (script.read_text(), "".join(cell.source for cell in cells if cell.cell_type == "code")):
+        assert "bits = ..." in code
+        assert not [text for text in ("only our values", "27 / 8", "3.25") if text in code]
+    assert "Like so.\n\n```python\nbits = 27 / 8" in cells[-2].source
+
+
+def test_without_a_repository_the_site_offers_the_source(tutorial, tmp_path):
+    page = tutorial("pass").page("index.html")
+    assert f'href="{ARCHIVE}"' in page
+    assert "git+" not in page
+    with tarfile.open(tmp_path / "html" / ARCHIVE) as archive:
+        names = {name.removeprefix("torchstow/") for name in archive.getnames()}
+    assert {"pyproject.toml", "README.md", "kernels/CMakeLists.txt", "lib/torchstow/__init__.py"} <= names
+    assert not [name for name in names if name.endswith((".so", ".pyc"))]
+
+
+def test_without_a_repository_the_first_cell_installs_that_download(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ImportError, match=f"Download {ARCHIVE}"):
+        pip_commands(install_cell("", {}), lacking="torchstow")
+    (tmp_path / ARCHIVE).touch()
+    assert f'"./{ARCHIVE}[lab]"' in pip_commands(install_cell("", {}), lacking="torchstow")[0]
+
+
+@pytest.mark.parametrize(
+    ("remote", "expected"),
+    [
+        ("git@github.com:owner/name.git", "owner/name"),
+        ("https://user:secret@github.com/owner/name.js", "owner/name.js"),
+        ("https://notgithub.com/owner/name.git", ""),
+    ],
+)
+def test_the_git_remote_names_the_repository(remote, expected, tmp_path):
+    for command in (["init", "-q"], ["remote", "add", "origin", remote]):
+        subprocess.run(["git", *command], cwd=tmp_path, check=True)
+    config = SimpleNamespace(repository="", html_theme_options={})
+    link_source(SimpleNamespace(confdir=tmp_path), config)
+    assert config.repository == expected
 
 
 def test_offline_the_page_says_that_it_was_not_run(tutorial, offline):
@@ -133,11 +210,10 @@ def test_an_unchanged_tutorial_runs_again(tutorial, tmp_path):
 def test_the_repository_setting_drives_binder_and_installation(tutorial, tmp_path):
     result = tutorial("lab.require('numpy')", conf='repository = "owner/name"')
     assert result.ok, result.log
-    assert "mybinder.org/v2/gh/owner/name/HEAD?urlpath=lab/tree/source/tutorials/plot_a.ipynb" in result.page(
-        PAGE
-    )
+    notebook = "source/tutorials/notebooks/1.1_a.ipynb"
+    assert f"mybinder.org/v2/gh/owner/name/HEAD?urlpath=lab/tree/{notebook}" in result.page(PAGE)
     assert "git+https://github.com/owner/name" in result.page("index.html")
-    cells = nbformat.read(tmp_path / "source/tutorials/plot_a.ipynb", 4).cells
+    cells = nbformat.read(tmp_path / notebook, 4).cells
     assert pip_commands(cells[1].source) == []
     (command,) = pip_commands(cells[1].source, lacking="torchstow")
     assert '"torchstow[lab] @ git+https://github.com/owner/name"' in command
@@ -188,7 +264,7 @@ print("output")
 
 def test_notebook_prose_is_markdown(tutorial, tmp_path):
     assert tutorial(PROSE).ok
-    (download,) = (tmp_path / "html").glob("_downloads/*/plot_a.ipynb")
+    (download,) = (tmp_path / "html").glob("_downloads/*/1.1_a.ipynb")
     *_, prose, code, _ending = nbformat.read(download, 4).cells
     assert prose.source.split("\n\n") == [
         "## A section",

@@ -1,6 +1,6 @@
 """What the tutorials share: a demo model, a memory probe, one plot style, and widgets.
 
-Needs the ``lab`` extra: ``pip install ".[lab]"``, in a clone.
+Needs the ``lab`` extra, which :ref:`the install command <install>` brings.
 """
 
 from torchstow.lab.exercises import checker

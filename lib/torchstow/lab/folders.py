@@ -4,19 +4,28 @@ import tempfile
 from pathlib import Path
 
 # Holding the objects keeps the folders; each removes itself when the process ends.
-_folders: list[tempfile.TemporaryDirectory[str]] = []
+_folders: dict[object, tempfile.TemporaryDirectory[str]] = {}
 
 
-def scratch() -> Path:
-    """Return a new, empty folder that is removed when Python exits."""
-    _folders.append(tempfile.TemporaryDirectory(prefix="torchstow-", ignore_cleanup_errors=True))
-    return Path(_folders[-1].name)
+def scratch(name: str | None = None) -> Path:
+    """Return a folder that is removed when Python exits.
+
+    Without a name it is new and empty. With one it is the same folder each time, so that running a cell
+    again loses no file.
+
+    >>> lab.scratch("mine") == lab.scratch("mine") != lab.scratch() != lab.scratch()
+    True
+    """
+    key = name or object()
+    if key not in _folders:
+        _folders[key] = tempfile.TemporaryDirectory(prefix="torchstow-", ignore_cleanup_errors=True)
+    return Path(_folders[key].name)
 
 
 def clear() -> None:
     """Remove every scratch folder now. The site does so between tutorials."""
     while _folders:
-        _folders.pop().cleanup()
+        _folders.popitem()[1].cleanup()
 
 
 def old_file(name: str) -> Path:

@@ -1,21 +1,28 @@
 """Say at the top of a tutorial what it needs beyond torch and Torchstow."""
 
 import importlib.util
+import logging
 
 
 class Unavailable(RuntimeError):
     """A tutorial needs a package or a download that this machine does not have."""
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """transformers imports torchao if it is there, which reports each GPU library that a CPU can't load."""
+    return not record.getMessage().startswith("Failed to load")
+
+
 def require(*packages: str, hub: str | None = None) -> None:
     """Check that ``packages`` are installed and that the model ``hub`` is cached or can be fetched.
 
     Give literal strings: the site reads this call from a tutorial's source, and marks the page as
-    not run when it fails.
+    not run when it fails. Call it before importing them, as it also silences what they say of missing GPUs.
 
     Raises:
         Unavailable: naming what is missing.
     """
+    logging.getLogger("torchao").addFilter(_is_news)
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise Unavailable(f"The package {package} is not installed.")

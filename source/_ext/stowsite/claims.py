@@ -153,14 +153,14 @@ def check_page(app: Sphinx, doctree: nodes.document) -> None:
 
     if to_run and "notebooks" not in app.tags:  # a build that is only for those shows no page
         reports = run_page([Block(block.astext(), blocks.is_doctest(block)) for block in to_run])
-        for block, (report, session) in zip(to_run, reports, strict=True):
+        for block, (report, session, tracebacks) in zip(to_run, reports, strict=True):
             claim = blocks.enclosing(block, "claim")
             if report and claim:
                 claim["status"] = "failed"
                 logger.warning("false claim: %s\n%s", claim[0].astext(), report, location=claim)
             elif report:
                 logger.warning("code on the page failed\n%s", report, location=block)
-            block["session"] = session
+            block["session"], block["tracebacks"] = session, list(tracebacks)
 
     statements = [box for box in doctree.findall(nodes.container) if "statement" in box["classes"]]
     for box in statements:

@@ -68,7 +68,7 @@ def facts(lesson: Lesson, course: list[Lesson]) -> str:
     """The rest of the header, as reStructuredText."""
     track = [each for each in course if each.track == lesson.track]
     packages, hub = lessons.to_install(lesson.script), lessons.requirements(lesson.script)[1]
-    needs = [", ".join(f"``{package}``" for package in packages.values())] * bool(packages)
+    needs = [", ".join([":ref:`Torchstow <install>`", *(f"``{name}``" for name in packages.values())])]
     needs += [f"a download of ``{hub}`` from the Hugging Face Hub"] if hub else []
     slow = ", and several times as long on a busy machine" * (lesson.seconds > lessons.LIGHT_SECONDS)
     after = following(lesson, course)

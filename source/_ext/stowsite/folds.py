@@ -8,17 +8,11 @@ import itertools
 import re
 import textwrap
 
-from sphinx.util import logging
-
 from stowsite.lessons import Cell, Lesson
-from torchstow.lab import exercises
 
-logger = logging.getLogger(__name__)
 TITLES = {
-    "helper": "Helper code",
     "plot": "Plotting code",
     "checks": "What this build checked",
-    "checker": "The check for your answer, which gives the answer away",
     "solution": "Solution",
 }
 _BLOCK = re.compile(r"^\.\. GENERATED FROM PYTHON SOURCE LINES (\d+)-\d+\n", re.MULTILINE)
@@ -29,17 +23,14 @@ def _inside(directive: str, text: str) -> str:
     return f"\n.. {directive}\n\n{textwrap.indent(text, '   ')}\n"
 
 
-def _fold(lesson: Lesson, cell: Cell, text: str, was_run: bool) -> str:
+def _fold(cell: Cell, text: str, was_run: bool) -> str:
+    if cell.mark == "trials":
+        return ""
     if cell.mark not in (*TITLES, "exercise"):
         return text
     code = _CODE.search(text)
     split = code.end() if code else len(text)
     source, output = text[:split], text[split:]
-    # A check that accepts an empty answer, or a solution that nothing checks, would prove nothing.
-    expected = {"exercise": exercises.UNANSWERED, "solution": exercises.CORRECT}.get(cell.mark, "")
-    if was_run and expected not in output:
-        place = f"{lesson.script}:{cell.line}"
-        logger.warning("the %s must call its checker, which must say %r", cell.mark, expected, location=place)
     if cell.mark == "exercise":
         return _inside("container:: cell-exercise", source)
     title = cell.title or TITLES[cell.mark]
@@ -57,6 +48,5 @@ def fold(lesson: Lesson, page: str, was_run: bool) -> str:
     cells = itertools.groupby(blocks, lambda block: lesson.cell_at(int(block[0])))
     # An empty comment ends whatever came before, as the comments that were split off did.
     return head + "".join(
-        "\n..\n\n" + _fold(lesson, cell, "\n..\n\n".join(text for _, text in group), was_run)
-        for cell, group in cells
+        "\n..\n\n" + _fold(cell, "\n..\n\n".join(text for _, text in group), was_run) for cell, group in cells
     )

@@ -20,6 +20,7 @@ from sphinx.util.typing import ExtensionMetadata
 
 from stowsite import course, figures, folds, lessons
 from stowsite.environment import TORCH, in_ci, packages_are_due
+from stowsite.rehearsal import Rehearsal
 from stowsite.repository import binder_url
 from torchstow import lab
 from torchstow.lab import folders
@@ -27,8 +28,8 @@ from torchstow.lab import folders
 logger = logging.getLogger(__name__)
 not_run: dict[str, str] = {}  # the reason, by the script's stem
 
-# What torchao and ExecuTorch log about the machine as they start, which says nothing about the page.
-_CHATTER = re.compile(r"^ +(Failed to load \S+/torchao/|\[cpuinfo_utils\.cpp:).*\n", re.MULTILINE)
+# What ExecuTorch logs about the machine as it starts, which says nothing about the page.
+_CHATTER = re.compile(r"^ +\[cpuinfo_utils\.cpp:.*\n", re.MULTILINE)
 _SCRIPT = re.compile(r"/[\w/.-]*/tutorials/plot_\w+\.py:\d+: ")  # where a warning was raised
 _SCRATCH = re.compile(r"/[\w/.-]*/torchstow-\w{8}/")  # a folder from lab.scratch(), whose name is noise
 
@@ -57,9 +58,18 @@ def choose(app: Sphinx, config: Config) -> None:
     if wanted != "changed":
         # sphinx-gallery's cache knows a script's text, but not the library or the torch that ran it.
         shutil.rmtree(generated, ignore_errors=True)
+    # sphinx-gallery runs a script in the script's own folder. Lessons write files there, so it gets copies.
+    originals, copies = (
+        Path(app.srcdir, settings["examples_dirs"]).resolve(),
+        Path(app.doctreedir, "tutorials"),
+    )
+    shutil.rmtree(copies, ignore_errors=True)
+    shutil.copytree(originals, copies, ignore=shutil.ignore_patterns(lessons.FILES))
+    config.lessons_folder, settings["examples_dirs"] = str(originals), str(copies)
+    settings["image_scrapers"] = (*settings["image_scrapers"], f"{__name__}.rehearse")
     not_run.clear()
     chosen = []
-    for script in sorted(Path(app.srcdir, settings["examples_dirs"]).glob("*.py")):
+    for script in sorted(originals.glob("*.py")):
         left_out = wanted != "changed" and not re.search(wanted, script.stem)
         if reason := "It was left out with the TUTORIALS setting." if left_out else why_not(script):
             not_run[script.stem] = reason
@@ -68,6 +78,17 @@ def choose(app: Sphinx, config: Config) -> None:
         else:
             chosen.append(re.escape(script.name))
     settings["filename_pattern"] = rf"[/\\]({'|'.join(chosen)})$"
+
+
+def rehearse(block: Any, block_vars: dict[str, Any], gallery_conf: dict[str, Any]) -> str:
+    """sphinx-gallery calls this after each block of code, as it would to collect figures."""
+    lesson = lessons.read(Path(block_vars["src_file"]))
+    if "rehearsal" not in block_vars:
+        block_vars["rehearsal"] = Rehearsal(lesson, block_vars["example_globals"])
+    rehearsal, cell, error = block_vars["rehearsal"], lesson.cell_at(block.lineno), sys.exception()
+    for fault in rehearsal.explain(error) if error else rehearsal.after(cell):
+        logger.warning("%s:%s: %s", lesson.script.name, cell.line, fault)
+    return ""
 
 
 _threads: list[int] = []
@@ -87,13 +108,18 @@ def reset(gallery_conf: dict[str, Any], fname: str | None) -> None:
     if "torch._dynamo" in sys.modules:
         torch.compiler.reset()
     folders.clear()
+    shutil.rmtree(Path(gallery_conf["examples_dirs"], lessons.FILES), ignore_errors=True)
 
 
-def _status(app: Sphinx, lesson: lessons.Lesson) -> str:
+def _status(app: Sphinx, lesson: lessons.Lesson, download_name: str) -> str:
     """The downloads, and whether this build ran the page."""
-    links = [f":download:`Notebook <{lesson.name}.ipynb>`", f":download:`Script <{lesson.name}.py>`"]
+    files = {"Notebook": f"notebooks/{download_name}.ipynb", "Script": f"scripts/{download_name}.py"}
+    for name in files.values():  # Sphinx wants to see them now, and they are written from the parsed page
+        (path := Path(app.srcdir, "tutorials", name)).parent.mkdir(exist_ok=True)
+        path.touch()
+    links = [f":download:`{kind} <{name}>`" for kind, name in files.items()]
     if app.config.repository:
-        links.append(f"`Open in Binder <{binder_url(app.config.repository, f'tutorials/{lesson.name}')}>`__")
+        links.append(f"`Open in Binder <{binder_url(app.config.repository, files['Notebook'])}>`__")
     top = f".. container:: tutorial-links site-only\n\n   {' '.join(links)}"
     if lesson.name not in not_run:
         return f"{top} Run on torch {TORCH}."
@@ -118,7 +144,7 @@ def finish_page(app: Sphinx, docname: str, source: list[str]) -> None:
     text = re.sub(r"\.\. only:: html\n\n +\.\. note::\n(?: .*\n|\n)*", "", text, count=1)
     text = folds.fold(lesson, text, was_run=lesson.name not in not_run)
     for pattern, addition in [
-        (r"^===+\n", _status(app, lesson)),
+        (r"^===+\n", _status(app, lesson, lessons.download_names(everything)[lesson.name])),
         (r"^\.\. lesson::\n(?: .*\n|\n)*", textwrap.indent(course.facts(lesson, everything), "   ")),
     ]:
         if found := re.search(pattern, text, re.MULTILINE):
@@ -129,6 +155,7 @@ def finish_page(app: Sphinx, docname: str, source: list[str]) -> None:
 def setup(app: Sphinx) -> ExtensionMetadata:
     app.setup_extension("sphinx_design")
     app.setup_extension("stowsite.course")
+    app.add_config_value("lessons_folder", "", "")
     app.connect("config-inited", choose, priority=5)  # before sphinx-gallery reads its settings
     app.connect("source-read", finish_page)
     return {}

@@ -1,7 +1,7 @@
-"""Write each tutorial's notebook from its parsed page.
+"""Write what a reader downloads: each tutorial's notebook, from its parsed page, and its script.
 
 sphinx-gallery converts prose with regular expressions, which leaves roles, tables and directives in the
-notebook as raw reStructuredText. Its notebooks are replaced with these.
+notebook as raw reStructuredText. Its own notebooks go unused.
 """
 
 from pathlib import Path
@@ -13,7 +13,6 @@ from sphinx.environment import BuildEnvironment
 from sphinx.util.typing import ExtensionMetadata
 
 from stowsite import lessons
-from stowsite.folds import TITLES
 from stowsite.lessons import TRACKS, Lesson
 from stowsite.prose import START, Markdown
 from stowsite.repository import install_cell
@@ -23,10 +22,10 @@ WELCOME = """\
 # Torchstow: the course
 
 Open a lesson, and run its cells from the top with Shift+Enter. Change whatever you like, and run a cell
-again: nothing is written outside a temporary folder.
+again. A comment such as `# try 2 or 8` suggests where to begin.
 
-Checks, plotting code and solutions are collapsed to one line. They run like any other cell, and a click
-opens them. Each lesson ends with an exercise, with a cell for your answer and a check that gives hints."""
+Lessons write their files under `saved`, which you can delete at any time. Plotting code is collapsed to one
+line, and a click opens it. Each lesson ends with an exercise, and a check that gives hints."""
 
 
 def _write(path: Path, cells: list[nbformat.NotebookNode]) -> None:
@@ -40,12 +39,10 @@ def _collapsed(code: str) -> nbformat.NotebookNode:
     return new_code_cell(code, metadata={"jupyter": {"source_hidden": True}, "cellView": "form"})
 
 
-def _cells(env: BuildEnvironment, lesson: Lesson) -> list[nbformat.NotebookNode]:
+def _cells(env: BuildEnvironment, lesson: Lesson, notebooks: dict[str, str]) -> list[nbformat.NotebookNode]:
     docname = f"tutorials/{lesson.name}"
     cells: list[nbformat.NotebookNode] = []
-    for text, is_code, folded_as in Markdown(env, docname).pieces(env.get_doctree(docname)):
-        if folded_as == TITLES["solution"]:
-            folded_as += ", in code. Any verdict below is on this solution, and not on your answer."
+    for text, is_code, folded_as in Markdown(env, docname, notebooks).pieces(env.get_doctree(docname)):
         if is_code:
             cells.append(_collapsed(f"# {folded_as}\n{text}") if folded_as else new_code_cell(text))
         elif cells and cells[-1].cell_type == "markdown" and not text.startswith("## "):
@@ -57,13 +54,17 @@ def _cells(env: BuildEnvironment, lesson: Lesson) -> list[nbformat.NotebookNode]
 
 
 def write_notebooks(app: Sphinx, env: BuildEnvironment) -> None:
-    folder, course = Path(app.srcdir, "tutorials"), lessons.course(app)
+    folder, course = Path(app.srcdir, "tutorials", "notebooks"), lessons.course(app)
+    names = lessons.download_names(course)
+    notebooks = {name: f"{stem}.ipynb" for name, stem in names.items()}
     for lesson in course:
-        _write(folder / f"{lesson.name}.ipynb", _cells(env, lesson))
+        _write(folder / notebooks[lesson.name], _cells(env, lesson, notebooks))
+        script = "".join(cell.source for cell in lesson.readers_cells).rstrip() + "\n"
+        (folder.with_name("scripts") / f"{names[lesson.name]}.py").write_text(script, encoding="utf-8")
     cells = [new_markdown_cell(WELCOME)]
     for key, (title, introduction) in TRACKS.items():
         links = [
-            f"1. [{lesson.title}]({lesson.name}.ipynb): {lesson.summary.replace('``', '`')} "
+            f"1. [{lesson.title}]({notebooks[lesson.name]}): {lesson.summary.replace('``', '`')} "
             f"*About {lesson.duration}.*"
             for lesson in course
             if lesson.track == key

@@ -16,10 +16,10 @@ from stowsite.diagrams import DIAGRAMS
 from stowsite.repository import site_url
 
 logger = logging.getLogger(__name__)
-SITE_ONLY = {"site-only", "sphx-glr-script-out", "sphx-glr-timing", "plot"}
+SITE_ONLY = {"site-only", "sphx-glr-script-out", "sphx-glr-timing", "plot", "cell-checks"}
 UNSHOWN = (nodes.Invisible, nodes.raw, nodes.system_message, imgsgnode)
 #: The notebook that lists the others.
-START = "00_start.ipynb"
+START = "0_start.ipynb"
 
 
 class Piece(NamedTuple):
@@ -31,8 +31,8 @@ class Piece(NamedTuple):
 class Markdown:
     """Renders the prose of one page."""
 
-    def __init__(self, env: BuildEnvironment, docname: str) -> None:
-        self.env, self.docname = env, docname
+    def __init__(self, env: BuildEnvironment, docname: str, notebooks: dict[str, str]) -> None:
+        self.env, self.docname, self.notebooks = env, docname, notebooks  # each lesson's, by its name
 
     def inline(self, node: nodes.Node) -> str:
         if not isinstance(node, nodes.Element):
@@ -66,7 +66,7 @@ class Markdown:
         text = text if node["refexplicit"] else title
         folder, _, name = docname.partition("/")
         if folder == "tutorials":
-            return f"[{text}]({START if name == 'index' else f'{name}.ipynb'})"
+            return f"[{text}]({START if name == 'index' else self.notebooks[name]})"
         site = site_url(self.env.config.repository)
         return f"[{text}]({site}{docname}.html#{anchor})" if site else f"*{text}*"
 
@@ -77,7 +77,7 @@ class Markdown:
             case nodes.term() | nodes.rubric() | nodes.title():
                 return f"**{self.inline(node)}**"
             case nodes.literal_block() | nodes.doctest_block():
-                return f"```{node.get('language', '').replace('none', '')}\n{node.astext()}\n```"
+                return f"```{node.get('language', '').lower().replace('none', '')}\n{node.astext()}\n```"
             case nodes.container() if "diagram" in node:
                 drawing = DIAGRAMS[node["diagram"]]()
                 data = base64.b64encode(drawing.svg(background="white").encode()).decode()
@@ -121,20 +121,19 @@ class Markdown:
                 yield from self.pieces(node, depth + 1)
             elif "cell-exercise" in node["classes"]:
                 yield from self.pieces(node, depth)
-            elif "fold" in node["classes"]:
-                yield from self.folded(_elements(node)[0])
+            elif "cell-solution" in node["classes"]:  # as text, so that Run All answers nothing
+                title, *body = _elements(_elements(node)[0])
+                text = "\n\n".join(map(self.block, body))
+                yield Piece(f"<details><summary>{title.astext()}</summary>\n\n{text}\n\n</details>")
+            elif "cell-plot" in node["classes"]:
+                caption, *pieces = self.pieces(_elements(node)[0])
+                yield from (piece._replace(folded_as=caption.text.strip("*")) for piece in pieces)
             elif isinstance(node, nodes.title):
                 yield Piece(f"{'#' * depth} {self.inline(node)}")
             elif isinstance(node, nodes.literal_block) and node.get("language", "").lower() in blocks.PYTHON:
                 yield Piece(node.astext(), is_code=True)
             else:
                 yield Piece(self.block(node))
-
-    def folded(self, dropdown: nodes.Element) -> Iterator[Piece]:
-        title, (_, *pieces) = dropdown[0].astext(), self.pieces(dropdown)
-        if prose := "\n\n".join(piece.text for piece in pieces if not piece.is_code):
-            yield Piece(f"<details><summary>{title}, in words</summary>\n\n{prose}\n\n</details>")
-        yield from (piece._replace(folded_as=title) for piece in pieces if piece.is_code)
 
 
 def _elements(parent: nodes.Element) -> list[nodes.Element]:

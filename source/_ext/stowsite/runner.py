@@ -25,6 +25,7 @@ class Block(NamedTuple):
 class Outcome(NamedTuple):
     failure: str  # a report; empty if the block passed
     session: str = ""  # a doctest's code, with the output that it really gave
+    tracebacks: tuple[str, ...] = ()  # of each example that raised as it should, in full
 
 
 def run_page(blocks: list[Block]) -> list[Outcome]:
@@ -73,6 +74,16 @@ class _Recorder(doctest.OutputChecker):
         return super().check_output(want, got, optionflags)
 
 
+class _Runner(doctest.DocTestRunner):
+    """Keeps the whole traceback of each example that raised."""
+
+    tracebacks: tuple[str, ...] = ()
+
+    def report_success(self, out: Any, test: doctest.DocTest, example: doctest.Example, got: str) -> None:
+        if example.exc_msg is not None:
+            self.tracebacks += (got,)
+
+
 def _session(examples: list[doctest.Example], outputs: list[str]) -> str:
     lines = []
     for example, output in zip(examples, outputs, strict=True):
@@ -90,11 +101,11 @@ def _doctest(text: str, namespace: dict[str, Any]) -> Outcome:
     test = doctest.DocTestParser().get_doctest(text, {}, f"block-{id(text)}", None, 0)
     test.globs = namespace  # get_doctest would copy it
     report: list[str] = []
-    runner = doctest.DocTestRunner(recorder := _Recorder(), verbose=False, optionflags=FLAGS)
+    runner = _Runner(recorder := _Recorder(), verbose=False, optionflags=FLAGS)
     runner.run(test, out=report.append, clear_globs=False)
     if report or len(recorder.outputs) != len(test.examples):
         return Outcome("".join(report))
-    return Outcome("", _session(test.examples, recorder.outputs))
+    return Outcome("", _session(test.examples, recorder.outputs), runner.tracebacks)
 
 
 def _script(text: str, namespace: dict[str, Any]) -> Outcome:

@@ -3,6 +3,7 @@
 A page's source has wildcards, for matching. The reader gets what the build printed, errors in full.
 """
 
+import codeop
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -39,9 +40,26 @@ class SessionLexer(Lexer):
                     at_start = piece.endswith("\n")
 
 
+def _as_at_a_prompt(part: re.Match[str]) -> str:
+    """At Python's prompt a block ends at an empty line, and only there. A doctest has no such rule."""
+    if not part["code"]:
+        return part[0]
+
+    def is_whole(lines: list[str]) -> bool:
+        return codeop.compile_command("\n".join(line[4:] for line in lines)) is not None
+
+    typed: list[str] = []
+    for line in part[0].splitlines():
+        if line[4:].strip() or not is_whole([*typed, "..."]):
+            typed.append(line)
+    if not is_whole(typed):
+        typed.append("...")
+    return "".join(f"{line}\n" for line in typed)
+
+
 def show_real_output(app: Sphinx, doctree: nodes.document) -> None:
     for block in filter(blocks.is_doctest, blocks.all_blocks(doctree)):
-        text = block.get("session") or block.astext()
+        text = _PART.sub(_as_at_a_prompt, (block.get("session") or block.astext()) + "\n").removesuffix("\n")
         block.replace_self(nodes.literal_block(text, text, language="pycon"))
 
 

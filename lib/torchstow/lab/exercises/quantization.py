@@ -1,0 +1,60 @@
+"""The checks for the track "Making it smaller"."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torchstow as stow
+from torchstow.lab.exercises import checker
+from torchstow.lab.model import tiny_transformer
+
+
+@checker
+def check_bits_per_weight(bits: float) -> None:
+    assert abs(bits - 3) > 0.06, "The scale and the zero point take room too."
+    assert abs(bits - 3.25) > 0.06, "That counts the scale. Add the zero point."
+    assert abs(bits - 3.375) < 0.03, "Share what a group stores among its 64 weights, and add the code."
+
+
+@checker
+def check_recipe(recipe: Any) -> None:
+    stow.quantize_(model := tiny_transformer(), recipe)
+    weights: list[Any] = [model.get_submodule(name).weight for name in ("embed", "blocks.0.up")]
+    embedding, others = (each.config.bits if isinstance(each, stow.IntxTensor) else 32 for each in weights)
+    assert embedding == 8, f'The embedding got {embedding} bits. Its layer is called "embed".'
+    assert others == 4, f'The other layers got {others} bits. Give "*" a config too.'
+
+
+@checker
+def check_story(story: Callable[[int], Any]) -> None:
+    first = story(1)
+    assert 0 < len(first) <= 20, "Return the new tokens, and ask for 20."
+    assert first != story(2), "Two seeds give the same text. Pass a temperature above 0."
+    assert first == story(1), "One seed gives two texts. Pass it on as seed=."
+
+
+@checker
+def check_power(power: float) -> None:
+    assert abs(power - 1) < 0.01, "The inputs are still uneven. What makes each one's size 1?"
+
+
+@checker
+def check_budget(config: Any, *, trial: Callable[[Any], tuple[float, float]], to_beat: float) -> None:
+    assert isinstance(config, stow.IntxConfig | dict), "Give an IntxConfig, or a dict of them."
+    megabytes, divergence = trial(config)
+    print(f"{megabytes:.1f} MB, KL {divergence:.3f}")
+    assert megabytes < 95, "That is over 95 MB."
+    assert divergence < 0.7 * to_beat, "It fits, but you can do better. Spread the bits more evenly."
+
+
+@checker
+def check_finer(config: Any, *, moved_by: Callable[[stow.IntxConfig], float], at_four: float) -> None:
+    assert isinstance(config, stow.IntxConfig), "Give an IntxConfig."
+    assert moved_by(config) < 0.2 * at_four, "Still too far. Give those matrices finer steps."
+
+
+@checker
+def check_rate(tokens_a_second: float) -> None:
+    assert abs(tokens_a_second - 15) > 0.1, "The scales are read too. They add half a bit to each weight."
+    assert abs(tokens_a_second - 60e9 / (8e9 * 4.5 / 8)) < 0.5, (
+        "Each token reads every weight once. Divide the speed by the model's bytes."
+    )
