@@ -4,10 +4,14 @@ This is a multiple-choice knapsack. Every weight starts at its smallest option, 
 most damage for each byte is taken next, until no step fits.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
+
+_TRIED_IN_FULL = 6  # of the largest weights
+_ALIKE = 1.25  # a ratio of damages
 
 
 class Option(NamedTuple):
@@ -67,37 +71,46 @@ class Knapsack:
         nbytes, damage = (sum(option[field] for option in chosen.values()) for field in (0, 1))
         return Mix(nbytes, damage, {name: option.config for name, option in chosen.items()})
 
-    def _greedy(self, budget: int, fixed: dict[str, Option]) -> tuple[Mix, str | None]:
-        """The mix, and the weight whose step was the first not to fit."""
-        chosen = {name: each[0] for name, each in self._options.items()} | fixed
-        left, first_refused = budget - sum(option.nbytes for option in chosen.values()), None
-        refused = dict.fromkeys(fixed, False)
+    def greedy(self, budget: int, fixed: Mapping[str, Option] | None = None) -> Mix:
+        """Take every step that fits, the best first. The ``fixed`` weights have their options already."""
+        chosen = {name: each[0] for name, each in self._options.items()} | dict(fixed or {})
+        left = budget - sum(option.nbytes for option in chosen.values())
+        stuck: dict[str, None] = {}
         for name, small, large in self._steps:
-            if name in refused:
+            if name in stuck or name in (fixed or ()):
                 continue
             if large.nbytes - small.nbytes <= left:
                 chosen[name], left = large, left - (large.nbytes - small.nbytes)
             else:
-                refused[name], first_refused = True, first_refused or name
-        for name in filter(refused.get, refused):  # a part of the step may fit
+                stuck[name] = None
+        for name in stuck:  # a part of its step may fit
             room = left + chosen[name].nbytes
             chosen[name] = max((o for o in self._options[name] if o.nbytes <= room), default=chosen[name])
             left = room - chosen[name].nbytes
-        return self._mix(chosen), first_refused
+        return self._mix(chosen)
 
-    def within_bytes(self, budget: int) -> Mix:
-        """The least damage in that many bytes; or the smallest mix, if none fits."""
-        mix, refused = self._greedy(budget, {})
-        # Where one weight is much of the model, it can pay to take its step after all, at the others' cost.
-        others = (
-            [self._greedy(budget, {refused: each})[0] for each in self._options[refused]] if refused else []
-        )
-        fitting = [each for each in (mix, *others) if each.nbytes <= budget]
-        return min(fitting, key=lambda each: each.damage, default=self.smallest)
+    def within_bytes(self, budget: int, wanted: int = 0) -> Mix:
+        """The least damage in that many bytes; or the smallest mix, if none fits.
+
+        Of mixes whose damage is too alike for an estimate to tell, one of ``wanted`` bytes or more wins.
+        """
+
+        def cost(mix: Mix) -> float:
+            return math.inf if mix.nbytes > budget else mix.damage * (_ALIKE if mix.nbytes < wanted else 1)
+
+        # The steps of a large weight are too coarse for the greedy order. So each of its options is tried,
+        # and the best is kept while the other large weights get the same treatment.
+        large = sorted(self._options, key=lambda name: -self._options[name][-1].nbytes)[:_TRIED_IN_FULL]
+        best, fixed = self.greedy(budget), dict[str, Option]()
+        for _ in range(2):
+            tries = [fixed | {name: option} for name in large for option in self._options[name]]
+            mix, fixed = min(((self.greedy(budget, each), each) for each in tries), key=lambda t: cost(t[0]))
+            best = min(best, mix, key=cost)
+        return best
 
     def within_damage(self, allowed: float) -> Mix:
         """The fewest bytes for that much damage; or the largest mix, if none does so little."""
-        budgets = self.budgets(2048)
+        budgets = self.budgets(512)
         at = bisect_left(budgets, True, key=lambda budget: self.within_bytes(budget).damage <= allowed)
         return self.within_bytes(budgets[at]) if at < len(budgets) else self.largest
 

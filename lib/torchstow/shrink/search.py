@@ -30,8 +30,8 @@ from torchstow.text import human, listing, parse_size
 
 # Under error=, a try aims at this share of the bound, and one that reaches the second is good enough.
 _AIM, _CLOSE = 0.95, 0.85
+_FULL = 0.97  # under size=, the share of the budget that should be used
 _TRIES = 4  # after so many, the best one that is within the bound will do
-_CALIBRATED = 0.5  # a first guess at the share of plain rounding's damage that calibration leaves
 
 
 def shrink_(
@@ -156,8 +156,6 @@ class _Search:
     def check_budget(self, budget: int) -> None:
         if budget >= self.least_size:
             return
-        digits = 10 ** max(0, len(str(self.least_size)) - 3, (len(str(self.least_size)) - 1) // 3 * 3 - 1)
-        nearest = human(-(-self.least_size // digits) * digits, decimal=True)
         left = sorted(
             (each for each in self.surveyed if not each.choice), key=lambda e: -e.held.tensor.nbytes
         )
@@ -168,7 +166,8 @@ class _Search:
         else:
             remedy = "That will cost much accuracy. To see how small it can safely be, pass error=0.02."
         raise BudgetError(
-            f"The model can't fit in {budget:,} bytes. The nearest that works is size={nearest!r}. {remedy}",
+            f"The model can't fit in {budget:,} bytes. The nearest that works is "
+            f"size={_rounded_up(self.least_size)!r}. {remedy}",
             self.least_size,
         )
 
@@ -181,18 +180,9 @@ class _Search:
         by_default = for_size and self.target.loss is None and any(n.endswith("logits") for n in scores)
         kl = by_default or (self.target.loss == "kl" and bool(scores))
         found = sensitivity.measure(self.model, list(self.candidates.values()), self.fitted, kl)
-        tried = {
-            name: found[name].damages(filter(None, self.costs[name]), self.target.rounded)
-            for name in track(found, "Trying each width")
-        }
-        # A weight that the examples don't reach may serve other inputs. It is taken to be a fragile one.
-        self.unreached = {name for name in found if not found[name].is_known}
-        most = max((tried[name][0] for name in found.keys() - self.unreached), default=1.0)
-        self.damages = {
-            name: {None: 0.0}
-            | {c: share * (most if name in self.unreached else stake) for c, share in shares.items()}
-            for name, (stake, shares) in tried.items()
-        }
+        self.damages = sensitivity.damages(found, self.costs, self.target.rounded)
+        unknown = {name for name in found if not found[name].is_known}
+        self.unreached = unknown if len(unknown) < len(found) else set()
         self.knapsack = Knapsack(
             {
                 name: [Option(nbytes, self.damages[name][config], config) for config, nbytes in costs.items()]
@@ -211,16 +201,16 @@ class _Search:
         return _Result(mix, made, tally)
 
     def within_size(self, budget: int) -> _Result:
-        mix = self.knapsack.within_bytes(budget - self._rest)
+        mix = self.knapsack.within_bytes(budget - self._rest, wanted := int(_FULL * budget) - self._rest)
         while (excess := self._file_size(mix.configs) - budget) > 0 and mix != self.knapsack.smallest:
-            mix = self.knapsack.within_bytes(mix.nbytes - excess)
+            mix = self.knapsack.within_bytes(mix.nbytes - excess, wanted)
         return self._try(mix)
 
     def within_error(self, bound: float) -> _Result:
         """The estimates are right in proportion, but not in scale. Each try corrects that."""
         best, tries = None, 0
         too_much = math.inf  # the least estimated damage that proved to be over the bound
-        allowed = (_AIM * bound) ** 2 / _CALIBRATED
+        allowed = (_AIM * bound) ** 2
         while True:
             mix = self.knapsack.within_damage(min(allowed, 0.99 * too_much))
             if best is not None and (mix.nbytes >= best.mix.nbytes or tries >= _TRIES):
@@ -259,20 +249,30 @@ class _Search:
         with slots.replaced(_as_parameters((each.held, each.weight) for each in made.values())):
             size = self.target.file_size(self.model)
         shares, curve = {}, []
-        if result and (damage := result.mix.damage):
-            shares = {name: self.damages[name][configs[name]] / damage for name in chosen}
-            mixes = [result.mix, *map(self.knapsack.within_bytes, self.knapsack.budgets(32))]
-            errors = {
-                m.nbytes - result.mix.nbytes + size: measured.error * (m.damage / damage) ** 0.5
-                for m in mixes
-            }
-            curve = [
-                (at, e)
-                for at, e in sorted(errors.items())
-                if measured.error / 30 < e < max(1, measured.error)
-            ]
+        if result and result.mix.damage:
+            shares = {name: self.damages[name][configs[name]] / result.mix.damage for name in chosen}
+            curve = self._curve(result.mix, size, measured.error)
         figures = (measured.error, measured.agreement, measured.kl)
         return ShrinkReport(tuple(layers), size, self.original_size, *figures, recipe, shares, tuple(curve))
+
+    def _curve(self, measured: Mix, size: int, error: float) -> list[tuple[int, float]]:
+        """Other budgets' sizes and errors, scaled to pass through the mix that was measured."""
+        mixes = [measured, *map(self.knapsack.greedy, self.knapsack.budgets(32))]
+        points = {
+            (size + m.nbytes - measured.nbytes, error * math.sqrt(m.damage / measured.damage)) for m in mixes
+        }
+        # The estimates hold for small errors, and the long way to no error at all is of little interest.
+        return sorted(point for point in points if error / 30 < point[1] <= max(0.5, error))
+
+
+def _rounded_up(nbytes: int) -> str:
+    """
+    >>> _rounded_up(1_201), _rounded_up(18_000_001), _rounded_up(123_400)
+    ('1.3 kB', '18.1 MB', '124 kB')
+    """
+    digits = len(str(nbytes))
+    step = 10 ** max(0, digits - (2 if digits % 3 == 1 else 3))  # of the last digit that `human` shows
+    return human(math.ceil(nbytes / step) * step, decimal=True)
 
 
 def _has_matrices(model: nn.Module) -> bool:

@@ -8,13 +8,14 @@ squared gradients only the sums along rows and columns are kept, which takes nex
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchstow.errors import warn
 from torchstow.progress import track
+from torchstow.quant.config import IntxConfig
 from torchstow.quant.packing import row_slices
 from torchstow.quant.tensor import as_matrices
 from torchstow.quantize.compare import answers_of, check_finite, squares
@@ -22,9 +23,15 @@ from torchstow.quantize.examples import Batch
 from torchstow.quantize.outputs import probe, scores_in
 from torchstow.quantize.selection import Candidate
 from torchstow.tensors import slots
+from torchstow.tensors.kinds import is_plain
 
 _PROBES = 24  # backward passes, however many examples there are
 _SAMPLE = 1 << 15  # values of a weight on which each option is tried
+_CALIBRATED = 0.4  # about the share of plain rounding's damage that calibration leaves
+_LEAST = 1e-12  # no rounding counts as exact
+
+#: ``Target.rounded``.
+Rounding = Callable[[Tensor, Any, Tensor | None], Tensor]
 
 
 class Sensitivity:
@@ -37,7 +44,10 @@ class Sensitivity:
         height, width = self._matrices[0].shape
         self.rows = self._matrices[0].new_zeros(len(self._matrices), height, dtype=torch.float32)
         self.columns = self.rows.new_zeros(width)
-        self._looked_up = any(isinstance(slot.module, nn.Embedding) for slot in candidate.held.slots)
+        layers = [slot.module for slot in candidate.held.slots]
+        self._looked_up = any(isinstance(layer, nn.Embedding) for layer in layers)
+        self._calibrated = not self._looked_up and not any(map(_is_recurrent, layers))
+        self._rounds_inputs = not unpacks(candidate) and not all(isinstance(x, nn.Embedding) for x in layers)
 
     def take_gradient(self, weight: Tensor) -> None:
         assert weight.grad is not None
@@ -53,13 +63,9 @@ class Sensitivity:
         """False if the examples don't reach the weight, or no gradient does."""
         return 0 < float(self.rows.sum()) < math.inf
 
-    def damages(
-        self, configs: Iterable[Any], rounded: Callable[[Tensor, Any, Tensor | None], Tensor]
-    ) -> tuple[float, dict[Any, float]]:
+    def shares(self, configs: Iterable[Any], rounded: Rounding) -> tuple[float, dict[Any, float]]:
         """The damage of an error as large as the weight itself, and each config's share of that."""
-        rows, columns = (
-            each if self.is_known else torch.ones_like(each) for each in (self.rows, self.columns)
-        )
+        rows, columns = (e if self.is_known else torch.ones_like(e) for e in (self.rows, self.columns))
         columns = columns / columns.sum()
         sizes = [
             matrix[band].float().square() @ columns
@@ -69,55 +75,107 @@ class Sensitivity:
         stakes = (rows.flatten() * torch.cat(sizes)).cpu().cumsum(0)
         # Rows are drawn as often as they matter, so each one that is drawn counts alike.
         count, height = max(16, _SAMPLE // len(columns)), rows.shape[1]
-        marks = (torch.arange(count, device="cpu") + 0.5) / count * stakes[-1]
+        marks = (torch.arange(count, dtype=torch.float32, device="cpu") + 0.5) / count * stakes[-1]
         drawn, times = torch.searchsorted(stakes, marks).unique(return_counts=True)
         sample = torch.stack([self._matrices[i // height][i % height] for i in drawn.tolist()]).float()
-        share = times.to(sample.device) / count / (sample.square() @ columns).clamp(min=1e-30)
+        counts = times.to(sample.device) / count / (sample.square() @ columns).clamp(min=1e-30)
         energy = None if self._looked_up or not self.is_known else columns
+
+        def share(config: Any) -> float:
+            return float((rounded(sample, config, energy) - sample).square() @ columns @ counts)
+
+        # Rounding the inputs to int8 does about as much as rounding the weight to 8 bits.
+        inputs = {
+            rotate: share(IntxConfig(8, rotate=rotate)) * self._rounds_inputs for rotate in (False, True)
+        }
+        left = _CALIBRATED if self._calibrated and self.is_known else 1.0
         return float(stakes[-1]), {
-            config: float((rounded(sample, config, energy) - sample).square() @ columns @ share)
+            config: _LEAST + left * share(config) + (0.0 if config.weight_only else inputs[config.rotate])
             for config in configs
         }
+
+
+def _is_recurrent(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.RNNBase | nn.RNNCellBase)
+
+
+def unpacks(candidate: Candidate) -> bool:
+    """Whether the weight's layer unpacks it for each call, and so runs on float inputs."""
+    assert candidate.choice is not None
+    return candidate.choice.flattened or any(_is_recurrent(slot.module) for slot in candidate.held.slots)
 
 
 def measure(
     model: nn.Module, candidates: Sequence[Candidate], batches: Sequence[Batch], kl: bool
 ) -> dict[str, Sensitivity]:
     """By name. Damage is in squared relative error, or in KL divergence. The model must be in eval mode."""
-    generator, totals = torch.Generator().manual_seed(0), dict[str, float]()
-    batches = batches[:: math.ceil(len(batches) / _PROBES)]
-    repeats = _PROBES // len(batches)
     # cuDNN's recurrent layers have no backward pass in eval mode.
-    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
+    recurrent = any(map(_is_recurrent, model.modules()))
     backend = torch.backends.cudnn.flags(enabled=False) if recurrent else nullcontext()
     with torch.inference_mode(False), torch.enable_grad(), backend:
         found = {each.held.name: Sensitivity(each) for each in candidates}
-        # Stand-ins on the same memory take the gradients, and the model's own parameters keep theirs.
-        everything = slots.registered(model).values()
-        stand_ins = [(held, _stand_in(held.tensor, held.name in found)) for held in everything]
-        weights = [tensor for held, tensor in stand_ins if held.name in found]
-        for held, tensor in stand_ins:
-            if held.name in found:
-                tensor.register_post_accumulate_grad_hook(found[held.name].take_gradient)
-        with slots.replaced([(held, tensor) for held, tensor in stand_ins if tensor is not held.tensor]):
-            for batch in track(batches, "Measuring each layer's effect"):
-                answers = _counted(answers_of(model, batch), totals, kl)
-                for left in reversed(range(repeats if answers else 0)):
-                    probes = [probe(answer, kl, generator) * weight for answer, weight in answers]
-                    backward = partial(torch.autograd.backward, [answer for answer, _ in answers], probes)
-                    backward(inputs=weights, retain_graph=left > 0)
-    for each in found.values():
-        each.rows /= repeats * max(totals.values())
+        cause = "its outputs have no gradient"
+        try:
+            _add_gradients(model, found, batches, kl)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # as from a call of numpy
+            with torch.no_grad():
+                for batch in batches:  # unless a batch is at fault, which raises here
+                    answers_of(model, batch)
+            found = {each.held.name: Sensitivity(each) for each in candidates}
+            cause = str(error).partition("\n")[0].rstrip(".")
+    if not any(each.is_known for each in found.values()):
+        warn(
+            f"Autograd can't follow the model ({cause}), so all its layers are taken to matter alike. The "
+            "result is still measured. A forward without no_grad, detach or numpy would give a better one."
+        )
     return found
 
 
-def _stand_in(tensor: Tensor, measured: bool) -> Tensor:
-    if not measured and (type(tensor) not in (Tensor, nn.Parameter) or not tensor.is_inference()):
-        return tensor
-    values = (
-        tensor.detach().clone() if tensor.is_inference() else tensor.detach()
-    )  # autograd can't keep those
-    return nn.Parameter(values, measured) if isinstance(tensor, nn.Parameter) else values
+def damages(
+    found: Mapping[str, Sensitivity], configs: Mapping[str, Iterable[Any]], rounded: Rounding
+) -> dict[str, dict[Any, float]]:
+    """For each weight, the damage of each of its configs. None leaves it alone."""
+    tried = {n: found[n].shares(filter(None, configs[n]), rounded) for n in track(found, "Trying each width")}
+    counts = {name: each.rows.numel() * len(each.columns) for name, each in found.items()}
+    # A weight that the examples don't reach may serve other inputs. It is treated like a fragile one.
+    known = sorted(tried[name][0] / counts[name] for name in found if found[name].is_known)
+    result = {}
+    for name, (stake, shares) in tried.items():
+        if not found[name].is_known:
+            stake = known[len(known) * 3 // 4] * counts[name] if known else 1.0
+        result[name] = {None: 0.0} | {config: stake * share for config, share in shares.items()}
+    return result
+
+
+def _add_gradients(
+    model: nn.Module, found: dict[str, Sensitivity], batches: Sequence[Batch], kl: bool
+) -> None:
+    generator, totals = torch.Generator().manual_seed(0), dict[str, float]()
+    count = min(len(batches), _PROBES)
+    batches, repeats = [batches[i * len(batches) // count] for i in range(count)], _PROBES // count
+    # Stand-ins on the same memory take the gradients, so the model's own parameters keep theirs.
+    stand_ins, weights = [], []
+    for held in slots.registered(model).values():
+        old, is_measured = held.tensor, held.name in found
+        if is_measured or (is_plain(old) and old.is_inference()):  # autograd can't keep an inference tensor
+            new = old.detach().clone() if old.is_inference() else old.detach()
+            stand_ins.append(
+                (held, new := nn.Parameter(new, is_measured) if isinstance(old, nn.Parameter) else new)
+            )
+            if is_measured:
+                new.register_post_accumulate_grad_hook(found[held.name].take_gradient)
+                weights.append(new)
+    with slots.replaced(stand_ins):
+        for batch in track(batches, "Measuring each layer's effect"):
+            answers = _counted(answers_of(model, batch), totals, kl)
+            for left in reversed(range(repeats if answers else 0)):
+                probes = [probe(answer, kl, generator) * factor for answer, factor in answers]
+                outputs = [answer for answer, _ in answers]
+                torch.autograd.backward(outputs, probes, retain_graph=left > 0, inputs=weights)
+    for each in found.values():
+        each.rows /= repeats * max(totals.values())
 
 
 def _counted(answers: Mapping[str, Tensor], totals: dict[str, float], kl: bool) -> list[tuple[Tensor, float]]:

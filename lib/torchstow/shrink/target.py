@@ -12,14 +12,16 @@ from torchstow.formats.sink import Sink
 from torchstow.index.blocks import Block
 from torchstow.quant import rotation, rounding, stored
 from torchstow.quant.config import IntxConfig
-from torchstow.quant.tensor import describe_parts
+from torchstow.quant.tensor import IntxTensor, describe_parts
 from torchstow.quantize import gptq
 from torchstow.quantize.driver import Quantized, quantize_weights
 from torchstow.quantize.examples import Batch
 from torchstow.quantize.selection import Candidate, Plan
+from torchstow.shrink.sensitivity import unpacks
 
 _ENTRY = 128  # about the bytes that a file spends on naming a tensor
-_LONGER_NAME = 32  # torch.save repeats the file's name for each tensor
+# torch.save repeats the file's name, twice, for each tensor and for a few other records.
+_LONGER_NAME, _OTHER_RECORDS = 40, 6
 
 _CONFIGS = [
     IntxConfig(bits, group_size, zero_point, rotate=rotate)
@@ -27,6 +29,8 @@ _CONFIGS = [
     for group_size in (32, 64, 128)
     for zero_point, rotate in ((False, False), (True, False), (False, True))
 ]
+# Between 8 bits and float. The inputs stay in float, or their rounding would be most of the error.
+_CONFIGS += [IntxConfig(8, group_size, True, weight_only=True) for group_size in (16, 8)]
 
 
 class Target:
@@ -44,9 +48,8 @@ class Target:
             parts = describe_parts(config, tuple(weight.shape), *layout).values()
             return sum(torch.Size(shape).numel() * dtype.itemsize + _ENTRY for shape, dtype in parts)
 
-        # These layers unpack their weight for each call, and turning it back would slow them down.
-        unpacks = any(isinstance(slot.module, nn.RNNBase) for slot in candidate.held.slots) or any(layout[1:])
-        configs = [config for config in _CONFIGS if not (config.rotate and unpacks)]
+        # Where the weight is unpacked for each call, turning it back too would slow the layer down.
+        configs = [config for config in _CONFIGS if not (config.rotate and unpacks(candidate))]
         return {None: weight.nbytes} | {config: nbytes(config) for config in configs}
 
     def rounded(self, rows: Tensor, config: Any, energy: Tensor | None) -> Tensor:
@@ -77,7 +80,8 @@ class Target:
         """The bytes to leave unspent, so that the file of ``torch.save`` fits too."""
         with torch.serialization.skip_data():
             torch.save(state := model.state_dict(), headers := _Headers())  # type: ignore[arg-type]
-        return max(0, headers.size + _LONGER_NAME * len(state) - self.file_size(model))
+        tensors = sum(len(each.parts()) if isinstance(each, IntxTensor) else 1 for each in state.values())
+        return max(0, headers.size + _LONGER_NAME * (tensors + _OTHER_RECORDS) - self.file_size(model))
 
 
 class _Headers(io.RawIOBase):
