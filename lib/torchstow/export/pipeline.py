@@ -16,7 +16,7 @@ from torchstow.errors import CheckpointError, ExportError, UnsupportedError
 from torchstow.export import checks as checking
 from torchstow.export.checks import ExportCheck, ExportReport
 from torchstow.export.lowering import Lowering
-from torchstow.export.targets import aoti, executorch, gguf, onnx, pt2
+from torchstow.export.targets import aoti, compressed_tensors, executorch, gguf, onnx, pt2
 from torchstow.export.trace import (
     Inputs,
     Traced,
@@ -52,6 +52,7 @@ _LOOSE = 0.3
 _TARGETS: dict[str, Target] = {"torch": pt2, "aoti": aoti, "executorch": executorch, "onnx": onnx}
 # GGUF holds weights and no program, so nothing is traced for it.
 _SUFFIXES = {name: backend.SUFFIX for name, backend in _TARGETS.items()} | {"gguf": gguf.SUFFIX}
+_FOLDER = compressed_tensors.NAME  # the one target that writes a folder
 
 
 def export(
@@ -59,7 +60,7 @@ def export(
     args: tuple[Any, ...] | Tensor,
     path: str | os.PathLike[str],
     *,
-    target: Literal["torch", "aoti", "executorch", "onnx", "gguf"] = "torch",
+    target: Literal["torch", "aoti", "executorch", "onnx", "gguf", "compressed-tensors"] = "torch",
     dynamic_shapes: Any = None,
     kwargs: Mapping[str, Any] | None = None,
     tokenizer: Any = None,
@@ -79,7 +80,7 @@ def export(
             For ``"torch"`` and ``"aoti"`` the artifact runs on the model's device; for the others, on a CPU.
         args: Example positional arguments, or one tensor. The artifact holds none of the tensors' values.
         path: Where to write, usually ``.pt2``, or ``.pte``, ``.onnx`` or ``.gguf`` for those targets.
-        target: What will run the file. The last three each need the extra of that name.
+        target: What will run the file. The last four each need the extra of that name.
 
             - ``"torch"``: ``torch.export.load``. Import ``torchstow`` first if the model is quantized.
             - ``"aoti"``: ``torch._inductor.aoti_load_package``, with the same import. The file is compiled
@@ -88,10 +89,13 @@ def export(
             - ``"onnx"``: ONNX Runtime. Past 2 GiB, the weights go into a second file beside it.
             - ``"gguf"``: llama.cpp. It takes the language models of :doc:`/guide/gguf`, in float or quantized
               without rotation, and its example is the token ids of one text.
+            - ``"compressed-tensors"``: vLLM, SGLang, or transformers with that package. It takes a quantized
+              model of transformers, and ``path`` is a folder. See :doc:`/guide/importing`.
         dynamic_shapes: The sizes that may vary: for each argument, a dict such as
             ``{0: torch.export.Dim("batch")}``. For ExecuTorch, every dimension needs a ``max``.
         kwargs: Example keyword arguments.
-        tokenizer: For ``"gguf"``, the model's tokenizer, which goes into the file with its chat template.
+        tokenizer: For ``"gguf"``, the model's tokenizer, which goes into the file with its chat template. For
+            ``"compressed-tensors"`` it goes into the folder.
 
     Returns:
         An :class:`ExportReport` with the artifact's size and its error.
@@ -105,10 +109,13 @@ def export(
     torch.Size([1, 2])
     """
     path = checked_path(path, target)
-    if tokenizer is not None and target != "gguf":
-        raise ValueError(f"Only target='gguf' holds a tokenizer. For {target!r}, ship its files separately.")
+    if tokenizer is not None and target not in ("gguf", _FOLDER):
+        raise ValueError(f"target={target!r} holds no tokenizer. Ship its files separately.")
     inputs = _inputs(model, args, kwargs)
     check_tensors(model)
+    if target == _FOLDER:
+        with _isolated(model, inputs):
+            return _export_folder(plain_copy(model, on_cpu=True), inputs.map(Tensor.cpu), tokenizer, path)
     if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows these tensors, and not copies
         dynamic_shapes = dynamic_shapes.dynamic_shapes(uncompiled(model), *inputs)
     on_cpu = target == "gguf" or _TARGETS[target].CPU_ONLY
@@ -182,6 +189,23 @@ def _write_gguf(model: nn.Module, inputs: Inputs, tokenizer: Any, path: Path) ->
     )
 
 
+def _export_folder(model: nn.Module, inputs: Inputs, tokenizer: Any, path: Path) -> ExportReport:
+    schemes, eager = compressed_tensors.prepare(model, path), compressed_tensors.FirstOutput(model)
+    _try_example(eager, inputs)
+    checks: tuple[ExportCheck, ...] = ()
+    with atomic.replace_folder(path) as new:
+        with _failing_as(f"The model could not be written for target {_FOLDER!r}"):
+            notes = compressed_tensors.write(model, schemes, tokenizer, new)
+        compressed_tensors.check_nothing_is_lost(path, new)
+        if compressed_tensors.fits_as_floats(model):
+            load = partial(compressed_tensors.load, model, new)
+            checks, remarks = _check(_Written(load, eager, [inputs], notes), _FOLDER)
+        else:
+            remarks = ["It was not run, or compared with eager, which takes memory for the model in float."]
+        nbytes = sum(file.stat().st_size for file in new.rglob("*") if file.is_file())
+    return ExportReport(path, _FOLDER, nbytes, checks, (*notes, *remarks))
+
+
 def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], list[str]]:
     """Run the artifact beside eager. Return the checks, and notes for the report."""
     with _failing_as(f"The artifact for target {target!r} does not run"):
@@ -204,8 +228,12 @@ def checked_path(given: str | os.PathLike[str], target: str) -> Path:
         raise UnsupportedError(
             f"An artifact is run where it is written, which {path} can't be. Export to a path."
         )
-    if target not in _SUFFIXES:
-        raise ValueError(f"target must be one of {listing(_SUFFIXES)}, not {target!r}")
+    if target not in (targets := [*_SUFFIXES, _FOLDER]):
+        raise ValueError(f"target must be one of {listing(targets, len(targets))}, not {target!r}")
+    if target == _FOLDER:
+        if path.suffix.lower() in (*_SUFFIXES.values(), *registry.SUFFIXES):
+            raise ValueError(f"target={target!r} writes a folder, and {path.name!r} is named as a file.")
+        return path
     owners = [name for name, suffix in _SUFFIXES.items() if path.suffix.lower() == suffix]
     if owners and target not in owners:
         raise ValueError(
