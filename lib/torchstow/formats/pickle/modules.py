@@ -22,7 +22,7 @@ Revive = Callable[[Any], Any]
 
 _QUANTIZED = re.compile(r"(__torch__\.)?torch\.(ao\.)?nn\.(intrinsic\.)?quantized\.")
 _PACKED_LINEAR = "__torch__.torch.classes.quantized.LinearPackedParamsBase"
-_SCRIPTED_DTYPES = {5: "float16", 12: "qint8"}  # TorchScript writes a dtype as its number
+_SCRIPTED_DTYPES = {5: "torch.float16", 12: "torch.qint8"}  # TorchScript writes a dtype as its number
 _TRACED_LINEAR = re.compile(
     rb"ops\.quantized\.linear(?:_relu)?\([\w.]{1,99}, [\w.]{1,99}, ([-+.e\d]{1,32}), (-?\d{1,9})\)"
 )
