@@ -109,7 +109,7 @@ def test_a_model_on_a_gpu_is_exported_for_the_cpu_and_stays_there(config, tmp_pa
 @pytest.mark.parametrize("bits", [4, 8])
 @torch.no_grad()
 def test_minilm_matches_eager_at_several_sizes(bits, tmp_path):
-    name, config = "sentence-transformers/all-MiniLM-L6-v2", hf.TorchstowConfig(IntxConfig(bits))
+    name, config = "sentence-transformers/all-MiniLM-L6-v2", hf.TorchstowConfig({"**": IntxConfig(bits)})
     model = transformers.AutoModel.from_pretrained(name, quantization_config=config)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 

@@ -370,6 +370,6 @@ def test_models_from_the_hub_come_back_the_same_in_a_fresh_process(tmp_path):
         assert packed_share(model) > 0.9, name
         model.save_pretrained(tmp_path / kind)
         torch.save((kind, inputs, model(**inputs)[0]), tmp_path / kind / "expected.pt")
-    assert (tmp_path / "LlamaForCausalLM" / "model.safetensors").stat().st_size <= 78e6
+    assert (tmp_path / "LlamaForCausalLM" / "model.safetensors").stat().st_size <= 92e6
     done = run_python(RELOAD, *(tmp_path / kind for kind, _ in cases.values()))
     assert done.returncode == 0, done.stderr

@@ -43,7 +43,7 @@ def quantize_(
     >>> report = torchstow.hf.quantize_(model, stow.IntxConfig(bits=4, rotate=True))
     >>> model.save_pretrained("small")
     >>> transformers.GPT2LMHeadModel.from_pretrained("small").lm_head.weight
-    IntxTensor(shape=(100, 32), 4-bit, group 32, rotated, dtype=torch.float32, 2,144 bytes)
+    IntxTensor(shape=(100, 32), 8-bit, group 32, rotated, dtype=torch.float32, 3,936 bytes)
     """
     model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
     if not isinstance(model, PreTrainedModel):

@@ -19,7 +19,10 @@ SCALE_DTYPES = (torch.bfloat16, torch.float32)
 
 @dataclass(frozen=True)
 class IntxConfig:
-    """Packed 1- to 8-bit weights, multiplied by activations that are quantized to int8 per token.
+    """Packed 1- to 8-bit weights, multiplied by activations that are rounded to int8 in groups of 32.
+
+    Given for a whole model, it leaves the fragile weights at 8 bits: the output head, embeddings and
+    convolutions. For this config and no other, pass ``{"**": config}``. See :ref:`fragile-weights`.
 
     A weight is ``scale * (code - zero)``, with signed codes. Without zero points ``zero`` is 0, except
     at 1 bit, where it is -0.5 so that the two codes mean plus and minus half a scale.
@@ -34,7 +37,7 @@ class IntxConfig:
         positive_scales: Never use a negative scale, for runtimes that misread them. A free sign lets a
             group's largest weight take the extra negative code, so this costs some accuracy.
         weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. The weight
-            stays packed, but there is no kernel for this: each call unpacks it a few rows at a time, slowly.
+            stays packed. Long inputs take more time than they do in int8.
         rotate: Balance and rotate each layer's inputs before they are rounded, and the weight to match. That
             removes most of the error that outliers cause, for four more bytes an input. It needs
             calibration data, which :func:`torchstow.hf.quantize_` samples from a language model itself.
@@ -74,8 +77,8 @@ class IntxConfig:
         """A config that ExecuTorch's XNNPACK backend computes exactly.
 
         Without a word, XNNPACK computes wrongly with negative scales, rounds the scales of groups to
-        bfloat16, and ignores zero points. Only linear layers need this config: an embedding that is not
-        tied to one can have any.
+        bfloat16, and ignores zero points. Only linear layers and convolutions need this config: an
+        embedding that is not tied to one can have any.
 
         Args:
             bits: 4, or 8 with ``group_size=None``.
@@ -103,7 +106,8 @@ class IntxConfig:
         return f"{self.bits}-bit, {grouping}{extras}{', rotated' * self.rotate}"
 
 
-#: One config for every layer, or one per name pattern (``None`` leaves those layers in float).
+#: One config for every layer, or one per name pattern (``None`` leaves those layers in float). A bare
+#: config is the same as the pattern ``"*"``.
 Recipe = IntxConfig | Mapping[str, IntxConfig | None]
 
 
@@ -118,14 +122,14 @@ def needs_calibration() -> ValueError:
 
 def recipe_as_json(recipe: Recipe) -> dict[str, dict[str, Any] | None]:
     """A recipe in plain values, as a model's config file holds it."""
-    configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
+    configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe_from_json(recipe)
     return {
         pattern: None if config is None else vars(config) | {"scale_dtype": short_name(config.scale_dtype)}
         for pattern, config in configs.items()
     }
 
 
-def recipe_from_json(plain: Mapping[str, Any]) -> Recipe:
+def recipe_from_json(plain: Mapping[str, Any]) -> Mapping[str, IntxConfig | None]:
     """Undo :func:`recipe_as_json`. Values that are configs already stay as they are."""
     dtypes = {short_name(dtype): dtype for dtype in SCALE_DTYPES}
 

@@ -3,6 +3,7 @@
 These rewrite an index's tree. Nothing is read until the writer asks for it.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -30,8 +31,10 @@ def _configs(tree: Any) -> dict[str, IntxConfig]:
 
 def saved_recipe(tree: Any) -> Recipe | None:
     """How a tree's weights are quantized, or None if none is."""
-    configs = _configs(tree)
-    return next(iter(configs.values())) if len(set(configs.values())) == 1 else configs or None
+    if not (configs := _configs(tree)):
+        return None
+    usual = Counter(configs.values()).most_common(1)[0][0]
+    return {"*": usual} | {name: config for name, config in configs.items() if config != usual}
 
 
 def dequantize_tree(tree: Any) -> Any:
@@ -58,16 +61,18 @@ def requantize_tree(tree: Any, quantize: Callable[[Any], Any]) -> Any:
     """Apply ``quantize``, which takes a tree of floats, to one that may have quantized weights.
 
     Such a weight is rounded again only to fewer bits. It keeps its codes if it has the config that is asked
-    for, or if none is.
+    for, or if none is. So does one that is to be spared with more bits than the rest, and has fewer already.
     """
     if not (before := _configs(tree)):
         return quantize(tree)
     result = quantize(dequantize_tree(tree))
     old, new, after = saved_weights(tree), saved_weights(result), _configs(result)
-    kept = {}
+    kept, fewest = {}, min((config.bits for config in after.values()), default=8)
     for name, config in before.items():
         wanted = after.get(name, config)
-        if replace(wanted, scale_dtype=config.scale_dtype) == config:
+        if replace(wanted, scale_dtype=config.scale_dtype) == config or wanted.bits > max(
+            config.bits, fewest
+        ):
             kept[id(new[name])] = old[name]
         elif wanted.bits >= config.bits:
             raise UnsupportedError(

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from torchstow.errors import KeyMatchError, warn
-from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe, needs_calibration
+from torchstow.quant.config import COMPUTE_DTYPES, IntxConfig, Recipe, needs_calibration, recipe_from_json
 from torchstow.quant.tensor import IntxTensor
-from torchstow.quantize import updates
+from torchstow.quantize import fragile, updates
 from torchstow.quantize.adapters import Adapter, adapters_for
 from torchstow.tensors import slots
 from torchstow.tensors.kinds import identity
@@ -40,7 +40,10 @@ Plan = dict[str, Choice]
 
 
 class Candidate(NamedTuple):
-    """A parameter of two or more dimensions, with how it is to be quantized, or else why it is not."""
+    """A parameter of two or more dimensions, with how it is to be quantized.
+
+    ``reason`` says why it is not, or why it gets more bits than the recipe's default.
+    """
 
     held: Held
     choice: Choice | None
@@ -84,6 +87,8 @@ def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) ->
         and held.tensor.ndim >= 2
     ]
     check_recipe(recipe, [slot.name for held in matrices for slot in held.slots])
+    all_axes = [[_is_transposed(slot, held.tensor, adapters) for slot in held.slots] for held in matrices]
+    patterns = _patterns(recipe, weights=sum(None not in axes for axes in all_axes))
 
     def obstacle(slot: Slot, transposed: bool | None) -> str:
         if transposed is None:
@@ -96,20 +101,19 @@ def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) ->
             return "excluded by filter_fn"
         return ""
 
-    def decide(held: Held) -> Candidate:
-        axes = [_is_transposed(slot, held.tensor, adapters) for slot in held.slots]
+    def decide(held: Held, axes: list[bool | None]) -> Candidate:
         for slot, transposed in zip(held.slots, axes, strict=True):
             if reason := obstacle(slot, transposed):
                 return Candidate(
                     held, None, reason if slot.name == held.name else f"tied to {slot.name}: {reason}"
                 )
-        config = _config_for(recipe, [slot.name for slot in held.slots])
-        if (reason := _weight_obstacle(held.tensor)) or config is None:
-            return Candidate(held, None, reason or "no config selects it")
+        if reason := _weight_obstacle(held.tensor):
+            return Candidate(held, None, reason)
         flattened = any(isinstance(slot.module, _CONVOLUTIONS) for slot in held.slots)
-        return Candidate(held, Choice(config, any(axes), flattened), "")
+        config, reason = _config_for(patterns, [s.name for s in held.slots], held.tensor.shape, flattened)
+        return Candidate(held, config and Choice(config, any(axes), flattened), reason)
 
-    return [decide(held) for held in matrices]
+    return [decide(held, axes) for held, axes in zip(matrices, all_axes, strict=True)]
 
 
 def _is_transposed(slot: Slot, weight: Tensor, adapters: list[Adapter]) -> bool | None:
@@ -180,13 +184,14 @@ def _plan_by_names(floats: Mapping[str, Tensor], recipe: Recipe) -> Plan:
         raise needs_calibration()
     check_recipe(recipe, [name for name, tensor in floats.items() if tensor.ndim >= 2])
     matrices = {name: tensor for name, tensor in floats.items() if _is_layers_weight(name, floats)}
-    transposed = _transposed_weights(floats)
-    return {
-        name: Choice(config, not transposed.isdisjoint(names), flattened=floats[name].ndim > 2)
-        for names in _ties(matrices)
-        if (config := _config_for(recipe, names))
-        for name in names
-    }
+    transposed, ties = _transposed_weights(floats), _ties(matrices)
+    patterns = _patterns(recipe, weights=len(ties))
+    plan: Plan = {}
+    for names in ties:
+        flattened = len(shape := floats[names[0]].shape) > 2
+        if config := _config_for(patterns, names, shape, flattened)[0]:
+            plan |= dict.fromkeys(names, Choice(config, not transposed.isdisjoint(names), flattened))
+    return plan
 
 
 def _is_layers_weight(name: str, tensors: Mapping[str, Tensor]) -> bool:
@@ -220,11 +225,14 @@ def _transposed_weights(tensors: Mapping[str, Tensor]) -> set[str]:
 
 def warn_of_floats(tensors: Mapping[str, Tensor], quantized: Container[str], recipe: Recipe) -> None:
     """Name the matrices that stay in float though the recipe asks for them, unless they hardly count."""
-    left, total = {}, 0
+    left, total, patterns = {}, 0, _patterns(recipe)
     for names in _ties(tensors):
         tensor = tensors[names[0]]
         total += (nbytes := tensor.numel() * tensor.element_size())
-        if _is_float_matrix(tensor) and not any(n in quantized for n in names) and _config_for(recipe, names):
+        if not _is_float_matrix(tensor) or any(name in quantized for name in names):
+            continue
+        is_convolution = tensor.ndim > 2 and _is_layers_weight(names[0], tensors)
+        if _config_for(patterns, names, tensor.shape, is_convolution)[0]:
             left[names[0]] = nbytes
     if (nbytes := sum(left.values())) > total * _NEGLIGIBLE:
         warn(
@@ -263,8 +271,10 @@ def rotates(recipe: Recipe) -> bool:
     return any(config and config.rotate for config in _patterns(recipe).values())
 
 
-def _patterns(recipe: Recipe) -> Mapping[str, IntxConfig | None]:
+def _patterns(recipe: Recipe, weights: int | None = None) -> Mapping[str, IntxConfig | None]:
+    """A recipe as a dict. If the model has only one of ``weights``, the default can only mean that one."""
     configs = {"*": recipe} if isinstance(recipe, IntxConfig) else recipe
+    configs = recipe_from_json(configs) if isinstance(configs, Mapping) else configs
     if not isinstance(configs, Mapping) or not all(
         isinstance(pattern, str) and isinstance(config, IntxConfig | None)
         for pattern, config in configs.items()
@@ -272,14 +282,25 @@ def _patterns(recipe: Recipe) -> Mapping[str, IntxConfig | None]:
         raise TypeError(
             f"Expected an IntxConfig, or a dict from name pattern to IntxConfig or None, not {recipe!r}"
         )
-    return configs
+    return {"**": configs["*"], **configs} if weights == 1 and "*" in configs else configs
 
 
-def _config_for(recipe: Recipe, names: Sequence[str]) -> IntxConfig | None:
-    """The config of the longest pattern (wildcards not counted) that matches any of a weight's names."""
-    configs = _patterns(recipe)
-    matching = [pattern for pattern in configs if any(_matches(name, pattern) for name in names)]
-    return configs[max(matching, key=lambda pattern: len(pattern.replace("*", "")))] if matching else None
+def _config_for(
+    patterns: Mapping[str, IntxConfig | None],
+    names: Sequence[str],
+    shape: Sequence[int],
+    is_convolution: bool,
+) -> tuple[IntxConfig | None, str]:
+    """A weight's config, and a reason for the report.
+
+    The longest pattern (wildcards not counted) that matches any of its names decides. ``"*"`` is only the
+    default: it comes last, and spares fragile weights.
+    """
+    matching = [each for each in patterns if each != "*" and any(_matches(name, each) for name in names)]
+    pattern = max(matching, key=lambda each: len(each.replace("*", "")), default="*")
+    if (config := patterns.get(pattern)) is None:
+        return None, "no config selects it"
+    return fragile.protect(config, names, shape, is_convolution) if pattern == "*" else (config, "")
 
 
 def _matches(name: str, pattern: str) -> bool:
