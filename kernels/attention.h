@@ -18,13 +18,17 @@ struct HeadCache {
   float scaling;         // of the scores
 };
 
-// One head of one token. Attending to a run of positions gives a softmax that is not yet divided by its sum,
-// so that runs which were done apart can be joined.
+// One head of one token.
 struct Query {
   const float* features;
-  int64_t first, last;        // the positions that it may see
-  float peak, total;          // the largest score, and the sum of exp(score - peak)
+  int64_t first, last;  // the positions that it may see
+};
+
+// A query's softmax over some pages, not yet divided by its sum. Each page's is found alone, and they are
+// joined in order, so the result does not depend on who found them.
+struct alignas(64) Softmax {
   float mixed[kLargestHead];  // the values, weighted by exp(score - peak)
+  float peak, total;          // the largest score, and the sum of exp(score - peak)
 };
 
 }  // namespace stow

@@ -118,15 +118,17 @@ Pool torch_pool() {
           }};
 }
 
-// The three ops. Each returns its result for the arguments on `stack`, in the order of its schema.
+// The ops. Each returns its result for the arguments on `stack`, in the order of its schema.
 
+template <bool Refined>
 Tensor linear_op(const Boxed* stack) {
   const Tensor owned[] = {take(stack[0]),          take(stack[1]),          take(stack[2]),
                           take_optional(stack[3]), take_optional(stack[4]), take_optional(stack[9])};
   const Argument x = owned[0].get(), codes = owned[1].get(), scales = owned[2].get(), zeros = owned[3].get(),
                  bias = owned[4].get(), input_scales = owned[5].get();
   const int64_t bits = stack[5], group_size = stack[6], rows = stack[7], columns = stack[8];
-  const Packed weight{codes, scales, zeros, bits, group_size, rows, columns, input_scales};
+  const int terms = !Refined ? 1 : x.type < Type::kFloat32 ? 2 : 3;
+  const Packed weight{codes, scales, zeros, bits, group_size, rows, columns, input_scales, terms};
   check_linear(x, weight, bias);
   Tensor out = empty(x, x.dims - 1, rows, x.dtype);
   linear(x, weight, bias, data_of(out), torch_pool());
@@ -187,17 +189,18 @@ STOW_EXPORT const char* torchstow_bind(void* (*find)(const char* name), void (*f
   static Library cpu;  // never released: the kernels last as long as the process
   if (cpu) return nullptr;
   const bool failed = aoti_torch_library_init_impl("torchstow", "CPU", "binding.cpp", __LINE__, &cpu) ||
-                      torch_library_impl(cpu, "linear", boxed<linear_op>, kBuiltForTorch) ||
+                      torch_library_impl(cpu, "linear", boxed<linear_op<false>>, kBuiltForTorch) ||
+                      torch_library_impl(cpu, "refined_linear", boxed<linear_op<true>>, kBuiltForTorch) ||
                       torch_library_impl(cpu, "embedding", boxed<embedding_op>, kBuiltForTorch) ||
                       torch_library_impl(cpu, "search_grids", boxed<search_grids_op>, kBuiltForTorch);
   return failed ? "torch_library_impl" : nullptr;
 }
 
 // `decode`, for ctypes. It returns false if it runs out of memory: its caller has checked all else.
-STOW_EXPORT bool torchstow_decode(const Transformer* model, const int64_t* tokens, float* hidden,
-                                  int64_t count, int64_t position, float* out) {
+STOW_EXPORT bool torchstow_decode(const Transformer* model, const Text* texts, int64_t count,
+                                  const int64_t* tokens, float* hidden, float* out) {
   try {
-    decode(*model, tokens, hidden, count, position, out, torch_pool());
+    decode(*model, {texts, texts + count}, tokens, hidden, out, torch_pool());
     return true;
   } catch (const std::exception&) {
     return false;

@@ -78,6 +78,7 @@ Weight describe(const Packed& p) {
   w.input_scales = static_cast<const uint8_t*>(p.input_scales.data);
   w.wide_scales = p.scales.type == Type::kFloat32;
   w.bits = int(p.bits);
+  w.terms = p.terms;
   w.rows = p.rows;
   w.columns = p.columns;
   w.blocks = ceil_div(p.rows, kBlockRows);

@@ -24,6 +24,9 @@ struct Packed {
   Array codes, scales, zeros;
   int64_t bits, group_size, rows, columns;
   Array input_scales = {};  // given for a rotated weight
+  // Each input is the sum of this many int8 terms: itself rounded, then what that left rounded, and so on.
+  // Two hold 16 bits of the largest input in each 32, and three are as exact as float32.
+  int terms = 1;
 };
 
 // The part of a config that decides which grids a group may have.

@@ -30,7 +30,8 @@ struct Weight {
   const uint8_t* input_scales;  // [columns] of float32 for a rotated weight, or null
   bool wide_scales;
   int bits;
-  int span;  // 8, 16 or 32: the longest run of columns that never crosses a group or a chunk
+  int terms;  // of each input: see Packed
+  int span;   // 8, 16 or 32: the longest run of columns that never crosses a group or a chunk
   int64_t rows, columns, blocks, chunks, groups;
   int64_t group_size;  // a multiple of span; per channel, it covers the row
 };

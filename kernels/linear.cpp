@@ -1,4 +1,6 @@
 // Linear: quantize every token, then share blocks of rows among the threads.
+#include <optional>
+
 #include "product.h"
 #include "scratch.h"
 #include "tasks.h"
@@ -7,30 +9,29 @@ namespace stow {
 namespace {
 
 void quantize_tokens(const Path& path, const Job& job, const Pool& pool) {
-  constexpr int64_t kTokensPerTask = 8;
   const int64_t padded = job.weight.chunks * kChunkColumns;
-  const int64_t workers = workers_for(pool, double(job.tokens) * double(padded), 1 << 14);
-  Scratch<float, 4096> scratch(workers * padded);
-  run_tasks(pool, workers, ceil_div(job.tokens, kTokensPerTask), [&](int64_t task, int64_t worker) {
-    const int64_t end = std::min(job.tokens, (task + 1) * kTokensPerTask);
-    for (int64_t token = task * kTokensPerTask; token < end; ++token) {
-      path.quantize(job, token, scratch.get() + worker * padded);
-    }
+  const int64_t workers = workers_for(pool, double(job.tokens) * double(padded), 1 << 12);
+  Scratch<float, 8192> scratch(workers * padded);
+  run_each(pool, workers, job.tokens, [&](int64_t token, int64_t worker) {
+    path.quantize(job, token, scratch.get() + worker * padded);
   });
 }
 
 void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
   const Weight& w = job.weight;
   // Work is counted in multiplications. Fetching and unpacking a weight costs about as much as three.
-  const double work = double(w.rows) * double(w.columns) * double(job.tokens + 3);
+  const double work = double(w.rows) * double(w.columns) * double(job.tokens * w.terms + 3);
   const int64_t workers = workers_for(pool, work, 1 << 18);
 
   // Tasks are long enough to stream memory at full speed, and each worker gets as many.
   const int64_t shares = workers == 1 ? 1 : int64_t(std::clamp(work / double(workers << 23), 1.0, 64.0));
   const int64_t batches =
-      std::max(ceil_div(job.tokens, kMostTokens), std::min(job.tokens, workers / w.blocks));
+      std::max(ceil_div(job.tokens, kMostTokens / w.terms), std::min(job.tokens, workers / w.blocks));
   const int64_t batch_tokens = ceil_div(job.tokens, batches);
   const int64_t bands = std::min(w.blocks, workers * ceil_div(shares, batches));
+  const bool is_matrix =
+      path.multiply_many && batch_tokens * w.terms >= kMatrixTokens && w.span == kChunkColumns;
+  Multiply* multiply = is_matrix ? path.multiply_many : path.multiply;
   // Where workers take several bands each, the bands shrink, so that nobody waits long for the last.
   const auto edge = [&](int64_t band) {
     const int64_t left = bands - band;
@@ -38,22 +39,32 @@ void multiply_blocks(const Path& path, const Job& job, const Pool& pool) {
   };
   run_tasks(pool, workers, ceil_div(job.tokens, batch_tokens) * bands, [&](int64_t task, int64_t) {
     const int64_t band = task % bands, first_token = task / bands * batch_tokens;
-    path.multiply(job, edge(band), edge(band + 1), first_token,
-                  std::min(job.tokens, first_token + batch_tokens));
+    multiply(job, edge(band), edge(band + 1), first_token, std::min(job.tokens, first_token + batch_tokens));
   });
 }
 
-// Rounds the tokens of a job that has its first seven fields, and hands it to `multiply`.
-template <class F>
-void with_rounded_tokens(Job job, const Path& path, const Pool& pool, F multiply) {
-  // An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
-  const Weight& w = job.weight;
-  job.stride = (ceil_div(w.chunks * kChunkColumns / w.span * span_bytes(w.span), kLineBytes) | 1) * kLineBytes;
-  Scratch<uint8_t, 12288> codes(job.tokens * job.stride);
-  job.codes = codes.get();
-  quantize_tokens(path, job, pool);
-  multiply(job);
-}
+// Rounds one set of tokens for each job that it is given, unless the last job's weight asked for the same.
+class RoundedTokens {
+ public:
+  // `job` has its first seven fields, and is returned with the others.
+  Job fill(Job job, const Path& path, const Pool& pool) {
+    const Weight& w = job.weight;
+    // An odd number of cache lines keeps the tokens of a tile from competing for one cache set.
+    const int64_t spans = w.chunks * kChunkColumns / w.span;
+    job.stride = (ceil_div(spans * span_bytes(w.span), kLineBytes) | 1) * kLineBytes;
+    const bool is_ready = codes_ && w.span == last_.span && w.bits == last_.bits && w.terms == last_.terms &&
+                          !w.zeros == !last_.zeros && w.input_scales == last_.input_scales;
+    if (!is_ready) codes_.emplace(job.tokens * w.terms * job.stride);
+    job.codes = codes_->get();
+    if (!is_ready) quantize_tokens(path, job, pool);
+    last_ = w;
+    return job;
+  }
+
+ private:
+  std::optional<Scratch<uint8_t, 12288>> codes_;
+  Weight last_;
+};
 
 Job job_for(const float* x, int64_t tokens, const Product& product) {
   return {product.weight, x, product.out, Type::kFloat32, product.bias, Type::kFloat32, tokens};
@@ -79,6 +90,7 @@ void multiply_token(const float* x, std::initializer_list<Product> products, con
   const int64_t workers = workers_for(pool, double(bytes), 1 << 14);
   run_tasks(pool, workers, workers, [&](int64_t task, int64_t) {
     int64_t before = 0;
+    RoundedTokens rounded;
     for (const Product& product : products) {
       const Weight& w = product.weight;
       const auto edge = [&](int64_t share) {
@@ -88,8 +100,7 @@ void multiply_token(const float* x, std::initializer_list<Product> products, con
       before += w.blocks * block_bytes(w);
       if (first == end) continue;
       warm_up(w, first, end);
-      with_rounded_tokens(job_for(x, 1, product), path, Pool{1, nullptr},
-                          [&](const Job& job) { path.multiply(job, first, end, 0, 1); });
+      path.multiply(rounded.fill(job_for(x, 1, product), path, Pool{1, nullptr}), first, end, 0, 1);
     }
   });
 }
@@ -99,18 +110,23 @@ void multiply_token(const float* x, std::initializer_list<Product> products, con
 void multiply_all(const float* x, int64_t tokens, std::initializer_list<Product> products, const Path& path,
                   const Pool& pool) {
   if (tokens == 1) return multiply_token(x, products, path, pool);
+  RoundedTokens rounded;
   for (const Product& product : products) {
-    with_rounded_tokens(job_for(x, tokens, product), path, pool,
-                        [&](const Job& job) { multiply_blocks(path, job, pool); });
+    multiply_blocks(path, rounded.fill(job_for(x, tokens, product), path, pool), pool);
   }
 }
 
 void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Pool& pool) {
+  linear(x, weight, bias, out, current_path(), pool);
+}
+
+void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Path& path,
+            const Pool& pool) {
   const int64_t tokens = count_elements(x, x.dims - 1);
   if (tokens == 0 || weight.rows == 0) return;
-  const Path& path = current_path();
-  with_rounded_tokens({describe(weight), x.data, out, x.type, bias.data, bias.type, tokens}, path, pool,
-                      [&](const Job& job) { multiply_blocks(path, job, pool); });
+  RoundedTokens rounded;
+  const Job job = {describe(weight), x.data, out, x.type, bias.data, bias.type, tokens};
+  multiply_blocks(path, rounded.fill(job, path, pool), pool);
 }
 
 }  // namespace stow

@@ -32,11 +32,15 @@ struct Job {
   const void* bias;  // or null
   Type bias_type;
   int64_t tokens;
-  uint8_t* codes = nullptr;  // the rounded tokens, `stride` bytes apart
+  uint8_t* codes = nullptr;  // [tokens][terms], `stride` bytes apart
   int64_t stride = 0;
 };
 
-constexpr int kMostTokens = 256;  // in one call of multiply
+static STOW_INLINE uint8_t* codes_of(const Job& job, int64_t token, int term = 0) {
+  return job.codes + (token * job.weight.terms + term) * job.stride;
+}
+
+constexpr int kMostTokens = 256;  // in one call of multiply, where each term counts as a token
 
 // A few tokens are multiplied by this many runs of blocks at once. A core fetches about a quarter more from
 // four places than from one, because its prefetcher stops at every page. More streams measured slower.
@@ -52,22 +56,32 @@ static STOW_INLINE void prefetch_bytes(const void* from, int64_t count) {
 struct Steps {
   // out = x / rms(x) * weight. They may be the same array.
   void (*normalize)(const float* x, const float* weight, float epsilon, int64_t count, float* out);
-  // gate = silu(gate) * up
-  void (*gate)(float* gate, const float* up, int64_t count);
+  // gate = silu(gate) * up, or the same with GELU in its tanh form
+  void (*gate)(float* gate, const float* up, int64_t count, bool gelu);
   // Turns one head's features i and i + size / 2 by a position's angles.
   void (*turn)(float* head, const float* cos, const float* sin, int64_t size);
   void (*remember)(const HeadCache& cache, int64_t position, const float* key, const float* value);
-  void (*attend)(const HeadCache& cache, Query* queries, int count, int64_t first, int64_t end);
+  // Each query's softmax over the positions that it sees in one page.
+  void (*attend)(const HeadCache& cache, const Query* queries, int count, int64_t page, Softmax* out);
+  // Adds a later page's softmax to that of those before it.
+  void (*join)(Softmax& all, const Softmax& page, int64_t size);
 };
+
+using Multiply = void(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
+                      int64_t end_token);
 
 struct Path {
   const char* name;
   // `scratch` has room for a token in float32, padded to whole chunks.
   void (*quantize)(const Job& job, int64_t token, float* scratch);
-  void (*multiply)(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
-                   int64_t end_token);
+  Multiply* multiply;
   Steps steps;
+  // A matrix instruction's form of `multiply`, for at least kMatrixTokens tokens and spans of a whole chunk.
+  Multiply* multiply_many = nullptr;
 };
+
+constexpr int kMatrixTokens = 16;
+Multiply multiply_with_amx, multiply_with_i8mm;
 
 extern const Path kScalar, kAvx2, kAvx512, kAvx512Vnni, kNeonDot;
 const Path& current_path();

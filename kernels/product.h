@@ -1,4 +1,4 @@
-// Linear layers for the decoder, whose sizes are already checked and whose values are float32.
+// Linear layers on a given path, whose sizes are already checked.
 #pragma once
 
 #include <initializer_list>
@@ -7,6 +7,10 @@
 
 namespace stow {
 
+void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Path& path,
+            const Pool& pool);
+
+// One of the decoder's layers, whose values are float32.
 struct Product {
   Weight weight;
   const float* bias;  // or null

@@ -10,30 +10,34 @@
 namespace stow {
 namespace {
 
-void quantize(const Job& job, int64_t token, float* x) {
-  const int64_t columns = job.weight.columns;
-  read_floats(job.x, job.type, token * columns, columns, x);
-  if (job.weight.input_scales) {
-    scale_inputs(job.weight, x);
-    hadamard(x, columns);
-  }
-  std::fill(x + columns, x + job.weight.chunks * kChunkColumns, 0.0f);
-
-  const int span = job.weight.span;
-  uint8_t* out = job.codes + token * job.stride;
-  for (const float* chunk = x; chunk < x + columns; chunk += kChunkColumns) {
+// Writes the codes of a token's chunks, and leaves in x what they don't hold.
+void round_chunks(const Weight& w, float* x, uint8_t* out) {
+  for (float* chunk = x; chunk < x + w.columns; chunk += kChunkColumns) {
     float largest = 0;
     for (int k = 0; k < kChunkColumns; ++k) {
       largest = std::isnan(chunk[k]) ? INFINITY : std::max(largest, std::abs(chunk[k]));
     }
     const float scale = activation_scale(largest), inverse = 1.0f / scale;
-    for (int first = 0; first < kChunkColumns; first += span, out += span_bytes(span)) {
-      for (int k = 0; k < span; ++k) {
-        store(out + k, int8_t(std::isnan(scale) ? 0 : std::rint(chunk[first + k] * inverse)));
+    for (int first = 0; first < kChunkColumns; first += w.span, out += span_bytes(w.span)) {
+      for (int k = 0; k < w.span; ++k) {
+        const int8_t code = int8_t(std::isnan(scale) ? 0 : std::rint(chunk[first + k] * inverse));
+        store(out + k, code);
+        chunk[first + k] -= scale * code;
       }
-      store(out + span, SpanFactors{scale, 0});  // this path has no use for the offset
+      store(out + w.span, SpanFactors{scale, 0});  // this path has no use for the offset
     }
   }
+}
+
+void quantize(const Job& job, int64_t token, float* x) {
+  const Weight& w = job.weight;
+  read_floats(job.x, job.type, token * w.columns, w.columns, x);
+  if (w.input_scales) {
+    scale_inputs(w, x);
+    hadamard(x, w.columns);
+  }
+  std::fill(x + w.columns, x + w.chunks * kChunkColumns, 0.0f);
+  for (int term = 0; term < w.terms; ++term) round_chunks(w, x, codes_of(job, token, term));
 }
 
 // sum over k of  weight's scale * (u[k] - origin) * token's scale * a[k],  in integers within a span.
@@ -62,7 +66,8 @@ void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t fi
     float bias = 0;
     if (job.bias) read_floats(job.bias, job.bias_type, row, 1, &bias);
     for (int64_t token = first_token; token < end_token; ++token) {
-      const float y = dot(w, row, u.data(), job.codes + token * job.stride) + bias;
+      float y = bias;
+      for (int term = 0; term < w.terms; ++term) y += dot(w, row, u.data(), codes_of(job, token, term));
       write_floats(job.out, job.type, token * w.rows + row, 1, &y);
     }
   }

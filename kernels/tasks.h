@@ -30,6 +30,15 @@ void run_tasks(const Pool& pool, int64_t workers, int64_t tasks, F f) {
   pool.run(workers, body, &work);
 }
 
+// The same for many small items, which the workers take in runs.
+template <class F>
+void run_each(const Pool& pool, int64_t workers, int64_t items, F f) {
+  const int64_t run = std::clamp<int64_t>(items / workers, 1, 8);
+  run_tasks(pool, workers, (items + run - 1) / run, [&](int64_t task, int64_t worker) {
+    for (int64_t item = task * run; item < std::min(items, (task + 1) * run); ++item) f(item, worker);
+  });
+}
+
 // As many threads as get at least `least` of the work each: waking one takes about a microsecond.
 inline int64_t workers_for(const Pool& pool, double work, double least) {
   return int64_t(std::max(1.0, std::min(work / least, double(pool.threads))));

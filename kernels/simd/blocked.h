@@ -55,12 +55,19 @@ struct Lookahead {
   }
 };
 
+// `add_span`, for a panel's s-th span.
+template <int Tokens, int Digits>
+STOW_INLINE void add_panel_span(const Ints (&products)[Tokens][kParts], const Panel<Digits>& panel, int64_t s,
+                                const uint8_t* factors, int64_t stride, Block* totals) {
+  const auto origins = [&](int p) STOW_LAMBDA { return panel.origins[s].part[p]; };
+  add_span(products, factors, stride, panel.scales[s], panel.has_zeros, origins, totals);
+}
+
 // The innermost loop: a panel times Tokens tokens, with every integer sum in a register.
 template <int Bits, int Span, int Tokens>
 __attribute__((noinline)) void multiply_tile(const PanelFor<Bits>& panel, const uint8_t* codes,
                                              int64_t stride, Block* totals, Lookahead& lookahead) {
   const int64_t spans = panel.spans;
-  const bool has_zeros = panel.has_zeros;
   Lookahead next = lookahead;
   for (int64_t s = 0; s < spans; ++s, codes += span_bytes(Span)) {
     next.step();
@@ -68,8 +75,7 @@ __attribute__((noinline)) void multiply_tile(const PanelFor<Bits>& panel, const 
     const auto weights = [&](int digit, int quad, int p) STOW_LAMBDA { return quads[quad][digit][p]; };
     Ints products[Tokens][kParts];
     multiply_span<Bits, Span>(weights, codes, stride, products);
-    const auto origins = [&](int p) STOW_LAMBDA { return panel.origins[s].part[p]; };
-    add_span(products, codes + Span, stride, panel.scales[s], has_zeros, origins, totals);
+    add_panel_span(products, panel, s, codes + Span, stride, totals);
   }
   lookahead = next;
 }
@@ -86,36 +92,50 @@ void multiply_panel(const PanelFor<Bits>& panel, const uint8_t* codes, int64_t s
       multiply_tile<Bits, Span, size>(panel, codes + t * stride, stride, totals + t, lookahead);
     }
   };
-  tiles_of(Constant<(Bits > 4 ? 4 : Isa::kTileTokens)>{});  // wide codes need registers for two kinds of sum
-  tiles_of(Constant<2>{});
+  // Wide codes need registers for two kinds of sum.
+  tiles_of(Constant<(Bits > 4 ? 4 : Isa::kTileTokens)>{});
+  if constexpr (Span == kChunkColumns) tiles_of(Constant<2>{});
   tiles_of(Constant<1>{});
 }
 
-template <int Bits>
-void multiply_block(const Job& job, int64_t block, int64_t first_token, int64_t tokens) {
+// How a panel is multiplied. A path that has a matrix instruction gives `blocked` a struct of its own.
+struct VectorTiles {
+  static constexpr int kSize = Isa::kTileTokens;
+
+  template <int Bits>
+  static void multiply(PanelFor<Bits>& panel, int span, const uint8_t* codes, int64_t stride, int64_t tokens,
+                       Block* totals, Lookahead& lookahead) {
+    choose<8, 16, 32>(span, [&](auto size) {
+      multiply_panel<tile_bits(Bits), size>(panel, codes, stride, tokens, totals, lookahead);
+    });
+  }
+};
+
+template <class Tiles, int Bits>
+void multiply_block(const Job& job, int64_t block, int64_t first_token, int64_t end_token) {
   const Weight& w = job.weight;
+  const int64_t tokens = (end_token - first_token) * w.terms;  // a term is multiplied as a token is
   PanelFor<Bits> panel;
   Block totals[kMostTokens];
   clear(totals, tokens);
-  const int64_t pace = smaller(ceil_div(Bits * w.span, ceil_div(tokens, Isa::kTileTokens)), kLineBytes);
+  const int64_t pace = smaller(ceil_div(Bits * w.span, ceil_div(tokens, Tiles::kSize)), kLineBytes);
 
   for (int64_t column = 0; column < w.columns; column += panel.kColumns) {
-    const uint8_t* codes = job.codes + first_token * job.stride + column / w.span * span_bytes(w.span);
+    const uint8_t* codes = codes_of(job, first_token) + column / w.span * span_bytes(w.span);
     const uint8_t* packed = w.codes + (block * w.chunks + column / kChunkColumns) * Bits * kLineBytes;
     const int64_t chunks = smaller(panel.kColumns / kChunkColumns, w.chunks - column / kChunkColumns);
     Lookahead lookahead = {packed, chunks * Bits * kLineBytes, pace};
     unpack_panel<Bits>(w, block, column, panel);
-    choose<8, 16, 32>(w.span, [&](auto span) {
-      multiply_panel<tile_bits(Bits), span>(panel, codes, job.stride, tokens, totals, lookahead);
-    });
+    Tiles::template multiply<Bits>(panel, w.span, codes, job.stride, tokens, totals, lookahead);
   }
-  store_outputs(job, block, first_token, tokens, totals);
+  store_outputs(job, block, first_token, end_token - first_token, totals);
 }
 
-void blocked(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t tokens) {
+template <class Tiles>
+void blocked(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t end_token) {
   choose_bits(job.weight.bits, [&](auto bits) {
     for (int64_t block = first_block; block < end_block; ++block) {
-      multiply_block<bits>(job, block, first_token, tokens);
+      multiply_block<Tiles, bits>(job, block, first_token, end_token);
     }
   });
 }

@@ -90,16 +90,19 @@ STOW_INLINE Block load_bias(const Job& job, int64_t block) {
   return load<Block>(bias);
 }
 
-// Adds the bias to a block's totals for a run of tokens, and writes them out. A whole block has a constant
-// size, and so is vectorized.
-STOW_INLINE void store_outputs(const Job& job, int64_t block, int64_t first_token, int64_t tokens,
-                               const Block* totals) {
+// Adds up the totals of each token's terms and the block's bias, and writes them out. A whole block has a
+// constant size, and so is vectorized.
+inline void store_outputs(const Job& job, int64_t block, int64_t first_token, int64_t tokens,
+                          const Block* totals) {
   const Block bias = load_bias(job, block);
+  const int terms = job.weight.terms;
   const int64_t rows = job.weight.rows, count = rows - block * kBlockRows;
   const int64_t first = first_token * rows + block * kBlockRows;
   const auto finish = [&](int64_t t, void* to) STOW_LAMBDA {
     unroll<kParts>([&](auto p) STOW_LAMBDA {
-      store(static_cast<uint8_t*>(to) + p * sizeof(Floats), totals[t].part[p] + bias.part[p]);
+      Floats sum = totals[t * terms].part[p];
+      for (int term = 1; term < terms; ++term) sum += totals[t * terms + term].part[p];
+      store(static_cast<uint8_t*>(to) + p * sizeof(Floats), sum + bias.part[p]);
     });
   };
   if (count >= kBlockRows && job.type == Type::kFloat32) {

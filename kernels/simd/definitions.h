@@ -11,8 +11,8 @@ namespace {
 
 void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
               int64_t end_token) {
-  const int64_t tokens = end_token - first_token;
-  (streams(job, tokens) ? stream : blocked)(job, first_block, end_block, first_token, tokens);
+  const auto kernel = streams(job, end_token - first_token) ? stream : blocked<VectorTiles>;
+  kernel(job, first_block, end_block, first_token, end_token);
 }
 
 }  // namespace

@@ -36,14 +36,18 @@ STOW_INLINE int32_t sum_codes(const uint8_t* codes) {
   return int32_t(fields * 0x0001000100010001u >> 48) - Span * 128;
 }
 
+// Writes the codes of a token's chunks, and leaves in x what they don't hold.
 template <int Span>
-void round_chunks(const Weight& w, const float* x, uint8_t* out) {
+void round_chunks(const Weight& w, float* x, uint8_t* out) {
   const float origin = w.zeros ? 1 : default_origin(w.bits) - code_shift(w.bits);
+  const bool has_terms = w.terms > 1;
   for (const float* end = x + w.chunks * kChunkColumns; x < end; x += kChunkColumns) {
     const float scale = activation_scale(largest_size(x)), inverse = 1.0f / scale;
     uint8_t codes[kChunkColumns];
     for (int k = 0; k < kChunkColumns; k += kLanes) {
-      store(codes + k, Isa::low_bytes(Isa::round(load<Floats>(x + k) * inverse)));
+      const Ints rounded = Isa::round(load<Floats>(x + k) * inverse);
+      store(codes + k, Isa::low_bytes(rounded));
+      if (has_terms) store(x + k, load<Floats>(x + k) - to_floats(rounded) * scale);
     }
     for (int k = 0; k < kChunkColumns; k += Span, out += span_bytes(Span)) {
       for (int i = 0; i < Span; i += 8) store(out + i, load<uint64_t>(codes + k + i));
@@ -90,7 +94,9 @@ void quantize(const Job& job, int64_t token, float* x) {
   read_floats(job.x, job.type, token * w.columns, w.columns, x);
   if (w.input_scales) rotate(w, x);
   for (int64_t k = w.columns; k < padded; ++k) x[k] = 0;
-  choose<8, 16, 32>(w.span, [&](auto span) { round_chunks<span>(w, x, job.codes + token * job.stride); });
+  for (int term = 0; term < w.terms; ++term) {
+    choose<8, 16, 32>(w.span, [&](auto span) { round_chunks<span>(w, x, codes_of(job, token, term)); });
+  }
 }
 
 }  // namespace

@@ -38,9 +38,8 @@ void stream_blocks(const Job& job, const uint8_t* codes, int64_t second, int64_t
         for (int64_t tile = 0;; tile = second) {
           const uint8_t *u = chunk, *a = codes + tile;
           asm volatile("" : "+r"(u), "+r"(a));  // loads hoisted out of the loops would not fit in registers
-          const auto weights = [&](auto digit, auto quad, int p) STOW_LAMBDA {
-            return unpack_digit<Bits, digit, kFirstQuad + quad>(u, p);
-          };
+          const auto weights = [&](auto digit, auto quad, int p)
+                                   STOW_LAMBDA { return unpack_digit<Bits, digit, kFirstQuad + quad>(u, p); };
           Ints products[Tile][kParts];
           multiply_span<Bits, Span>(weights, a, stride, products);
           const auto origins = [&](int p) STOW_LAMBDA { return load_origins(w, at, p); };
@@ -59,10 +58,11 @@ void stream_blocks(const Job& job, const uint8_t* codes, int64_t second, int64_t
 
 // Short spans are rare, so they have this kernel for one token only.
 STOW_INLINE bool streams(const Job& job, int64_t tokens) {
-  return tokens <= (job.weight.span == kChunkColumns ? kFewTokens : 1);
+  return tokens * job.weight.terms <= (job.weight.span == kChunkColumns ? kFewTokens : 1);
 }
 
-void stream(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t tokens) {
+void stream(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token, int64_t end_token) {
+  const int64_t tokens = (end_token - first_token) * job.weight.terms;  // a term is multiplied as a token is
   const int64_t tiles = ceil_div(tokens, kStreamTile), tile = ceil_div(tokens, tiles);
   decltype(&stream_blocks<1, 32, 1>) kernel = nullptr;
   choose_bits(job.weight.bits, [&](auto bits) {
@@ -75,12 +75,11 @@ void stream(const Job& job, int64_t first_block, int64_t end_block, int64_t firs
     const int64_t count = ceil_div(end_block - block, gap);
     Block totals[kStreams * kFewTokens];
     clear(totals, count * tiles * tile);
-    kernel(job, job.codes + first_token * job.stride, (tokens - tile) * job.stride, block, gap, count,
-           totals);
+    kernel(job, codes_of(job, first_token), (tokens - tile) * job.stride, block, gap, count, totals);
     for (int64_t i = 0; i < count; ++i) {
       Block* own = totals + i * tiles * tile;
       for (int64_t t = tile; tiles * tile > tokens && t < tokens; ++t) own[t] = own[t + 1];
-      store_outputs(job, block + i * gap, first_token, tokens, own);
+      store_outputs(job, block + i * gap, first_token, end_token - first_token, own);
     }
   }
 }

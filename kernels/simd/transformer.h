@@ -45,8 +45,11 @@ void normalize(const float* x, const float* weight, float epsilon, int64_t count
   for (k = 0; k < count; ++k) out[k] = x[k] * factor * weight[k];
 }
 
-void gate(float* gate, const float* up, int64_t count) {
-  const auto gated = [](Floats g, Floats u) STOW_LAMBDA { return g / (1 + exponential(-g)) * u; };
+void gate(float* gate, const float* up, int64_t count, bool gelu) {
+  // Both are g * sigmoid(linear * g + cubic * g^3).
+  const float linear = gelu ? 1.59576912f : 1, cubic = gelu ? 1.59576912f * 0.044715f : 0;
+  const auto gated = [&](Floats g, Floats u)
+                         STOW_LAMBDA { return g / (1 + exponential(-g * (linear + cubic * g * g))) * u; };
   int64_t k = 0;
   for (; k + kLanes <= count; k += kLanes)
     store(gate + k, gated(load<Floats>(gate + k), load<Floats>(up + k)));
@@ -82,15 +85,12 @@ void remember(const HeadCache& cache, int64_t position, const float* key, const 
   }
 }
 
-// Both of attention's products: sums[r][0..16) += factors[r][k] * halves[k][0..16), over `count` values of k.
+// Both of attention's products: sums[r][0..16) = factors[r][k] * halves[k][0..16), summed over `count` k.
 // Meanwhile it fetches as many bytes from `soon`, which the next product will read.
 template <int Rows, int FactorStride, int SumStride>
-STOW_INLINE void add_product(const float* factors, const uint16_t* halves, int64_t count, float* sums,
-                             const uint16_t* soon) {
-  Floats totals[Rows][kParts];
-  unroll<Rows * kParts>([&](auto i) STOW_LAMBDA {
-    totals[i / kParts][i % kParts] = load<Floats>(sums + i / kParts * SumStride + i % kParts * kLanes);
-  });
+STOW_INLINE void multiply(const float* factors, const uint16_t* halves, int64_t count, float* sums,
+                          const uint16_t* soon) {
+  Floats totals[Rows][kParts] = {};
   for (int64_t k = 0; k < count; ++k) {
     if constexpr (Rows < kMostQueries) __builtin_prefetch(soon + k * kCacheLanes);
     Floats values[kParts];
@@ -106,68 +106,70 @@ STOW_INLINE void add_product(const float* factors, const uint16_t* halves, int64
   });
 }
 
-// Turns the scores of positions [first, first + count) into weights, and rescales what was mixed before them.
-// `count` is rounded up to whole vectors; positions from `end` on are not seen.
-void weigh(Query& query, float* scores, int64_t first, int64_t count, int64_t end, float* mixed,
-           int64_t size) {
+// Turns the scores of positions [first, first + count) into weights. It is never inlined, so that it rounds
+// in the same places for any number of queries.
+__attribute__((noinline)) void weigh(const Query& query, float* scores, int64_t first, int64_t count,
+                                     Softmax& out) {
   for (int64_t i = 0; i < smaller(count, query.first - first); ++i) scores[i] = kNever;
-  for (int64_t i = count; i > 0 && first + i > smaller(end, query.last + 1); --i) scores[i - 1] = kNever;
-  Floats peaks = splat(query.peak), totals = {};
+  for (int64_t i = count; i > 0 && first + i > query.last + 1; --i) scores[i - 1] = kNever;
+  Floats peaks = splat(-FLT_MAX), totals = {};
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats some = load<Floats>(scores + i);
     peaks = some > peaks ? some : peaks;
   }
-  float peak = query.peak;
-  for (int i = 0; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
+  float peak = peaks[0];
+  for (int i = 1; i < kLanes; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
   for (int64_t i = 0; i < count; i += kLanes) {
     const Floats weights = exponential(load<Floats>(scores + i) - peak);
     store(scores + i, weights);
     totals += weights;
   }
-  if (peak > query.peak) {
-    const float shrink = exponential(splat(query.peak - peak))[0];
-    for (int64_t i = 0; i < size; ++i) mixed[i] *= shrink;
-    query.total *= shrink;
-    query.peak = peak;
-  }
-  query.total += sum_of(totals);
+  out.peak = peak;
+  out.total = sum_of(totals);
 }
 
 template <int Rows>
-void attend_rows(const HeadCache& cache, Query* queries, int64_t first, int64_t end) {
-  alignas(64) float features[Rows][kLargestHead], mixed[Rows][kLargestHead], scores[Rows][kPage];
+void attend_rows(const HeadCache& cache, const Query* queries, int64_t page, Softmax* out) {
+  const int64_t next_page = (page + 1) * kPage, end = smaller(next_page, queries[Rows - 1].last + 1);
+  const int64_t first = page > queries[0].first / kPage ? page * kPage : queries[0].first & -kCacheLanes;
+  const int64_t count = ceil_div(end - first, kCacheLanes) * kCacheLanes;
+  alignas(64) float features[Rows][kLargestHead], scores[Rows][kPage];
   for (int r = 0; r < Rows; ++r) {
     for (int64_t i = 0; i < cache.size; ++i) features[r][i] = queries[r].features[i] * cache.scaling;
-    std::memset(mixed[r], 0, cache.padded * sizeof(float));
-    queries[r].peak = -FLT_MAX;
-    queries[r].total = 0;
   }
-  for (int64_t stop; first < end; first = stop) {
-    stop = smaller(end, (first / kPage + 1) * kPage);
-    const int64_t count = ceil_div(stop - first, kCacheLanes) * kCacheLanes;
-    std::memset(scores, 0, sizeof scores);
-    for (int64_t i = 0; i < count; i += kCacheLanes) {
-      const uint16_t* keys = key_at(cache, first + i);
-      add_product<Rows, kLargestHead, kPage>(features[0], keys, cache.size, scores[0] + i,
-                                             cache.values + (keys - cache.keys));
-    }
-    for (int r = 0; r < Rows; ++r) weigh(queries[r], scores[r], first, count, stop, mixed[r], cache.padded);
-    for (int64_t i = 0; i < cache.padded; i += kCacheLanes) {
-      add_product<Rows, kPage, kLargestHead>(scores[0], value_at(cache, first, i), stop - first, mixed[0] + i,
-                                             stop < end ? key_at(cache, stop) + i * kPage : cache.keys);
-    }
+  for (int64_t i = 0; i < count; i += kCacheLanes) {
+    const uint16_t* keys = key_at(cache, first + i);
+    multiply<Rows, kLargestHead, kPage>(features[0], keys, cache.size, scores[0] + i,
+                                        cache.values + (keys - cache.keys));
   }
-  for (int r = 0; r < Rows; ++r) std::memcpy(queries[r].mixed, mixed[r], cache.size * sizeof(float));
+  for (int r = 0; r < Rows; ++r) weigh(queries[r], scores[r], first, count, out[r]);
+  for (int64_t i = 0; i < cache.padded; i += kCacheLanes) {
+    multiply<Rows, kPage, sizeof(Softmax) / sizeof(float)>(
+        scores[0], value_at(cache, first, i), end - first, out->mixed + i,
+        end == next_page ? key_at(cache, next_page) + i * kPage : cache.keys);
+  }
 }
 
-// `first` is a multiple of 16.
-void attend(const HeadCache& cache, Query* queries, int count, int64_t first, int64_t end) {
-  choose<1, 2, 3, 4, 5, 6>(count, [&](auto rows) { attend_rows<rows>(cache, queries, first, end); });
+// The queries are in the order of their positions, and at least one sees into the page.
+void attend(const HeadCache& cache, const Query* queries, int count, int64_t page, Softmax* out) {
+  choose<1, 2, 3, 4, 5, 6>(count, [&](auto rows) { attend_rows<rows>(cache, queries, page, out); });
+}
+
+// A softmax over no position leaves the other exactly as it was.
+void join(Softmax& __restrict all, const Softmax& __restrict page, int64_t size) {
+  const float peak = page.peak > all.peak ? page.peak : all.peak;
+  const Floats shares = exponential(Floats{all.peak, page.peak} - peak);
+  for (int64_t i = 0; i < size; i += kLanes) {
+    store(all.mixed + i, load<Floats>(all.mixed + i) * shares[0] + load<Floats>(page.mixed + i) * shares[1]);
+  }
+  all.total = all.total * shares[0] + page.total * shares[1];
+  all.peak = peak;
 }
 
 }  // namespace steps
 
-constexpr Steps kSteps = {steps::normalize, steps::gate, steps::turn, steps::remember, steps::attend};
+constexpr Steps kSteps = {steps::normalize, steps::gate,   steps::turn,
+                          steps::remember,  steps::attend, steps::join};
 
 }  // namespace
 }  // namespace stow

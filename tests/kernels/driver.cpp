@@ -100,7 +100,8 @@ void require(bool holds, const char* what, const Sample& layer) {
   std::exit(1);
 }
 
-std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns) {
+// Several terms leave a token as it was, to within the test's budget.
+std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns, int terms) {
   std::vector<double> values(columns);
   for (int64_t first = 0; first < columns; first += 32) {
     const int64_t end = std::min(first + 32, columns);
@@ -108,7 +109,8 @@ std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns) {
     for (int64_t k = first; k < end; ++k) largest = std::max(largest, std::abs(x.get(token * columns + k)));
     const float scale = std::max(largest / 127, 0x1p-126f);
     for (int64_t k = first; k < end; ++k) {
-      values[k] = double(std::rint(x.get(token * columns + k) * (1 / scale))) * scale;
+      const float value = x.get(token * columns + k);
+      values[k] = terms > 1 ? value : double(std::rint(value * (1 / scale))) * scale;
     }
   }
   return values;
@@ -122,10 +124,12 @@ void test_linear(Sample& layer, const std::vector<double>& weights, int64_t toke
   const int64_t nan_token = tokens && columns && generator() % 5 == 0 ? generator() % tokens : -1;
   if (nan_token >= 0) x.set(nan_token * columns + generator() % columns, draw({NAN, INFINITY, -INFINITY}));
   const bool has_bias = generator() % 2;
+  Packed packed = layer.packed();
+  packed.terms = draw({1, 1, 3});
 
   std::vector<double> expected, budget;
   for (int64_t t = 0; t < tokens; ++t) {
-    const std::vector<double> a = rounded_token(x, t, columns);
+    const std::vector<double> a = rounded_token(x, t, columns, packed.terms);
     for (int64_t n = 0; n < rows; ++n) {
       double sum = has_bias ? bias.get(n) : 0, size = 0;
       for (int64_t k = 0; k < columns; ++k) {
@@ -139,8 +143,8 @@ void test_linear(Sample& layer, const std::vector<double>& weights, int64_t toke
   for (const char* path : path_names()) {
     use_path(path);
     Buffer out(type, {tokens, rows});
-    check_linear(x.array(), layer.packed(), has_bias ? bias.array() : Array{});
-    linear(x.array(), layer.packed(), has_bias ? bias.array() : Array{}, out.data(), kPool);
+    check_linear(x.array(), packed, has_bias ? bias.array() : Array{});
+    linear(x.array(), packed, has_bias ? bias.array() : Array{}, out.data(), kPool);
     for (int64_t i = 0; i < out.count; ++i) {
       const float y = out.get(i);
       require(i / rows == nan_token ? std::isnan(y) : std::abs(y - expected[i]) <= budget[i], "linear",
@@ -207,30 +211,40 @@ void test_decoder(int64_t size) {
     // Large weights would magnify each rounding.
     for (int64_t i = 0; i < w.scales.count; ++i) w.scales.set(i, w.scales.get(i) / 4);
     const bool wide = w.scales.type == Type::kFloat32;
-    return Matrix{w.codes.data(), w.scales.data(), nullptr, nullptr, nullptr, 4, 32, rows, columns, wide};
+    return Matrix{w.codes.data(), w.scales.data(), nullptr, nullptr, nullptr, 4, 32, rows, columns, wide, 0};
   };
-  const std::vector<float> ones(width, 1), cos(capacity * size / 2, 0.6f), sin(capacity * size / 2, 0.8f);
+  const std::vector<float> ones(width, 1), angles(capacity * size, 0.7f);
   const Layer block = {matrix(heads * size, width), matrix(size, width), matrix(size, width),
-                             matrix(width, heads * size), matrix(inner, width), matrix(inner, width),
-                             matrix(width, inner), ones.data(), ones.data(), nullptr, nullptr, capacity, 1};
+                       matrix(width, heads * size), matrix(inner, width), matrix(inner, width),
+                       matrix(width, inner), ones.data(), ones.data(), nullptr, nullptr, nullptr, nullptr,
+                       capacity, 0};
   const Layer blocks[] = {block, block};
   const Matrix table = matrix(vocabulary, width);
-  std::vector<int64_t> tokens(prompt + 1);
+  std::vector<int64_t> tokens(prompt + 3);
   for (int64_t& token : tokens) token = generator() % vocabulary;
 
-  const auto logits = [&](const char* path) {
+  const Transformer model = {blocks, table, table, ones.data(), 2,     width, heads,
+                             1,      size,  size,  0,           1e-5f, 0.1f};
+
+  // The logits of the last four tokens, when the text is read in passes of these lengths.
+  const auto logits = [&](const char* path, std::initializer_list<int64_t> counts) {
     use_path(path);
     std::vector<uint16_t> keys(2 * capacity * ((size + 15) / 16 * 16)), values = keys;
-    const Transformer model = {blocks, table, table, ones.data(), cos.data(), sin.data(), keys.data(),
-                               values.data(), 2, width, heads, 1, size, capacity, 1e-5f, 0.1f};
-    std::vector<float> hidden(prompt * width), out(2 * vocabulary);
-    decode(model, tokens.data(), hidden.data(), prompt, 0, out.data(), kPool);
-    decode(model, &tokens[prompt], hidden.data(), 1, prompt, &out[vocabulary], kPool);
+    std::vector<float> hidden(prompt * width), out(4 * vocabulary);
+    int64_t position = 0, row = 0;
+    for (const int64_t count : counts) {
+      const int64_t outputs = position ? count : 1;
+      const Text text = {keys.data(), values.data(), angles.data(), capacity, position, count, outputs};
+      decode(model, {text}, &tokens[position], hidden.data(), &out[row * vocabulary], kPool);
+      position += count;
+      row += outputs;
+    }
     return out;
   };
-  const std::vector<float> expected = logits("scalar");
+  const std::vector<float> expected = logits("scalar", {prompt, 3});
   for (const char* path : path_names()) {
-    const std::vector<float> found = logits(path);
+    const std::vector<float> found = logits(path, {prompt, 3});
+    require(found == logits(path, {prompt, 1, 1, 1}), "decoding in other passes", weights[0]);
     double error = 0, total = 0;
     for (size_t i = 0; i < found.size(); ++i) {
       error += std::pow(found[i] - expected[i], 2);
@@ -295,7 +309,7 @@ int main(int argc, char** argv) {
         for (int64_t k = 0; k < layer.columns; ++k) weights.push_back(layer.weight(n, k));
       }
       test_linear(layer, weights, 1);
-      test_linear(layer, weights, draw({0, 2, 3, 5, 8, 11, 17, weights.size() < 4000 ? 259 : 5}));
+      test_linear(layer, weights, draw({0, 2, 3, 5, 8, 11, 17, 35, weights.size() < 4000 ? 259 : 5}));
       test_embedding(layer, weights);
       test_rotation(layer, draw({1, 3}));
       test_search(layer, draw({1, 13, 32, 500}));

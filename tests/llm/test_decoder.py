@@ -12,6 +12,7 @@ from torchstow.llm.sampling import Sampler, Sampling
 from torchstow.quant.backends import native
 
 PROMPT = TOKENS[0].tolist()
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 
 def quantized(model, recipe=None):
@@ -44,6 +45,11 @@ MODELS = {
     "sliding window": lambda: causal("Mistral", sliding_window=20),
     "layers without positions": lambda: causal("SmolLM3", no_rope_layers=[1, 0]),
     "eight queries a key": lambda: causal(num_attention_heads=8, num_key_value_heads=1),
+    "gemma": lambda: causal(
+        "Gemma3Text", head_dim=24, sliding_window=20, layer_types=["sliding_attention", "full_attention"]
+    ),
+    "fused layers": lambda: causal("Phi3"),
+    "heads turned in part": lambda: causal("Phi3", partial_rotary_factor=0.5),
 }
 
 
@@ -58,6 +64,16 @@ def test_the_kernels_compute_the_models_logits(build):
     logits = [decoder.start(text[0, :250]), *(decoder.step(token) for token in text[0, 250:].tolist())]
     # Rounding inputs to 8 bits moves this model's logits about as much. One position off gives over 1.
     assert error(torch.stack(logits), expected[249:]) < 0.08
+
+
+@pytest.mark.parametrize("build", [MODELS["biases"], MODELS["gemma"], MODELS["fused layers"]])
+@torch.no_grad()
+def test_weight_only_layers_keep_their_inputs_exact(build):
+    model = quantized(build(), {"**": IntxConfig(zero_point=True, weight_only=True)})
+    decoder = Decoder(model)
+    assert decoder.native
+    logits = [decoder.start(PROMPT[:6]), *map(decoder.step, PROMPT[6:])]
+    assert error(torch.stack(logits), model(TOKENS).logits[0, 5:]) < 0.003  # the cache is float16
 
 
 @pytest.mark.parametrize("left", ["lm_head", "embed_tokens"])
@@ -159,9 +175,10 @@ def with_an_adapter():
         (causal, "are not quantized"),
         (lambda: quantized(causal("Granite", logits_scaling=4.0)), "GraniteForCausalLM is not one of"),
         (lambda: quantized(causal(rope_parameters={"rope_type": "dynamic", "factor": 2.0})), "rotations"),
+        (lambda: quantized(causal("Qwen3Moe", **EXPERTS), IntxConfig(8)), "mixture of experts"),
         (with_an_adapter, "PeftModel is not one of"),
     ],
-    ids=["float", "other family", "dynamic rotation", "adapter"],
+    ids=["float", "other family", "dynamic rotation", "experts", "adapter"],
 )
 def test_other_models_run_in_pytorch_and_say_why(build, reason):
     model = build()

@@ -67,7 +67,7 @@ def test_it_samples_from_the_tokens_that_the_model_would(asked):
     possible = set(result.scores[0][0].isfinite().nonzero().flatten().tolist())
     decoder = Decoder(model)
     logits = decoder.start(PROMPT)
-    decoder._prefill = lambda text: logits  # so that many draws are quick
+    decoder._runner.prefill = lambda text: logits  # so that many draws are quick
     assert {decoder.generate(PROMPT, 1, seed=seed)[0] for seed in range(600)} == possible
     assert decoder.generate(PROMPT, 1, temperature=0) == [logits.argmax()]
 
@@ -301,8 +301,10 @@ class DecoderMachine(RuleBasedStateMachine):
 
     originals: dict = {}  # noqa: RUF012  (built once)
 
-    @initialize(build=st.sampled_from([quantized, quantized, causal, OTHER_CACHES["recurrent"]]))
-    def make(self, build):
+    @initialize(
+        build=st.sampled_from([quantized, quantized, causal, OTHER_CACHES["recurrent"]]), drafts=st.booleans()
+    )
+    def make(self, build, drafts):
         if build not in self.originals:
             model = build()
             torch.manual_seed(1)
@@ -312,7 +314,9 @@ class DecoderMachine(RuleBasedStateMachine):
             self.originals[build] = model, [model.state_dict(), other.state_dict()]
         self.model, self.weights = copy.deepcopy(self.originals[build])
         self.weights = copy.deepcopy(self.weights)  # apart from the model's
-        self.decoder, self.hook = Decoder(self.model), None
+        # The draft is right until other weights are loaded, and then is wrong.
+        self.decoder = Decoder(self.model, guess=self.originals[build][0] if drafts else True)
+        self.hook = None
         self.started, self.last, self.streams = None, PROMPT, []
 
     def agrees(self, logits, text):
@@ -329,7 +333,7 @@ class DecoderMachine(RuleBasedStateMachine):
 
     prompts = {  # noqa: RUF012
         "keep": st.sampled_from([0, 3, 200]),
-        "more": st.lists(TOKEN, min_size=1, max_size=4) | st.just(list(range(118))),
+        "more": st.lists(TOKEN, min_size=1, max_size=4) | st.sampled_from([list(range(118)), [7, 8] * 9]),
     }
 
     @rule(**prompts)
@@ -353,9 +357,17 @@ class DecoderMachine(RuleBasedStateMachine):
     @rule(which=st.sampled_from([0, -1]))
     def advance_stream(self, which):
         stream, text = self.streams[which]
-        self.is_likeliest(token := next(stream), text)
-        text.append(token)
+        for token in (next(stream), next(stream)):  # the second may leave guesses waiting
+            self.is_likeliest(token, text)
+            text.append(token)
         self.last = list(text)
+
+    @rule(**prompts)
+    def generate_batch(self, keep, more):
+        texts = [self.prompt(keep, more), [*PROMPT]]
+        for text, tokens in zip(texts, self.decoder.generate_batch(texts, 2, stop=()), strict=True):
+            self.is_likeliest(tokens[0], text)
+            self.is_likeliest(tokens[1], [*text, tokens[0]])
 
     @precondition(lambda self: self.streams)
     @rule()
@@ -378,8 +390,8 @@ class DecoderMachine(RuleBasedStateMachine):
     def interrupt_step(self, token):
         """Ctrl-C arrives when the cache has been written. The token does not count."""
         with pytest.MonkeyPatch.context() as patch:
-            for engine in (native_engine.NativeEngine, eager_engine.EagerEngine):
-                patch.setattr(engine, "read", interrupted(engine.read))
+            for owner, name in ((native_engine.NativeModel, "run"), (eager_engine.EagerEngine, "read")):
+                patch.setattr(owner, name, interrupted(getattr(owner, name)))
             with pytest.raises(KeyboardInterrupt):
                 self.decoder.step(token)
 

@@ -117,6 +117,25 @@ def test_a_token_gives_the_same_bits_among_any_others(path, bits):
             assert torch.equal(ops.linear(x[-count:], *tensors, bias, *sizes), together[-count:])
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 2, 5, 100])
+def test_weight_only_is_as_exact_as_a_float_product(path, dtype, tokens):
+    for bits, group_size, zeros in [(4, 32, False), (4, 128, True), (8, 0, False), (3, 16, True)]:
+        tensors, sizes = random_weight(40, 300, bits, group_size, zeros=zeros, scale_dtype=torch.float32)
+        x, bias = (torch.randn(tokens, 300) / 64).to(dtype), torch.randn(40)
+        expected = x.double() @ reference.dequantize(*tensors, *sizes).double().T + bias
+        got = ops.linear(x, *tensors, bias, *sizes, weight_only=True)
+        assert got.dtype == dtype
+        assert (got - expected).norm() < max(5e-7, torch.finfo(dtype).eps / 2) * expected.norm()
+
+
+def test_weight_only_unpacks_nothing(monkeypatch):
+    monkeypatch.delattr(reference, "bands")
+    tensors, sizes = identity(32)
+    x = torch.randn(32)
+    torch.testing.assert_close(ops.linear(x, *tensors, None, *sizes, weight_only=True), x, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_converts_as_torch_does(path, dtype):
     """With no columns the output is the bias, so this sees the conversions alone."""
@@ -201,7 +220,8 @@ def test_embedding_is_exact(bits, set_threads):
 def test_the_fastest_path_of_this_cpu_is_offered():
     with open("/proc/cpuinfo") as file:
         flags = set(file.read().split())
-    needs = {"avx512_vnni": "avx512_vnni", "avx512": "avx512bw", "avx2": "avx2", "neon_dot": "asimddp"}
+    needs = {"amx": "amx_int8", "avx512_vnni": "avx512_vnni", "avx512": "avx512bw", "avx2": "avx2"}
+    needs |= {"neon_i8mm": "i8mm", "neon_dot": "asimddp"}
     assert native.available_paths() == [name for name, flag in needs.items() if flag in flags] + ["scalar"]
 
 

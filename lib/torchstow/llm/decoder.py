@@ -1,55 +1,30 @@
-"""``Decoder``: read a prompt, then add one token at a time."""
+"""``Decoder``: continue a text, several at once, or a conversation."""
 
-import itertools
 import operator
-import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
-from torchstow._torch.watcher import Watcher
-from torchstow.errors import warn
 from torchstow.llm import tokenizing
-from torchstow.llm.architectures.registry import UnsupportedModel
-from torchstow.llm.eager_engine import EagerEngine
-from torchstow.llm.native_engine import NativeEngine, NativeModel
+from torchstow.llm.guessing import Guesser
+from torchstow.llm.runner import Runner, Text, check_tokens
 from torchstow.llm.sampling import Sampler, Sampling, stop_tokens
 
 _DEFAULT_LENGTH = 2048  # for a model that states no context, such as Mamba
+_BATCH = 16  # texts that are written at once. More would take memory for their caches, and be no faster.
 
-
-class Engine(Protocol):
-    """What runs the model on one text, and holds that text's cache."""
-
-    tokens: list[int]  #: those in the cache. The decoder keeps this list.
-
-    def can_resume(self, position: int, length: int) -> bool:
-        """Whether the cache up to ``position`` can serve a new prompt of ``length`` tokens."""
-
-    def read(self, text: list[int], position: int) -> Tensor:
-        """Add the text from ``position`` on to the cache. Return the next float32 logits, on the CPU."""
-
-
-@dataclass
-class _Text:
-    """A text in progress. If it loses its engine, or the model changes, it is read again."""
-
-    tokens: list[int]
-    engine: Engine | None = None
-    model_version: int = 0
+Prompt = str | Sequence[int] | Tensor
 
 
 class Decoder:
     """Fast text generation, with the results of the model's own ``forward`` and ``generation_config``.
 
-    A quantized Llama, Mistral, Qwen2, Qwen3 or SmolLM3 on the CPU runs wholly in Torchstow's kernels. Nothing
-    is compiled, no weight is copied, and the cache is float16. Any other causal language model of
-    transformers runs through its own ``forward``, with a warning that says why. So does one that has forward
-    hooks, or is on a GPU.
+    A quantized Llama, Mistral, Qwen2, Qwen3, SmolLM3, Gemma 3 or Phi-3 on the CPU runs wholly in Torchstow's
+    kernels. Nothing is compiled, no weight is copied, and the cache is float16. Any other causal language
+    model of transformers runs through its own ``forward``, with a warning that says why. So does one that has
+    forward hooks, or is on a GPU.
 
     The cache carries over: a prompt that begins as the last text did, as the next turn of a chat does, is
     read only from where they part. If the model has changed since, it is read anew. Threads may share a
@@ -60,12 +35,13 @@ class Decoder:
         max_length: The most tokens in a text, prompt included. The model's own context is the default, and
             is never passed. The cache takes memory only as it fills.
         tokenizer: The model's tokenizer. With it, a decoder takes and gives text, and can :meth:`chat`.
+        guess: Whether the kernels check several guessed tokens in one pass, which is faster where a text
+            repeats itself or its prompt, and never changes it. A much smaller quantized model with the same
+            tokenizer, a *draft*, guesses for new text too.
 
     Attributes:
         messages: The conversation, as dicts with a ``role`` and a ``content``. You may change it: begin it
             with a ``system`` message, or clear it to start again.
-        native: Whether the kernels run the model.
-        reused: How many tokens of the last prompt were already in the cache.
 
     >>> import transformers
     >>> sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -75,30 +51,37 @@ class Decoder:
     8
     """
 
-    def __init__(self, model: Any, max_length: int | None = None, *, tokenizer: Any = None) -> None:
-        causal = isinstance(model, nn.Module) and getattr(model, "can_generate", lambda: False)()
-        if not causal or model.config.is_encoder_decoder:
-            raise ValueError(
-                f"Decoder takes a causal language model of transformers, as AutoModelForCausalLM makes, and "
-                f"{type(model).__name__} is none. For an encoder-decoder, use model.generate()."
-            )
+    def __init__(
+        self,
+        model: Any,
+        max_length: int | None = None,
+        *,
+        tokenizer: Any = None,
+        guess: bool | nn.Module = True,
+    ) -> None:
+        _check_causal(model, "Decoder takes")
         if max_length is not None and operator.index(max_length) < 4:
             raise ValueError(f"max_length must be at least 4, not {max_length}")
         self._context = max(getattr(model.config.get_text_config(), "max_position_embeddings", 0) or 0, 0)
         self.max_length: int = min(filter(None, (max_length, self._context)), default=_DEFAULT_LENGTH)
-        self.native, self.reused = True, 0
         self.messages: list[dict[str, Any]] = []
-        self._tokenizer = tokenizer
-        self._model, self._watcher, self._model_version = model, Watcher(model), 0
-        self._new_engine: Callable[[], Engine] | None = None
-        self._finished = _Text([])  # the last text that ended, whose cache the next prompt takes
-        self._thread = threading.local()  # its `text` is the one that start() began
-        self._lock = threading.RLock()
-        self._follow_model()
+        self._model, self._tokenizer, self._runner = model, tokenizer, Runner(model)
+        self._guesses = guess is not False
+        self._draft = None if isinstance(guess, bool) else _draft_runner(guess, self._runner)
+
+    @property
+    def native(self) -> bool:
+        """Whether the kernels run the model."""
+        return self._runner.native
+
+    @property
+    def reused(self) -> int:
+        """How many tokens of the last prompt were already in the cache."""
+        return self._runner.reused
 
     def generate(
         self,
-        prompt: str | Sequence[int] | Tensor,
+        prompt: Prompt,
         max_new_tokens: int,
         stop: int | Iterable[int] | None = None,
         *,
@@ -130,7 +113,7 @@ class Decoder:
 
     def stream(
         self,
-        prompt: str | Sequence[int] | Tensor,
+        prompt: Prompt,
         max_new_tokens: int | None = None,
         stop: int | Iterable[int] | None = None,
         *,
@@ -141,7 +124,57 @@ class Decoder:
     ) -> Generator[Any, None, None]:
         """As :meth:`generate`, but it yields each token or piece of text as it comes, and needs no limit."""
         sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
-        return self._parts(prompt, max_new_tokens, stop, Sampler(sampling, seed), self._may_have_changed)
+        return self._parts(
+            prompt, max_new_tokens, stop, Sampler(sampling, seed), self._runner.may_have_changed
+        )
+
+    def generate_batch(
+        self,
+        prompts: Iterable[Prompt],
+        max_new_tokens: int,
+        stop: int | Iterable[int] | None = None,
+        *,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+    ) -> list[Any]:
+        """What :meth:`generate` gives for each prompt, with ``seed + i`` as the seed of the i-th.
+
+        The kernels read each weight once for up to 16 texts, and start the next prompt when one ends. The
+        prompts may differ in length, and must not be padded.
+        """
+        if isinstance(prompts, str):
+            raise TypeError("generate_batch takes a list of prompts. For one, use generate().")
+        sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
+        prompts, stops = list(prompts), self._stops(stop)
+        starts = [self._checked(prompt, max_new_tokens)[0] for prompt in prompts]
+        texts = [Text([*tokens]) for tokens in starts]
+        samplers = {
+            text: Sampler(sampling, None if seed is None else seed + i) for i, text in enumerate(texts)
+        }
+        limits = {text: len(text.tokens) + max_new_tokens for text in texts}
+
+        def goes_on(text: Text, logits: Tensor) -> bool:
+            text.tokens.append(token := samplers[text](logits.numpy(), text.tokens))
+            if token in stops or len(text.tokens) == limits[text]:
+                self._runner.finish(Text([], text.engine, text.model_version))
+                text.engine = None
+            return text.engine is not None
+
+        waiting, running = texts[::-1] if max_new_tokens else [], list[Text]()
+        while waiting or running:
+            if waiting and len(running) < (_BATCH if self.native else 1):
+                text = waiting.pop()
+                running += [text] if goes_on(text, self._runner.prefill(text)) else []
+            else:
+                pairs = zip(running, self._runner.step_together(running), strict=True)
+                running = [text for text, logits in pairs if goes_on(text, logits)]
+        made = (text.tokens[len(start) :] for text, start in zip(texts, starts, strict=True))
+        return [
+            "".join(tokenizing.pieces(self._tokenizer, tokens, start)) if isinstance(prompt, str) else tokens
+            for prompt, start, tokens in zip(prompts, starts, made, strict=True)
+        ]
 
     def chat(self, message: str, max_new_tokens: int | None = None, **options: Any) -> str:
         """Answer a message, and add both to :attr:`messages`. If it is interrupted, neither is added.
@@ -197,112 +230,66 @@ class Decoder:
             self._needed_tokenizer().encode(prompt) if isinstance(prompt, str) else prompt, "prompt"
         )
 
-    def _may_have_changed(self) -> bool:
-        """A close look at a small model takes a tenth of the kernels' time for a token, so they get a glance.
-
-        That is safe: if just a part of the model is replaced, they end the text on the weights that they had.
-        """
-        watcher = self._watcher
-        return watcher.may_have_changed_at_a_glance() if self.native else watcher.may_have_changed()
-
-    def _parts(
-        self, prompt: Any, count: int | None, stop: Any, sample: Sampler, changed: Callable[[], bool]
-    ) -> Generator[Any, None, None]:
-        """Check a request now, and return an iterator that does the work."""
+    def _checked(self, prompt: Any, count: int | None) -> tuple[list[int], int]:
+        """A prompt's tokens, and how many may follow them."""
         tokens = self._ids(prompt)
         count = max(self.max_length - len(tokens), 1) if count is None else operator.index(count)
         if count < 0:
             raise ValueError(f"max_new_tokens must not be negative, but is {count}")
         self._check_length(len(tokens), count)
-        _check_tokens(tokens, self._model.get_input_embeddings().weight.shape[0])
-        stops = set(stop_tokens(self._model) if stop is None else _as_ids(stop, "stop"))
-        made = self._continue(_Text([*tokens]), count, stops, sample, changed)
+        check_tokens(tokens, self._model.get_input_embeddings().weight.shape[0])
+        return tokens, count
+
+    def _stops(self, stop: Any) -> set[int]:
+        return set(stop_tokens(self._model) if stop is None else _as_ids(stop, "stop"))
+
+    def _parts(
+        self, prompt: Any, count: int | None, stop: Any, sample: Sampler, changed: Callable[[], bool]
+    ) -> Generator[Any, None, None]:
+        """Check a request now, and return an iterator that does the work."""
+        tokens, count = self._checked(prompt, count)
+        made = self._continue(Text([*tokens]), count, self._stops(stop), sample, changed)
         return tokenizing.pieces(self._tokenizer, made, tokens) if isinstance(prompt, str) else made
 
     def _continue(
-        self, text: _Text, count: int, stops: set[int], sample: Sampler, changed: Callable[[], bool]
+        self, text: Text, count: int, stops: set[int], sample: Sampler, changed: Callable[[], bool]
     ) -> Generator[int, None, None]:
+        guesser, end = Guesser(self._draft), len(text.tokens) + count
+
+        def guess() -> list[int]:  # the logits after the text's last token would be of no use
+            return guesser(text.tokens, most=end - len(text.tokens) - 1) if self._guesses else []
+
         try:
             for made in range(count):
-                logits = self._step(text, changed) if made else self._prefill(text)
+                logits = self._runner.step(text, changed, guess) if made else self._runner.prefill(text)
                 text.tokens.append(token := sample(logits.numpy(), text.tokens))
                 yield token
                 if token in stops:
                     return
         finally:
-            if text.engine is not None:
-                self._finished = text
+            self._runner.finish(text)
+            guesser.finish()
 
-    def start(self, prompt: str | Sequence[int] | Tensor) -> Tensor:
+    def start(self, prompt: Prompt) -> Tensor:
         """Begin a text in this thread, and return the float32 logits of its next token, on the CPU."""
-        text = _Text(self._ids(prompt))
+        text = Text(self._ids(prompt))
         self._check_length(len(text.tokens), 0)
-        logits = self._prefill(text)
-        self._thread.text = text
+        logits = self._runner.prefill(text)
+        self._runner.thread.text = text
         return logits
 
     def step(self, token: int) -> Tensor:
         """Add a token to the text that :meth:`start` began, and return the logits of the next."""
-        if (text := getattr(self._thread, "text", None)) is None:
+        if (text := getattr(self._runner.thread, "text", None)) is None:
             raise ValueError("call start() with a prompt first, in this thread")
         length = len(text.tokens)
         self._check_length(length, 1)
         try:
             text.tokens.append(operator.index(token))
-            return self._step(text, self._watcher.may_have_changed)
+            return self._runner.step(text, self._runner.watcher.may_have_changed)
         except BaseException:
             del text.tokens[length:]
             raise
-
-    def _prefill(self, text: _Text) -> Tensor:
-        """Read a whole text, less what the cache that it takes over has of it."""
-        with self._lock:
-            self._follow_model()
-            _check_tokens(text.tokens, self._vocabulary)
-            engine = text.engine = self._take_engine(text)
-            text.model_version = self._model_version
-            position = _shared_length(text.tokens, engine)
-            self.reused = position if position and engine.can_resume(position, len(text.tokens)) else 0
-            return _read(engine, text.tokens, self.reused)
-
-    def _step(self, text: _Text, changed: Callable[[], bool]) -> Tensor:
-        """Read a text's last token. ``changed`` tells whether the model may have changed since the last."""
-        with self._lock:
-            if self._new_engine is None or changed():
-                self._follow_model()
-            engine, position = text.engine, len(text.tokens) - 1
-            if engine is None or text.model_version != self._model_version or len(engine.tokens) != position:
-                return self._prefill(text)
-            _check_tokens(text.tokens[position:], self._vocabulary)
-            return _read(engine, text.tokens, position)
-
-    def _take_engine(self, text: _Text) -> Engine:
-        """Of the caches that no stream is using, the one that has most of this text. Or a new one."""
-        owners = [
-            owner
-            for owner in (text, self._finished, getattr(self._thread, "text", text))
-            if owner.engine is not None and owner.model_version == self._model_version
-        ]
-        if not owners:
-            return self._new_engine()  # type: ignore[misc]
-        owner = max(owners, key=lambda each: _shared_length(text.tokens, each.engine))
-        engine, owner.engine = owner.engine, None
-        return engine  # type: ignore[return-value]
-
-    def _follow_model(self) -> None:
-        """If the model has changed, choose again how to run it. All caches are then out of date."""
-        # Until this has finished there is no engine to be had, so that an interrupt can't leave an old one.
-        new_engine, self._new_engine = self._new_engine, None
-        if self._watcher.changed() or new_engine is None:
-            self._model_version, self._finished = self._model_version + 1, _Text([])
-            self._vocabulary = self._model.get_input_embeddings().weight.shape[0]
-            try:
-                new_engine, self.native = partial(NativeEngine, NativeModel(self._model)), True
-            except UnsupportedModel as reason:
-                was_native, new_engine, self.native = self.native, partial(EagerEngine, self._model), False
-                if was_native:
-                    warn(f"Decoder runs this model in PyTorch, no faster than model.generate(), as {reason}.")
-        self._new_engine = new_engine
 
     def _check_length(self, present: int, new: int) -> None:
         if not present:
@@ -317,24 +304,30 @@ class Decoder:
         raise ValueError(f"{present} + {new} tokens don't fit max_length={self.max_length}; raise it")
 
 
-def _check_tokens(tokens: list[int], vocabulary: int) -> None:
-    if unknown := [token for token in tokens if not 0 <= token < vocabulary]:
-        raise IndexError(
-            f"Token {unknown[0]} is not among the model's {vocabulary}. Use the model's tokenizer."
+def _check_causal(model: Any, who_needs: str) -> None:
+    causal = isinstance(model, nn.Module) and getattr(model, "can_generate", lambda: False)()
+    if not causal or model.config.is_encoder_decoder:
+        raise ValueError(
+            f"{who_needs} a causal language model of transformers, as AutoModelForCausalLM makes, and "
+            f"{type(model).__name__} is none. For an encoder-decoder, use model.generate()."
         )
 
 
-def _shared_length(tokens: list[int], engine: Any) -> int:
-    # At least two are read, by the kernel that reads prompts. So a repeated prompt gives the same logits.
-    return sum(itertools.takewhile(bool, map(operator.eq, tokens[:-2], engine.tokens)))
-
-
-def _read(engine: Engine, tokens: list[int], position: int) -> Tensor:
-    cached, engine.tokens = engine.tokens, []  # after an error or an interrupt, nothing counts as cached
-    logits = engine.read(tokens, position)
-    cached[position:] = tokens[position:]
-    engine.tokens = cached
-    return logits
+def _draft_runner(model: Any, main: Runner) -> Runner | None:
+    _check_causal(model, "guess is True, False or")
+    if not main.native:  # which its warning has said
+        return None
+    draft = Runner(model)
+    if not draft.native:
+        raise ValueError(
+            "A draft model saves time only if the kernels run it. Quantize it, or leave guess out."
+        )
+    if abs(draft.vocabulary - main.vocabulary) > main.vocabulary // 100:  # tables are padded differently
+        raise ValueError(
+            f"The draft model has {draft.vocabulary} tokens, and the model {main.vocabulary}. Take a smaller "
+            "model of the same family, which has the same tokenizer."
+        )
+    return draft
 
 
 def _as_ids(given: Any, name: str) -> list[int]:

@@ -28,6 +28,7 @@ class EagerEngine:
         self._switches = _original_contexts(model.config.get_text_config().to_dict())
 
     def can_resume(self, position: int, length: int) -> bool:
+        """Whether the cache up to ``position`` can serve a new prompt of ``length`` tokens."""
         # Not every cache can go back, and a recurrent one takes only one token at a time. A hook or an
         # adapter may have been set to do something else since the last prompt.
         return (
@@ -41,6 +42,7 @@ class EagerEngine:
         return bool(self._cache) and not any(position <= switch < length for switch in self._switches)
 
     def read(self, text: list[int], position: int) -> Tensor:
+        """Add the text from ``position`` on to the cache, and return the next logits."""
         if not (position and self._can_extend(position, len(text))):
             self._cache, position = {}, 0
         device = self._model.device  # meta if the weights are offloaded, and then hooks move the inputs

@@ -16,6 +16,7 @@ from torchstow._torch import dispatch
 from torchstow.errors import warn
 from torchstow.quant import packing, rotation
 from torchstow.quant.backends import cuda, native, reference
+from torchstow.quant.config import COMPUTE_DTYPES
 
 __all__ = ["kernel_path"]
 
@@ -35,6 +36,8 @@ _REST = f"{_SIZES}, Tensor? input_scales=None"
 linear_op = _define(f"linear(Tensor x, {_WEIGHT}, Tensor? bias, {_REST})")
 #: The same with ``x`` left in float.
 weight_only_linear = _define(f"weight_only_linear(Tensor x, {_WEIGHT}, Tensor? bias, {_REST})")
+#: How the native kernels compute that: ``x`` is split into int8 terms, whose sum is ``x`` to its last bits.
+refined_linear = _define(f"refined_linear(Tensor x, {_WEIGHT}, Tensor? bias, {_REST})")
 #: The gradient of ``x``. As an operator it keeps a compiler from unpacking the whole weight.
 linear_backward = _define(f"linear_backward(Tensor grad, {_WEIGHT}, {_REST})")
 #: Rows of a packed weight, in float32.
@@ -53,12 +56,13 @@ for _schema, _op in (
 def kernel_path() -> str:
     """Name the code that runs quantized layers on this CPU.
 
-    The answer is ``"avx512_vnni"``, ``"avx512"``, ``"avx2"``, ``"neon_dot"`` or ``"scalar"``: the fastest
-    that the CPU has, unless the environment variable ``TORCHSTOW_KERNEL_PATH`` named another at import. It is
-    ``"reference"`` if the native kernels did not load. That is plain PyTorch, which runs on any device.
+    The answer is ``"amx"``, ``"avx512_vnni"``, ``"avx512"``, ``"avx2"``, ``"neon_i8mm"``, ``"neon_dot"`` or
+    ``"scalar"``: the fastest that the CPU has, unless the environment variable ``TORCHSTOW_KERNEL_PATH``
+    named another at import. It is ``"reference"`` if the native kernels did not load. That is plain PyTorch,
+    which runs on any device.
     CUDA has kernels of its own: see :doc:`/guide/devices`.
 
-    >>> stow.kernel_path() in {"avx512_vnni", "avx512", "avx2", "neon_dot", "scalar"}
+    >>> stow.kernel_path() in {"amx", "avx512_vnni", "avx512", "avx2", "neon_i8mm", "neon_dot", "scalar"}
     True
     """
     return native.current_path()
@@ -98,6 +102,12 @@ def _weight_only_linear(
                 values = rotation.restore_weight(values, input_scales)
             products.append(F.linear(x, values.to(x.dtype), None if bias is None else bias[band].to(x.dtype)))
         return torch.cat(products, -1)
+
+
+def _weight_only_on_the_cpu(x: Tensor, *weight: Any) -> Tensor:
+    # With hundreds of tokens, unpacking hardly counts, and three int8 products cost more than one in float32.
+    is_many = x.dtype == torch.float32 and x.shape[:-1].numel() > 256
+    return (refined_linear if x.dtype in COMPUTE_DTYPES and not is_many else _weight_only_linear)(x, *weight)
 
 
 def _linear_backward(
@@ -199,7 +209,9 @@ for _op, _plain, _fake in (
     torch.library.register_vmap(_op, functools.partial(_batched, _op), lib=_library)
 
 _library.impl(linear_op, cuda.linear, "CUDA")
-if not native.available_paths():  # otherwise the kernels have registered themselves for the CPU
+if native.available_paths():  # the kernels have registered their own operators for the CPU
+    _library.impl(weight_only_linear, _weight_only_on_the_cpu, "CPU")
+else:
     _library.impl(linear_op, functools.partial(_without_kernels, reference.linear), "CPU")
     _library.impl(embedding, functools.partial(_without_kernels, reference.embedding), "CPU")
 
