@@ -10,6 +10,7 @@ import torchstow as stow
 from torchstow import IntxConfig, IntxTensor
 from torchstow.lab.model import Transformer, tiny_transformer, tokens
 from torchstow.quantize import calibration
+from torchstow.quantize.statistics import InputStatistics
 
 
 def distance(result, reference):
@@ -130,8 +131,8 @@ def test_quantizing_twice_warns_and_changes_nothing(quantized):
             stow.PrecisionError,
             "'blocks.1.down.weight' holds NaN",
         ),
-        ({"calibration": []}, ValueError, "calibration is empty"),
-        ({"calibration": tokens()}, TypeError, "list of batches"),
+        ({"calibration": []}, ValueError, "examples are empty"),
+        ({"calibration": 7}, TypeError, "list of batches"),
         ({"calibration": [tokens(), tokens() + 512]}, IndexError, "out of range"),
     ],
 )
@@ -191,19 +192,18 @@ def test_calibration_survives_inputs_that_are_all_zero():
 
 
 def test_calibration_keeps_its_statistics_within_the_budget(monkeypatch):
-    held, gather = [], calibration._gather
+    held, gather = [], calibration._Calibrator.gather
 
     def measured(*args):
         gathered = gather(*args)
-        statistics = [each for of_weight in gathered.values() for each in of_weight.values()]
-        held.append(sum(each.gram.nbytes + each.drift.nbytes for each in statistics))
+        held.append(sum(each.gram.nbytes for each in gathered.values()))
         return gathered
 
-    monkeypatch.setattr(calibration, "_gather", measured)
-    monkeypatch.setattr(calibration, "MEMORY", 20_000)
+    monkeypatch.setattr(calibration._Calibrator, "gather", measured)
+    monkeypatch.setattr(calibration, "MEMORY", 2 * InputStatistics.nbytes(32))
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(24)))
     stow.quantize_(model, IntxConfig(), calibration=[torch.randn(64, 32)])
-    assert held == [16_384] * 12
+    assert held == [8192] * 12
 
 
 @pytest.mark.parametrize("widen", [nn.Module.double, lambda model: stow.to_dtype(model, torch.float64)])
@@ -227,15 +227,16 @@ class Failing(nn.Sequential):
     def forward(self, x):
         self.countdown -= 1
         if not self.countdown:
-            raise KeyError("a bad batch")
+            raise RuntimeError("a bad batch")
         return super().forward(x)
 
 
 @pytest.mark.parametrize("call", [1, 2, 4])
-def test_an_error_in_any_pass_of_calibration_is_raised(call):
+def test_an_error_in_any_pass_of_calibration_is_raised(call, monkeypatch):
+    monkeypatch.setattr(calibration, "MEMORY", 1)
     model = Failing(*(nn.Linear(32, 32) for _ in range(6)))
     model.countdown = call
-    with pytest.raises(KeyError, match="a bad batch"):
+    with pytest.raises(RuntimeError, match="a bad batch"):
         stow.quantize_(model, IntxConfig(), calibration=[torch.randn(8, 32)])
     assert not any(isinstance(weight, IntxTensor) for weight in model.parameters())
 

@@ -1,257 +1,312 @@
-"""Running a model on sample inputs to quantize it layer after layer, without changing it.
+"""Running a model on sample inputs to learn how each weight is best rounded, without changing it.
 
-Layers are taken in the order in which they run, a stage of a few at a time. Each sees the inputs that the
-layers quantized before it really produce, and those that the float model gives it.
+A first pass goes forward and then back, from a random change in the model's outputs. Its gradients tell how
+much each row of a layer's inputs matters, and which errors in the layer's outputs do. Then the weights are
+taken as they run, a stage of a few at a time: their inputs are summed, and they are rounded.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import Progress
 from torch import Tensor, nn
 
 from torchstow.errors import PrecisionError, warn
-from torchstow.quant.tensor import IntxTensor
+from torchstow.progress import counting, track
+from torchstow.quant.tensor import IntxTensor, matrix_shape
 from torchstow.quantize import gptq
-from torchstow.quantize.gptq import Statistics
+from torchstow.quantize.examples import Batch, batches_of
 from torchstow.quantize.observer import (
     Observer,
+    Product,
     Site,
     evaluating,
     exact_parameters,
-    map_tensors,
+    keeping_weights_narrow,
     uncompiled,
     widened,
 )
+from torchstow.quantize.outputs import answers, probe
 from torchstow.quantize.replay import Keep, Recording, Replayer
 from torchstow.quantize.selection import Choice
+from torchstow.quantize.statistics import InputStatistics, OutputStatistics, Statistics, typical
 from torchstow.tensors import slots
 from torchstow.text import listing
 
-#: The statistics held at once stay under this many bytes, unless a single layer needs more.
-MEMORY = 512 << 20
-#: The layers are split into at least this many stages. More are a little more accurate.
-STAGES = 6
-
-Inputs = list[tuple[Site, Tensor]]
+#: The statistics of a stage's inputs stay under this many bytes, unless a single layer needs more.
+MEMORY = 256 << 20
+#: Those of all layers' outputs stay under this many, unless the narrowest bands need more.
+OUTPUT_MEMORY = 384 << 20
+_BANDS = (512, 256, 128, 64)  # whole attention heads, whose outputs are the most alike
+_VOCABULARY = 16  # A matrix with so many outputs for each input scores tokens, and neighbours are unrelated.
+# What PyTorch says of a model that calls numpy, writes into a saved tensor, or has an op with no backward.
+_AUTOGRAD_ERROR = re.compile("grad|backward|derivative|differentia")
 
 
 class _Enough(BaseException):
     """Ends a forward pass early. Not an ``Exception``, which the model might catch."""
 
 
-class _Use(NamedTuple):
-    """One product with a chosen weight, in the float model."""
+@dataclass
+class _Use:
+    """One product with a chosen weight."""
 
     site: Site
     size: float  # of its input, by which a pass that skips blocks is checked
+    weights: Tensor  # how much each row matters; 0 for padding
+    has_gradient: bool = False  # whether `weights` are the squared norms of gradients
 
 
 @dataclass
-class _Batch:
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+class _Sample:
+    batch: Batch
     uses: list[_Use] = field(default_factory=list)
-    recordings: dict[bool, Recording] = field(default_factory=dict)  # by whether the pass is quantized
-
-
-def _as_batch(batch: Any) -> _Batch:
-    if isinstance(batch, Mapping):
-        return _Batch((), map_tensors(dict(batch), widened))
-    if isinstance(batch, Tensor | tuple | list):
-        return _Batch(map_tensors((batch,) if isinstance(batch, Tensor) else tuple(batch), widened), {})
-    raise TypeError(
-        f"Each calibration batch must be a tuple of the model's arguments, a dict of keyword arguments "
-        f"or one tensor, not {type(batch).__name__}."
-    )
+    recording: Recording = field(default_factory=lambda: Recording(Keep.LAST))
 
 
 def _size(x: Tensor) -> float:
-    return float(torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)))
+    return float(torch.linalg.vector_norm(x.detach().to_dense().float()))
+
+
+def _unpadded(product: Product, batch: Batch) -> Tensor:
+    """1 for each of a product's rows, or 0 where the batch has a mask that says it is padding."""
+    features = batch.args[0] if batch.args and isinstance(batch.args[0], dict) else batch.kwargs
+    for name in ("decoder_attention_mask", "attention_mask"):
+        if isinstance(mask := features.get(name), Tensor) and mask.shape == product.x.shape[:-1]:
+            return (mask.flatten() != 0).to(product.x.device, torch.float32)
+    rows = len(product.inputs(torch.empty(product.x.shape, device="meta")))
+    return torch.ones(rows, dtype=torch.float32, device=product.x.device)
 
 
 class _Calibrator:
-    """Runs the model with other weights than its own, and collects what a stage's layers are given."""
+    """Runs the model in float32, and sums what its chosen weights are given."""
 
     def __init__(self, model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor]) -> None:
-        self.model, self.choices, self.sources = model, choices, sources
-        self.made: dict[str, IntxTensor] = {}
-        self.replayer, self._keep = Replayer(), Keep.LAST
+        self.model, self.replayer, self._keep = model, Replayer(), Keep.LAST
+        self._shapes = {
+            name: matrix_shape(tuple(sources[name].shape), *choice[1:]) for name, choice in choices.items()
+        }
         self._names = {
             key: held.name for key, held in slots.registered(model).items() if held.name in choices
         }
-        self.embeddings = {
-            held.name
-            for held in slots.registered(model).values()
-            if any(isinstance(slot.module, nn.Embedding) for slot in held.slots)
-        }
         self._exact = exact_parameters(model, sources)
+        self.outputs: dict[str, OutputStatistics] = {}
+        heights = {
+            name: shape[0]
+            for name, shape in self._shapes.items()
+            if len(shape) == 2 and 0 < shape[0] < _VOCABULARY * shape[1]
+        }
 
-    def _run(
-        self, batch: _Batch, watch: Callable[[Site, Tensor], None], quantized: bool, recording: Recording
-    ) -> None:
-        read: set[str] = set()
-        settled = True  # until a product with a weight that is still to be quantized
+        def fits(band: int) -> bool:
+            shapes = (OutputStatistics.shape(height, band) for height in heights.values())
+            return 4 * sum(map(math.prod, shapes)) <= OUTPUT_MEMORY
 
-        def values(tensor: Tensor) -> Tensor:
-            if quantized and (name := self._names.get(id(tensor))):
-                read.add(name)
-                if name in self.made:
-                    return self.made[name]
-            return widened(self._exact[id(tensor)]) if id(tensor) in self._exact else tensor
+        band = next(filter(fits, _BANDS), _BANDS[-1])
+        self._new_outputs = {name: partial(OutputStatistics, rows, band) for name, rows in heights.items()}
+        self._generator = torch.Generator().manual_seed(0)
 
-        def seen(site: Site, x: Tensor) -> None:
-            nonlocal settled
-            settled = settled and (not quantized or site.name in self.made)
-            watch(site, x)
+    def _values(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._exact:
+            return tensor
+        exact = self._exact[id(tensor)]
+        return widened(exact.detach() if exact.requires_grad else exact)
 
-        self.replayer.start(recording, lambda: read - self.made.keys() if settled else None)
-        with suppress(_Enough), Observer(values, self._names, seen):
-            self.model(*batch.args, **batch.kwargs)
+    def _run(self, batch: Batch, recording: Recording, *callbacks: Callable[..., Any]) -> Any:
+        self.replayer.start(recording)
+        args, kwargs = batch.map(lambda tensor: widened(tensor).clone())  # the model may write into them
+        with Observer(self._values, self._names, *callbacks):
+            return self.model(*args, **kwargs)
 
-    def trace(self, batch: _Batch) -> None:
-        def watch(site: Site, x: Tensor) -> None:
-            batch.uses.append(_Use(site, _size(x)))
+    # The first pass.
 
-        self._run(batch, watch, False, Recording(Keep.NOTHING))
+    def trace(self, batch: Batch) -> _Sample:
+        """Note the batch's products, with their gradients if autograd can follow the model."""
+        try:
+            with torch.enable_grad(), keeping_weights_narrow():
+                return self._trace(batch, torch.zeros((), requires_grad=True, device="cpu"))
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or _AUTOGRAD_ERROR.search(str(error))):
+                raise
+        return self._trace(batch, None)
 
-    def stages(self, batches: list[_Batch]) -> list[list[str]]:
-        names = dict.fromkeys(use.site.name for batch in batches for use in batch.uses)
-        costs = {}
-        for name in names:
-            *stack, height, width = self.sources[name].shape
-            costs[name] = math.prod(stack) * Statistics.nbytes(
-                height if self.choices[name].transposed else width
-            )
-        budget = min(MEMORY, sum(costs.values()) / STAGES)
+    def _trace(self, batch: Batch, anchor: Tensor | None) -> _Sample:
+        """``anchor`` is a zero that is added to each product, so that its gradient passes them all."""
+        sample = _Sample(batch)
+
+        def watch(product: Product) -> None:
+            sample.uses.append(_Use(product.site, _size(product.x), _unpadded(product, batch)))
+
+        def finish(products: list[Product], result: Tensor) -> Tensor:
+            if anchor is not None and (result := result + anchor).requires_grad:
+                for product, use in zip(products, sample.uses[-len(products) :], strict=True):
+                    result.register_hook(partial(self._take_gradient, use, product.outputs))
+            return result
+
+        output = self._run(batch, Recording(Keep.NOTHING), watch, finish)
+        if anchor is not None:
+            self._probe(output, batch, anchor)
+        return sample
+
+    def _probe(self, output: Any, batch: Batch, anchor: Tensor) -> None:
+        try:
+            found = {name: each for name, each in answers(output, batch).items() if each.requires_grad}
+        except TypeError:  # the model returns no floats
+            return
+        logits = [each for name, each in found.items() if name.endswith("logits") and each.shape[-1] > 1]
+        if probed := logits or list(found.values()):
+            directions = [probe(each, bool(logits), self._generator) for each in probed]
+            torch.autograd.grad(probed, anchor, directions, allow_unused=True)
+
+    def _take_gradient(self, use: _Use, as_rows: Any, gradient: Tensor) -> None:
+        g, name = as_rows(gradient).float(), use.site.name
+        loudness = g.square().sum(1)
+        if not (loudness.any() and loudness.isfinite().all()):
+            return
+        use.weights, use.has_gradient = loudness, True
+        if name in self._new_outputs:
+            if name not in self.outputs:
+                self.outputs[name] = self._new_outputs[name](g.device)
+            self.outputs[name].add(g, loudness)
+
+    # The stages.
+
+    def stages(self, samples: list[_Sample]) -> list[list[str]]:
         stages: list[list[str]] = []
-        used = budget
-        for name in names:
-            if used >= budget or used + costs[name] > MEMORY:
+        used = MEMORY
+        for name in dict.fromkeys(use.site.name for sample in samples for use in sample.uses):
+            *stack, _, columns = self._shapes[name]
+            cost = math.prod(stack) * InputStatistics.nbytes(columns)
+            if not stages or used + cost > MEMORY:
                 stages.append([])
                 used = 0
             stages[-1].append(name)
-            used += costs[name]
+            used += cost
         return stages
 
-    def _inputs(self, batch: _Batch, stage: list[str], quantized: bool) -> Inputs:
-        """What the stage's layers are given in one pass. It ends at a layer that follows them all."""
-        order = [use.site.name for use in batch.uses]
-        end = max(i for i, name in enumerate(order) if name in stage) + 1
-        later, total = set(order[end:]) - set(order[:end]), sum(name in stage for name in order)
-        seen: Inputs = []
-        last: list[Any] = [None, None]
+    def gather(self, stage: list[str], samples: list[_Sample]) -> dict[Site, InputStatistics]:
+        """The statistics of each of the stage's matrices that the samples reach."""
+        totals: Counter[Site] = Counter()
+        for use in (use for sample in samples for use in sample.uses if use.site.name in stage):
+            totals[use.site] += int(use.weights.count_nonzero())
+        gathered: dict[Site, InputStatistics] = {}
+        for sample in samples:
+            for use, x in self._checked_inputs(sample, stage):
+                if not (x := x[counts] if not (counts := use.weights != 0).all() else x).isfinite().all():
+                    raise PrecisionError(
+                        f"Calibration gives {use.site.name!r} NaN or infinite inputs. Check the batches."
+                    )
+                if len(x):
+                    if use.site not in gathered:
+                        gathered[use.site] = InputStatistics(x.shape[1], totals[use.site], x.device)
+                    gathered[use.site].add(x, use.weights[counts])
+        return gathered
 
-        def watch(site: Site, x: Tensor) -> None:
-            if site.name in stage:
-                # Layers that share an input, as attention's three do, share its copy and its statistics.
-                rows = x.reshape(-1, x.shape[-1])
-                if x is not last[0] or not torch.equal(rows, last[1]):
-                    last[:] = x, rows.to(torch.float32, copy=True)
-                seen.append((site, last[1]))
-            if site.name in later or (end == len(order) and len(seen) == total and site.expert is None):
-                raise _Enough
-
-        recording = batch.recordings.get(quantized)
-        if (
-            recording is None
-            or recording.keep != self._keep
-            or not recording.depends_on.isdisjoint(self.made)
-        ):
-            recording = batch.recordings[quantized] = Recording(self._keep)
-        self._run(batch, watch, quantized, recording)
-        return seen
-
-    def both_inputs(self, batch: _Batch, stage: list[str]) -> tuple[Inputs, Inputs]:
-        """The stage's inputs after the quantized layers, and in the float model."""
-        traced = [use.size for use in batch.uses if use.site.name in stage]
-        if not traced:
-            return [], []
-        drifts = self.made and not all(self.choices[name].config.rotate for name in stage)
-        while True:
+    def _checked_inputs(self, sample: _Sample, stage: list[str]) -> Iterator[tuple[_Use, Tensor]]:
+        """The stage's products and inputs. Fewer blocks are skipped until those are the first pass's."""
+        uses = [use for use in sample.uses if use.site.name in stage]
+        while uses:
             try:
-                ideal = self._inputs(batch, stage, quantized=False)
-                actual = self._inputs(batch, stage, quantized=True) if drifts else ideal
+                seen = self._inputs(sample, stage, len(uses))
             except Exception as error:
                 # A block may miss what a skipped one would have left for it. Any other error is the batch's.
                 if not self.replayer.skipped or isinstance(error, MemoryError | torch.OutOfMemoryError):
                     raise
             else:
-                if self._keep is Keep.NOTHING or _are_sound(actual, ideal, traced):
-                    return actual, ideal
+                if len(seen) == len(uses) and all(map(_is_same, seen, uses)):
+                    yield from ((use, rows) for use, (*_, rows) in zip(uses, seen, strict=True))
+                    return
+                if self._keep is Keep.NOTHING:  # the model draws random numbers, or keeps a state
+                    yield from _paired(uses, seen)
+                    return
             self._keep = Keep(self._keep + 1)
 
+    def _inputs(self, sample: _Sample, stage: list[str], count: int) -> list[tuple[Site, float, Tensor]]:
+        """The site, the size and the rows of each input of the stage. The pass ends with the last of them."""
+        seen: list[tuple[Site, float, Tensor]] = []
 
-def _are_sound(actual: Inputs, ideal: Inputs, traced: list[float]) -> bool:
-    """Whether passes that skipped blocks gave the inputs that the whole model gives."""
-    return (
-        len(ideal) == len(traced)
-        and all(
-            math.isclose(_size(x), size, rel_tol=1e-4) for (_, x), size in zip(ideal, traced, strict=True)
-        )
-        and all(math.isfinite(_size(x)) for _, x in actual)
-    )
+        def watch(product: Product) -> None:
+            if product.site.name in stage:
+                rows = product.inputs(product.x).to(torch.float32, copy=True)
+                seen.append((product.site, _size(product.x), rows))
+                if len(seen) == count:
+                    raise _Enough
+
+        if sample.recording.keep != self._keep:
+            sample.recording = Recording(self._keep)
+        with suppress(_Enough):
+            self._run(sample.batch, sample.recording, watch)
+        return seen
+
+
+def _is_same(seen: tuple[Site, float, Tensor], use: _Use) -> bool:
+    site, size, rows = seen
+    same_size = math.isclose(size, use.size, rel_tol=1e-4) or (math.isnan(size) and math.isnan(use.size))
+    return site == use.site and len(rows) == len(use.weights) and same_size
+
+
+def _paired(uses: list[_Use], seen: list[tuple[Site, float, Tensor]]) -> Iterator[tuple[_Use, Tensor]]:
+    """Those inputs that still fit what the first pass noted."""
+    for use, (site, _, rows) in zip(uses, seen, strict=False):
+        if site == use.site and len(rows) == len(use.weights):
+            yield use, rows
+
+
+def _weigh_rows(samples: list[_Sample]) -> None:
+    """Turn the norms of gradients into weights. One probe is noisy, so half is the same for all rows."""
+    by_site: dict[Site, list[_Use]] = {}
+    for use in (use for sample in samples for use in sample.uses if use.has_gradient):
+        by_site.setdefault(use.site, []).append(use)
+    for uses in by_site.values():
+        usual = typical(torch.cat([use.weights for use in uses]))
+        for use in uses:
+            use.weights = ((use.weights / usual).clamp(max=1e6) + (use.weights > 0)) / 2
 
 
 def calibrate(
-    model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor], calibration: Iterable[Any]
+    model: nn.Module, choices: dict[str, Choice], sources: dict[str, Tensor], calibration: Any
 ) -> dict[str, IntxTensor]:
     """Quantize, in float32, those of the chosen weights that the batches reach."""
-    if isinstance(calibration, Tensor | Mapping | str):
-        raise TypeError(
-            f"calibration must be a list of batches, not one {type(calibration).__name__}: wrap it in []."
-        )
-    batches = [_as_batch(batch) for batch in calibration]
-    if not batches:
-        raise ValueError("calibration is empty. Pass at least one batch, or None to quantize without data.")
-    calibrator, console = _Calibrator(model, choices, sources), Console(stderr=True)
-    bar = Progress(console=console, transient=True, disable=not (console.is_terminal or console.is_jupyter))
-    with evaluating(model), uncompiled(), calibrator.replayer.installed(model), bar:
-        for batch in bar.track(batches, description="Tracing"):
-            calibrator.trace(batch)
-        for stage in bar.track(calibrator.stages(batches), description="Calibrating"):
-            for name, statistics in _gather(calibrator, stage, batches).items():
-                calibrator.made[name] = gptq.quantize(
-                    sources[name].float(), *choices[name], statistics, looked_up=name in calibrator.embeddings
-                )
-    if choices and not calibrator.made:
-        warn(f"The calibration batches reach none of {listing(choices, 2)}, so no data was used.")
-    return calibrator.made
+    made: dict[str, IntxTensor] = {}
+    tables = _weights_of(model, nn.Embedding)
+    with torch.inference_mode(False), evaluating(model), uncompiled():
+        batches, calibrator = list(batches_of(model, calibration)), _Calibrator(model, choices, sources)
+        with calibrator.replayer.installed(model):
+            samples = [calibrator.trace(batch) for batch in track(batches, "Following the examples")]
+            _weigh_rows(samples)
+            stages = calibrator.stages(samples)
+            with counting("Rounding weights", sum(map(len, stages))) as advance:
+                for stage in stages:
+                    gathered = calibrator.gather(stage, samples)
+                    for name in stage:
+                        if statistics := _statistics_of(name, gathered, calibrator.outputs):
+                            weight = sources[name].float()
+                            made[name] = gptq.quantize(
+                                weight, *choices[name], statistics, looked_up=name in tables
+                            )
+                        advance(1)
+    recurrent = _weights_of(model, nn.RNNBase)
+    plain_products = [name for name, choice in choices.items() if not (choice.flattened or name in recurrent)]
+    if plain_products and not made:
+        warn(f"The calibration batches reach none of {listing(plain_products, 2)}, so no data was used.")
+    return made
 
 
-def _gather(
-    calibrator: _Calibrator, stage: list[str], batches: list[_Batch]
-) -> dict[str, dict[int, Statistics]]:
-    """For each weight, the statistics of each of its matrices that the batches reach."""
-    gathered: dict[str, dict[int, Statistics]] = {}
-    for batch in batches:
-        actual, ideal = calibrator.both_inputs(batch, stage)
-        previous, statistics = None, None
-        for (site, x), wanted in zip(actual, _partners(actual, ideal), strict=True):
-            if not len(x):
-                continue
-            rotate = calibrator.choices[site.name].config.rotate
-            if (id(x), rotate) != previous or statistics is None:
-                if not (x.isfinite().all() and wanted.isfinite().all()):
-                    raise PrecisionError(
-                        f"Calibration gives {site.name!r} NaN or infinite inputs. Check the batches."
-                    )
-                previous = id(x), rotate
-                statistics = Statistics.for_rotation(wanted) if rotate else Statistics.of(x, wanted)
-            known, index = gathered.setdefault(site.name, {}), site.expert or 0
-            known[index] = known[index] + statistics if index in known else statistics
-    return gathered
+def _weights_of(model: nn.Module, kind: type[nn.Module]) -> set[str]:
+    everything = slots.registered(model).values()
+    return {held.name for held in everything if any(isinstance(slot.module, kind) for slot in held.slots)}
 
 
-def _partners(actual: Inputs, ideal: Inputs) -> list[Tensor]:
-    """For each input, the float model's. Where the data decides the route, as to experts, there is none."""
-    ours, theirs = ([(site, x) for site, x in each if site.expert is None] for each in (actual, ideal))
-    if [(site, x.shape) for site, x in ours] != [(site, x.shape) for site, x in theirs]:
-        theirs = ours
-    partners = iter(theirs)
-    return [x if site.expert is not None else next(partners)[1] for site, x in actual]
+def _statistics_of(
+    name: str, inputs: dict[Site, InputStatistics], outputs: dict[str, OutputStatistics]
+) -> dict[int, Statistics]:
+    """Take out a weight's statistics, by the index of each of its matrices."""
+    known = outputs.pop(name, None)
+    known = known if known and known.is_known else None
+    sites = [site for site in inputs if site.name == name]
+    return {site.expert or 0: Statistics(inputs.pop(site), known) for site in sites}

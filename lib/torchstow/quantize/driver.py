@@ -16,6 +16,7 @@ from torchstow.errors import PrecisionWarning, warn
 from torchstow.index.blocks import blaming_damage, runs
 from torchstow.index.live import read_tensor
 from torchstow.index.nodes import Stored
+from torchstow.progress import track
 from torchstow.quant import stored
 from torchstow.quant.config import Recipe, needs_calibration
 from torchstow.quant.packing import row_slices
@@ -79,7 +80,7 @@ def quantize_weights(
             finite_float32(source, name)
         calibrated = calibrate(model, {name: plan[name] for name in chosen}, sources, calibration)
     made = {}
-    for name, held in chosen.items():
+    for name, held in track(chosen.items(), "Quantizing"):
         weight = calibrated[name] if name in calibrated else quantize_weight(name, sources[name], plan[name])
         made[name] = Quantized(held, Cast(held.tensor.dtype)(name, weight), sources[name], name in calibrated)
     return made

@@ -1,65 +1,30 @@
-"""Error-compensating rounding: choosing codes that keep a layer's outputs rather than its weights.
+"""Error-compensating rounding: choosing codes that keep the model's outputs rather than its weights.
 
-Columns are rounded one at a time, those with the largest inputs first, and each one's error is taken up
-by the columns still to come (GPTQ; Frantar and others, 2022). Before that, the weight is refitted to
-undo what it can of the errors that earlier layers have put into its inputs. A rotated weight is not:
-those errors are then so small that the refit measured worse.
+Columns are rounded one at a time, those with the largest inputs first, and each one's error is taken up by
+the columns still to come (GPTQ; Frantar and others, 2022). Rows are rounded in a few turns, and each turn's
+error is taken up by the rows still to come, as far as the rest of the model can't tell them apart (YAQA;
+Tseng and others, 2025). The result is kept only if it beats plain rounding on inputs that were held back.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchstow.quant import rotation, rounding
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.packing import row_slices
 from torchstow.quant.rounding import Grid
-from torchstow.quant.tensor import IntxTensor, as_matrices
+from torchstow.quant.tensor import IntxTensor
+from torchstow.quantize.statistics import InputStatistics, Statistics, typical
 
-# A language model parks huge values on a few tokens. None counts for more than this many typical ones.
-_LOUDEST = 8
-# An input that the samples left near zero may not always be. None is taken for less than this of the median.
-_QUIETEST = 0.03
+# No column is taken for less than this of the median one. Nor is an input: it may not always be so quiet.
+_SMALLEST_COLUMN, _QUIETEST_INPUT = 0.03, 0.3
 # The powers, in an input's scale, of its own size and of its column's; and of the column's alone.
-_INPUT_POWER, _COLUMN_POWER, _TABLE_POWER = 0.5, 0.25, 0.5
-# Added to the diagonal, as a share of its mean, against overfitting a few thousand tokens.
-_DAMPING = 0.05
-# For rotated weights, as a share of each input's own entry. Their samples may be on any subject, hence more.
-_ROTATED_DAMPING = 0.3
-# How much of the correction for earlier layers' errors is applied.
-_REFIT = 0.5
-_BLOCK = 128
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """Sums over a layer's inputs ``x``, and the inputs ``ideal`` that the float model gives it."""
-
-    gram: Tensor  # x.T @ x
-    drift: Tensor | None  # (ideal - x).T @ x; not kept for a rotated weight
-
-    @classmethod
-    def of(cls, x: Tensor, ideal: Tensor) -> "Statistics":
-        gram = x.T @ x
-        return cls(gram, torch.zeros_like(gram) if ideal is x else (ideal - x).T @ x)
-
-    @classmethod
-    def for_rotation(cls, ideal: Tensor) -> "Statistics":
-        """The loudest tokens are turned down, or their few huge values would decide every scale."""
-        loudness = ideal.square().sum(1, keepdim=True)
-        ceiling = _LOUDEST * loudness[loudness > 0].nanmedian()
-        x = ideal * torch.where(loudness > ceiling, ceiling / loudness, 1.0).sqrt()
-        return cls(x.T @ x, None)
-
-    @staticmethod
-    def nbytes(columns: int) -> int:
-        return 2 * 4 * columns * columns
-
-    def __add__(self, other: "Statistics") -> "Statistics":
-        drift = None if self.drift is None or other.drift is None else self.drift + other.drift
-        return Statistics(self.gram + other.gram, drift)
+_INPUT_POWER, _COLUMN_POWER, _TABLE_POWER = 0.25, 0.25, 0.5
+_TURNS, _TURN_ROWS = 8, 24  # at most so many turns, of at least so many rows
+_BLOCK = 64
 
 
 def input_scales(matrix: Tensor, energy: Tensor | None) -> Tensor:
@@ -71,17 +36,18 @@ def input_scales(matrix: Tensor, energy: Tensor | None) -> Tensor:
     """
     columns = matrix.new_zeros(matrix.shape[1], dtype=torch.float32)
     for rows in row_slices(*matrix.shape):  # each row has scales of its own, so only its shape matters
-        columns += torch.nn.functional.normalize(matrix[rows].float(), dim=1).square().sum(0)
+        columns += F.normalize(matrix[rows].float(), dim=1).square().sum(0)
+    columns = _relative(columns, _SMALLEST_COLUMN)
     if energy is None:
-        return _relative(columns) ** _TABLE_POWER
-    return _relative(columns) ** _COLUMN_POWER / _relative(energy) ** _INPUT_POWER
+        return columns**_TABLE_POWER
+    return columns**_COLUMN_POWER / _relative(energy, _QUIETEST_INPUT) ** _INPUT_POWER
 
 
-def _relative(squares: Tensor) -> Tensor:
+def _relative(squares: Tensor, least: float) -> Tensor:
     """Each one's root, beside that of the median one."""
     if not squares.any():
         return torch.ones_like(squares)
-    return (squares / squares[squares > 0].median()).sqrt().clamp(_QUIETEST, 1e4)
+    return (squares / typical(squares)).sqrt().clamp(least, 1e4)
 
 
 def quantize(
@@ -93,7 +59,7 @@ def quantize(
     *,
     looked_up: bool = False,
 ) -> IntxTensor:
-    """Quantize a float32 weight so as to keep its outputs on the inputs that were seen.
+    """Quantize a float32 weight so as to keep the model's outputs on inputs like those that were seen.
 
     Args:
         statistics: By the index of the matrix in a stack, or else 0. A matrix without any is just rounded.
@@ -102,73 +68,118 @@ def quantize(
     result = IntxTensor.blank(weight, config, transposed, flattened)
     if not weight.numel():
         return result
-    pairs = zip(result.matrices(), as_matrices(weight, transposed, flattened), strict=True)
-    for index, (packed, matrix) in enumerate(pairs):
-        seen = statistics.get(index)
+    for index, (packed, matrix) in enumerate(result.beside(weight)):
         if packed.input_scales is not None:
-            energy = None if seen is None or looked_up else seen.gram.diagonal()
-            packed.input_scales.copy_(input_scales(matrix, energy))
-        if seen is None:
-            for rows in row_slices(*matrix.shape):
-                packed.round_rows(rows, matrix[rows], "weight")
-        else:
-            _compensate(packed, matrix, seen)
+            packed.input_scales.copy_(input_scales(matrix, None))
+        for rows in row_slices(*matrix.shape):
+            packed.round_rows(rows, matrix[rows], "weight")
+        if (seen := statistics.get(index)) is None or not seen.inputs.is_known:
+            continue
+        fitted = IntxTensor.blank(matrix, config)
+        if fitted.input_scales is not None:
+            fitted.input_scales.copy_(input_scales(matrix, None if looked_up else seen.inputs.energy))
+        _compensate(fitted, matrix, seen)
+        if _damage(fitted, matrix, seen) <= _damage(packed, matrix, seen):
+            for name, part in fitted.parts().items():
+                getattr(packed, name).copy_(part)
     return result
 
 
-def _damped(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """How large each input is, and the Gram matrix, made safe to invert."""
-    energy, gram = gram.diagonal(), gram.double()
-    # A few inputs of a language model are thousands of times larger than the rest, hence the median.
-    typical = energy.clamp(max=100 * float(energy.median()) or None).mean() if energy.any() else 1.0
-    gram.diagonal().mul_(1.001).add_(_DAMPING * typical)
-    return energy, gram
-
-
-def _damped_and_rotated(gram: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, for the inputs that a rotated weight's codes will meet."""
-    gram = gram * scales * scales[:, None]
-    energy = gram.diagonal()
-    energy.add_(_ROTATED_DAMPING * energy + (1e-3 * energy.mean() if energy.any() else 1.0))
-    gram = rotation.hadamard(rotation.hadamard(gram.T).T)
-    return gram.diagonal(), gram
+def _damage(packed: IntxTensor, matrix: Tensor, statistics: Statistics) -> float:
+    """What the rounding does to the model's outputs, on the inputs that were held back."""
+    x = torch.cat(statistics.inputs.held_back)
+    changes = (x @ (packed.dequantize_rows(rows) - matrix[rows]).T for rows in row_slices(*matrix.shape))
+    if statistics.outputs is None:
+        return sum(float(change.square().sum()) for change in changes)
+    change = statistics.outputs.in_bands(torch.cat(list(changes), 1))
+    return float((change @ statistics.outputs.damped() * change).sum())
 
 
 def _compensate(result: IntxTensor, matrix: Tensor, statistics: Statistics) -> None:
-    config, columns, scales = result.config, matrix.shape[1], result.input_scales
-    # The CPU inverts the Gram matrix: that takes float64, which some devices lack and most are slow at.
-    gram = statistics.gram.cpu()
-    energy, gram = _damped(gram) if scales is None else _damped_and_rotated(gram, scales.cpu())
-    order = energy.argsort(descending=True, stable=True)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[order][:, order]))
-    spread = torch.linalg.cholesky(inverse, upper=True).float()  # row i: where column i's error goes
-    order, spread = order.to(matrix.device), spread.to(matrix.device)
-    drift = statistics.drift
-    refit = None if drift is None else _REFIT * drift[:, order] @ inverse.float().to(matrix.device)
-    restore = order.argsort()
-    weights = spread.diagonal().pow(-2)[None, restore]
-    importance = rounding.grouped(weights if scales is None else torch.ones_like(weights), config)
-    group_of = order // rounding.group_width(columns, config)
-    for rows in row_slices(len(matrix), columns, values=1 << 22):
-        values = matrix[rows] if scales is None else rotation.rotate_weight(matrix[rows], scales)
-        target = values[:, order] if refit is None else values[:, order] + values @ refit
-        groups = rounding.grouped(target[:, restore], config)
-        grid = Grid(*(part.squeeze(-1) for part in rounding.choose_grid(groups, config, importance)))
-        codes = _round_in_turn(target.T.contiguous(), grid, group_of.tolist(), spread, config.bits)
-        result.fill_rows(rows, codes[restore].T.to(torch.int8), grid)
+    scales = result.input_scales
+    round_rows = _RowRounder(result.config, statistics.inputs, scales)
+
+    def as_rounded(rows: Tensor) -> Tensor:
+        return rows if scales is None else rotation.rotate_weight(rows, scales)
+
+    if statistics.outputs is None or len(matrix) < 2 * _TURN_ROWS:
+        for rows in row_slices(*matrix.shape, values=1 << 22):
+            result.fill_rows(rows, *round_rows(as_rounded(matrix[rows]))[:2])
+        return
+    bands = statistics.outputs.in_bands(as_rounded(matrix).T).mT  # [bands, rows, columns]
+    gram = statistics.outputs.damped()
+    # The rows that matter most go first, so that the most rows are left to take up their errors.
+    order = (gram.diagonal(0, 1, 2) * bands.square().sum(2)).argsort(descending=True, stable=True)
+    each = torch.arange(len(bands), device=bands.device)[:, None]
+    bands, gram = bands[each, order], gram[each[..., None], order[..., None], order[:, None]]
+    turns = _in_turns(bands, _spread(gram), round_rows, min(_TURNS, len(matrix) // _TURN_ROWS))
+    codes, *grid = (
+        torch.cat(parts, 1)[each, order.argsort()].flatten(0, 1)[: len(matrix)]
+        for parts in zip(*turns, strict=True)
+    )
+    result.fill_rows(slice(0, len(matrix)), codes, Grid(*grid))
 
 
-def _round_in_turn(columns: Tensor, grid: Grid, group_of: list[int], spread: Tensor, bits: int) -> Tensor:
-    """Codes for [columns, rows], which is used up. Errors leave a block of columns in one product."""
-    grids = [Grid(*pair) for pair in zip(grid.scales.T.contiguous(), grid.zeros.T.contiguous(), strict=True)]
-    spread = spread / spread.diagonal()[:, None]
-    codes = torch.empty_like(columns)
-    for start in range(0, len(columns), _BLOCK):
-        stop = min(start + _BLOCK, len(columns))
-        for i in range(start, stop):
-            own = grids[group_of[i]]
-            codes[i] = code = rounding.nearest_codes(columns[i], own, bits)
-            error = columns[i].addcmul_(code.sub_(own.zeros), own.scales, value=-1)
-            columns[i + 1 : stop].addr_(spread[i, i + 1 : stop], error, alpha=-1)
-        columns[stop:].addmm_(spread[start:stop, stop:].T, columns[start:stop], alpha=-1)
-    return codes
+def _in_turns(bands: Tensor, spread: Tensor, round_rows: "_RowRounder", turns: int) -> Iterator[list[Tensor]]:
+    """The codes, scales and zeros of a few rows of each band at a time. ``bands`` is used up."""
+    height = bands.shape[1]
+    step = -(-height // turns)
+    for start in range(0, height, step):
+        now, later = slice(start, start + step), slice(start + step, None)
+        wanted = bands[:, now].flatten(0, 1)
+        codes, grid, values = round_rows(wanted)
+        shares = torch.linalg.solve_triangular(spread[:, now, now], spread[:, now, later], upper=True)
+        bands[:, later] -= shares.mT @ (wanted - values).unflatten(0, (len(bands), -1))
+        yield [part.unflatten(0, (len(bands), -1)) for part in (codes, *grid)]
+
+
+def _spread(gram: Tensor) -> Tensor:
+    """The upper Cholesky factor of a Gram matrix's inverse. Row i says where the error of item i goes."""
+    # On the CPU: it takes float64, which some devices lack and most are slow at.
+    factor = torch.linalg.cholesky(gram.cpu().double().flip(-2, -1)).flip(-2, -1)
+    identity = torch.eye(gram.shape[-1], dtype=factor.dtype, device="cpu")
+    return torch.linalg.solve_triangular(factor, identity, upper=True).float().contiguous().to(gram.device)
+
+
+class _RowRounder:
+    """Rounds any rows of one weight, a column at a time."""
+
+    def __init__(self, config: IntxConfig, inputs: InputStatistics, input_scales: Tensor | None) -> None:
+        gram = inputs.damped()
+        if input_scales is not None:  # the codes will meet scaled and rotated inputs
+            gram = gram.cpu().double() * input_scales.cpu() * input_scales.cpu()[:, None]
+            gram = rotation.hadamard(rotation.hadamard(gram).T)
+        order = gram.diagonal().argsort(descending=True, stable=True)
+        spread = _spread(gram[order][:, order]).to(inputs.gram.device)
+        self._config, self._order = config, order.to(spread.device)
+        self._restore = self._order.argsort()
+        self._group_of = self._order // rounding.group_width(len(order), config)
+        self._spread = spread / spread.diagonal()[:, None]
+        left = (spread.diagonal().min() / spread.diagonal()).square()  # what no later column can take up
+        self._importance = rounding.grouped(left[None, self._restore], config)
+
+    def __call__(self, rows: Tensor) -> tuple[Tensor, Grid, Tensor]:
+        """The int8 codes, their grid, and the values that they stand for."""
+        found = rounding.choose_grid(rounding.grouped(rows, self._config), self._config, self._importance)
+        grid = Grid(*(part.squeeze(-1) for part in found))
+        scales, zeros = (part.T[self._group_of] for part in grid)
+        codes = self._round_columns(rows.T[self._order].contiguous(), scales, zeros)
+        values = (codes - zeros).mul_(scales)
+        return codes[self._restore].T.to(torch.int8), grid, values[self._restore].T
+
+    def _round_columns(self, columns: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        """All three are [columns, rows], and the first is used up. Errors leave a block in one product."""
+        low, high = rounding.code_range(self._config.bits)
+        codes, divisors = torch.empty_like(columns), scales.masked_fill(scales == 0, 1.0)
+        columns.addcmul_(zeros, scales)  # so that a value is now just its code times its scale
+        for start in range(0, len(columns), _BLOCK):
+            now, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
+            block, shares = columns[now], self._spread[now, now].triu(1)
+            for column, code, scale, divisor, share in zip(
+                block, codes[now], scales[now], divisors[now], shares, strict=True
+            ):
+                torch.div(column, divisor, out=code).round_().clamp_(low, high)
+                error = column.addcmul_(code, scale, value=-1).clone()
+                block.addr_(share, error, alpha=-1)
+            columns[later].addmm_(self._spread[now, later].T, block, alpha=-1)
+        return codes

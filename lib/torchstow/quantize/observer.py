@@ -6,6 +6,7 @@ the model's own tensors, so that the result does not depend on the dtype that th
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,13 @@ from torch.overrides import TorchFunctionMode
 from torchstow._torch import subclass
 from torchstow.cast import exact_values
 from torchstow.quant import tensor as stacks
+from torchstow.quantize import patches
 from torchstow.tensors import slots
 
+_NARROW = "_torchstow_narrow"  # an attribute of a widened copy: its original
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 # The position of the weight among each product's arguments. Its input is the argument before it.
-_PRODUCTS = {F.linear: 1, torch.addmm: 2, subclass.GROUPED_MM_FUNCTION: 1}
+_PRODUCTS = {F.linear: 1, torch.addmm: 2, subclass.GROUPED_MM_FUNCTION: 1} | dict.fromkeys(_CONVOLUTIONS, 1)
 
 
 class Site(NamedTuple):
@@ -39,24 +43,62 @@ def map_tensors(node: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+    if tensor.dtype not in (torch.bfloat16, torch.float16):
+        return tensor
+    wide = tensor.float()
+    if type(wide) is Tensor:
+        setattr(wide, _NARROW, tensor)
+    return wide
+
+
+def keeping_weights_narrow() -> AbstractContextManager[Any]:
+    """Autograd keeps what :func:`widened` was given, and not its copy: those add up to a float32 model."""
+
+    def pack(saved: Tensor) -> Any:
+        narrow = getattr(saved if saved._base is None else saved._base, _NARROW, None)
+        return (
+            saved.detach()
+            if narrow is None
+            else (narrow, saved.shape, saved.stride(), saved.storage_offset())
+        )
+
+    def unpack(kept: Any) -> Tensor:
+        return kept if isinstance(kept, Tensor) else kept[0].float().as_strided(*kept[1:])
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.to_dense().reshape(tensor.shape[:-1].numel(), tensor.shape[-1])
+
+
+class Product(NamedTuple):
+    """One multiplication by a watched matrix."""
+
+    site: Site
+    x: Tensor
+    inputs: Callable[[Tensor], Tensor] = _as_rows  #: gives ``x`` as [rows, inputs]
+    #: Gives the operation's result, or its gradient, as the same rows. None if it is not this product's.
+    outputs: Callable[[Tensor], Tensor] | None = _as_rows
 
 
 class Observer(TorchFunctionMode):
-    """While it is active, ``values`` replaces each tensor, and ``watch`` sees the input of each product.
+    """While it is active, ``values`` replaces each tensor, and ``watch`` sees each product before it is made.
 
     Args:
         names: The name of each weight to watch, by its id.
+        finish: Given an operation's products and its result, it returns the result to go on with.
     """
 
     def __init__(
         self,
         values: Callable[[Tensor], Tensor],
         names: Mapping[int, str],
-        watch: Callable[[Site, Tensor], None],
+        watch: Callable[[Product], None],
+        finish: Callable[[list[Product], Tensor], Tensor] = lambda products, result: result,
     ) -> None:
         super().__init__()
-        self._values, self._watch = values, watch
+        self._values, self._watch, self._finish = values, watch, finish
         self._sites = {key: Site(name) for key, name in names.items()}
         self._view: tuple[Tensor, Site] | None = None  # the last that was taken of a stack
 
@@ -70,18 +112,16 @@ class Observer(TorchFunctionMode):
         if func is F.multi_head_attention_forward:
             return self._attention(args, kwargs)
         at = _PRODUCTS.get(func, len(args))
-        if at < len(args) and (site := self._site(args[at])):
-            if func is subclass.GROUPED_MM_FUNCTION:
-                for expert, rows in stacks.rows_by_matrix(args[0], kwargs.get("offs", args[-1])):
-                    self._watch(Site(site.name, expert), rows)
-            else:
-                self._watch(site, args[at - 1])
+        site = self._site(args[at]) if at < len(args) else None
+        products = _products(func, site, args, kwargs) if site else []
+        for product in products:
+            self._watch(product)
         result = func(*map_tensors(args, self._values), **map_tensors(kwargs, self._values))
         if func in (Tensor.__getitem__, Tensor.transpose) and (site := self._sites.get(id(args[0]))):
             whole = func is Tensor.transpose
             if args[0].ndim == 3 and (whole or (result.ndim == 2 and isinstance(args[1], int | Tensor))):
                 self._view = result, site if whole else Site(site.name, int(args[1]) % len(args[0]))
-        return result
+        return self._finish(products, result) if products else result
 
     def _attention(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """PyTorch shows a mode ``nn.MultiheadAttention`` as one operation, which hides its four products."""
@@ -89,16 +129,36 @@ class Observer(TorchFunctionMode):
         out_weight, out_bias = args[11:13]
         if site := self._site(in_weight):
             for inputs in (query,) if query is key and key is value else (query, key, value):
-                self._watch(site, inputs)
+                self._watch(Product(site, inputs, outputs=None))
         for inputs, name in ((query, "q_proj_weight"), (key, "k_proj_weight"), (value, "v_proj_weight")):
             if site := self._site(kwargs.get(name)):
-                self._watch(site, inputs)
+                self._watch(Product(site, inputs, outputs=None))
         # With the identity as its output projection, attention returns what that projection is given.
         before, options = map_tensors((args[:11], kwargs), self._values)
         identity = torch.eye(width, dtype=before[0].dtype, device=query.device)
         arguments: list[Any] = [*before, identity, None]
         mixed, attention_weights = F.multi_head_attention_forward(*arguments, **options)
         return self.__torch_function__(F.linear, (), (mixed, out_weight, out_bias)), attention_weights
+
+
+def _products(func: Any, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Product]:
+    """What an operation multiplies its weight by. A grouped convolution is no product with a whole matrix."""
+    x, weight = args[_PRODUCTS[func] - 1], args[_PRODUCTS[func]]
+    if func is subclass.GROUPED_MM_FUNCTION:
+        routed = partial(stacks.rows_by_matrix, ends=kwargs.get("offs", args[-1]))
+
+        def rows_of(expert: int, result: Tensor) -> Tensor:
+            return dict(routed(result))[expert]
+
+        return [Product(Site(site.name, i), rows, outputs=partial(rows_of, i)) for i, rows in routed(x)]
+    if func not in _CONVOLUTIONS:
+        return [Product(site, x)]
+    settings = dict(zip(("bias", "stride", "padding", "dilation", "groups"), args[2:], strict=False)) | kwargs
+    settings.pop("bias", None)
+    if settings.pop("groups", 1) != 1:
+        return []
+    inputs = partial(patches.patches, kernel=weight.shape[2:], **settings)
+    return [Product(site, x, inputs, partial(patches.outputs, dimensions=weight.ndim - 2))]
 
 
 def exact_parameters(model: nn.Module, known: Mapping[str, Tensor]) -> dict[int, Tensor]:

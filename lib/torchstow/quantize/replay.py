@@ -1,7 +1,7 @@
 """Skipping the blocks of a model that an earlier pass has finished, so that calibration is linear in depth.
 
-A block is a member of a `ModuleList` or a `Sequential`. Once its output can no longer change, later passes
-on the same batch return that output instead of running it. Whether that is right depends on the model, so
+A block is a member of a `ModuleList` or a `Sequential`. Once it has run to its end, later passes
+on the same batch return its output instead of running it. Whether that is right depends on the model, so
 the caller checks the result, and tries the next :class:`Keep` if it is not.
 """
 
@@ -43,10 +43,9 @@ class Recording:
     def __init__(self, keep: Keep) -> None:
         self.keep = keep
         self.outputs: dict[Place, Any] = {}
-        self.depends_on: set[str] = set()  # the weights whose present values went into them
         self._last: dict[tuple[Place, int], Place] = {}
 
-    def add(self, place: Place, output: Any, weights: set[str]) -> None:
+    def add(self, place: Place, output: Any) -> None:
         if self.keep is Keep.NOTHING:
             return
         self.outputs = {at: kept for at, kept in self.outputs.items() if at[: len(place)] != place}
@@ -54,7 +53,6 @@ class Recording:
         if self.keep is Keep.LAST and (before := self._last.get(container)) in self.outputs:
             self.outputs[before] = map_tensors(self.outputs[before], _forgotten)
         self.outputs[place], self._last[container] = map_tensors(output, _copied), place
-        self.depends_on |= weights
 
 
 class Replayer:
@@ -62,11 +60,11 @@ class Replayer:
 
     def __init__(self) -> None:
         self._place: Place = ()
-        self.start(Recording(Keep.NOTHING), lambda: None)
+        self.start(Recording(Keep.NOTHING))
 
-    def start(self, recording: Recording, settled: Callable[[], set[str] | None]) -> None:
-        """Before a pass. ``settled`` gives the weights used so far, or None once outputs may yet change."""
-        self._recording, self._settled = recording, settled
+    def start(self, recording: Recording) -> None:
+        """Before a pass."""
+        self._recording = recording
         self._calls: Counter[Any] = Counter()
         self.skipped = False  # whether this pass has skipped a block
 
@@ -82,8 +80,7 @@ class Replayer:
             output = forward(*args, **kwargs)
         finally:
             self._place = outer
-        if (weights := self._settled()) is not None:
-            self._recording.add(place, output, weights)
+        self._recording.add(place, output)
         return output
 
     @contextmanager
