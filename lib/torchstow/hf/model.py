@@ -45,12 +45,7 @@ def quantize_(
     >>> transformers.GPT2LMHeadModel.from_pretrained("small").lm_head.weight
     IntxTensor(shape=(100, 32), 8-bit, group 32, rotated, dtype=torch.float32, 3,936 bytes)
     """
-    model = getattr(model, "_orig_mod", model)  # inside torch.compile's wrapper
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(
-            f"torchstow.hf.quantize_ takes a transformers model, not {type(model).__name__}. Use "
-            "torchstow.quantize_ for a PEFT model, or any other module."
-        )
+    model = unwrapped(model, "quantize_")
     if recipe is None:
         report = _report_on(model)
     else:
@@ -59,8 +54,24 @@ def quantize_(
             calibration = default_calibration(model)
         report = core.quantize_(model, recipe, filter_fn=filter_fn, calibration=calibration)
     if report.quantized:
-        TorchstowQuantizer(TorchstowConfig(recipe_of(model))).adopt(model)
+        mark_quantized(model)
     return report
+
+
+def unwrapped(model: Any, function: str) -> Any:
+    """The transformers model inside any wrapper of ``torch.compile``'s. Other modules are refused."""
+    model = getattr(model, "_orig_mod", model)
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(
+            f"torchstow.hf.{function} takes a transformers model, not {type(model).__name__}. Use "
+            f"torchstow.{function} for a PEFT model, or any other module."
+        )
+    return model
+
+
+def mark_quantized(model: PreTrainedModel) -> None:
+    """As ``from_pretrained`` would, so that ``save_pretrained`` keeps the codes."""
+    TorchstowQuantizer(TorchstowConfig(recipe_of(model))).adopt(model)
 
 
 def _report_on(model: PreTrainedModel) -> QuantizationReport:

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LogitsProcessorList
 
+from torchstow.progress import counting
 from torchstow.quantize.observer import in_float32
 
 _AT_ONCE = 32  # texts, which bounds the memory of the cache
@@ -41,8 +43,8 @@ def sample_batches(model: Any, count: int = 32, length: int = 128, *, seed: int 
     if not writes_text(model):
         raise ValueError(
             f"{type(model).__name__} is no causal language model, so it can't write its own calibration "
-            "text. Load it in float, and pass a few real inputs: "
-            "torchstow.hf.quantize_(model, config, calibration=[tokenizer(text, return_tensors='pt'), ...])."
+            "text. Load it in float, and pass a few dozen real inputs, as its tokenizer or processor makes "
+            "them: torchstow.hf.shrink_(model, inputs, size=...), or hf.quantize_ with calibration=inputs."
         )
     if count < 1 or length < 2:
         raise ValueError(f"count must be at least 1 and length at least 2, not {count} and {length}")
@@ -53,12 +55,18 @@ def sample_batches(model: Any, count: int = 32, length: int = 128, *, seed: int 
     plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "repetition_penalty": 1.0, "num_beams": 1}
     lengths = {"min_new_tokens": length - 1, "max_new_tokens": length - 1}
     texts: list[Tensor] = []
-    with _seeded(seed, model.device), in_float32(model):
+    progress = counting("Writing examples", count * (length - 1), "{:,} tokens".format)
+    with _seeded(seed, model.device), in_float32(model), progress as advance:
+
+        def counted(tokens: Tensor, scores: Tensor) -> Tensor:
+            advance(len(tokens))
+            return scores
+
+        options: dict[str, Any] = {"do_sample": True, "use_cache": True, "return_dict_in_generate": False}
+        options |= plain | lengths | {"logits_processor": LogitsProcessorList([counted])}
         vocabulary = len(model.get_input_embeddings().weight)
         for first in torch.randint(vocabulary, (count, 1), device=model.device).split(_AT_ONCE):
-            mask = torch.ones_like(first)
-            options = {"do_sample": True, "use_cache": True, "return_dict_in_generate": False}
-            texts += model.generate(first, attention_mask=mask, **options, **plain, **lengths).split(1)
+            texts += model.generate(first, attention_mask=torch.ones_like(first), **options).split(1)
     return texts
 
 
@@ -76,7 +84,7 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
             yield
 
 
-def default_calibration(model: Any) -> list[Tensor]:
-    """About 4,000 tokens. Twice as many were no better."""
+def default_calibration(model: Any, count: int = 32) -> list[Tensor]:
+    """Texts of 128 tokens, or of as many as the model takes."""
     most = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    return sample_batches(model, 32, most if 1 < most < 128 else 128)
+    return sample_batches(model, count, most if 1 < most < 128 else 128)
