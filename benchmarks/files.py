@@ -1,13 +1,14 @@
 """Loading, saving and converting checkpoints, beside the stock tools.
 
-python -m benchmarks.files [load] [open] [save] [save-small] [convert] [large] [million] [--folder DIR]
+python -m benchmarks.files [load] [open] [save] [save-small] [convert] [gguf] [large] [million] [--folder DIR]
 
-The first five are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
+The first six are the default. ``large`` converts 10 GiB and needs 16 GiB of disk.
 """
 
 import argparse
 import gc
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -17,6 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import gguf
+import numpy as np
 import safetensors.torch
 import torch
 
@@ -156,6 +159,57 @@ def bench_convert(folder: Path, gibibytes: int = 1) -> None:
     source.unlink()
 
 
+def write_gguf(path: Path) -> None:
+    """1 GiB in the shape of Llama-3.2-1B, with a vocabulary of its size and a mix of block types."""
+    width, inner, depth, vocabulary = 2048, 8192, 16, 128_256
+    writer = gguf.GGUFWriter(path, "llama")
+    sizes = {"embedding_length": width, "feed_forward_length": inner, "block_count": depth}
+    sizes |= {"context_length": 8192, "attention.head_count": 32, "attention.head_count_kv": 8}
+    for key, size in sizes.items():
+        writer.add_uint32(f"llama.{key}", size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens := list(map(str, range(vocabulary))))
+    writer.add_token_merges([f"{token[:cut]} {token[cut:]}" for token in tokens[1000:] for cut in (-1, -2)])
+    layer = {
+        "attn_norm": ("F32", width),
+        "attn_q": ("Q4_K", width, width),
+        "attn_k": ("Q4_K", width // 4, width),
+        "attn_v": ("Q6_K", width // 4, width),
+        "attn_output": ("Q5_0", width, width),
+        "ffn_norm": ("F32", width),
+        "ffn_gate": ("Q8_0", inner, width),
+        "ffn_up": ("Q8_0", inner, width),
+        "ffn_down": ("Q6_K", width, inner),
+    }
+    tensors = {"token_embd": ("Q6_K", vocabulary, width), "output_norm": ("F32", width)}
+    tensors |= {f"blk.{index}.{role}": form for index in range(depth) for role, form in layer.items()}
+    for name, (kind, *shape) in tensors.items():  # bytes under 32 make every scale small and finite
+        kind = gguf.GGMLQuantizationType[kind]
+        *rows, nbytes = gguf.quant_shape_to_byte_shape(shape, kind)
+        row = np.random.default_rng(0).integers(32, size=nbytes, dtype=np.uint8)
+        writer.add_tensor(f"{name}.weight", np.broadcast_to(row, (*rows, nbytes)), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def bench_gguf(folder: Path) -> None:
+    write_gguf(source := folder / "big.gguf")
+    print(f"convert {source.stat().st_size / 1024 / MIB:.2f} GiB of GGUF: growth of peak resident memory")
+    cases: dict[str, dict[str, Any]] = {
+        "GGUF to a model's folder": {},
+        "GGUF to a folder, dequantized to bfloat16": {"dequantize": True, "dtype": torch.bfloat16},
+    }
+    for label, options in cases.items():
+        usage = lab.probe(partial(our_convert, **options), source, folder / "unpacked")
+        results.record("convert", {"Conversion": label, "Memory (MiB)": f"{usage.peak / MIB:,.0f}"})
+        shutil.rmtree(folder / "unpacked")
+    source.unlink()
+
+
 def bench_million(folder: Path) -> None:
     state = {f"model.layers.{i}.mlp.weight": torch.ones(4) for i in range(1_000_000)}
     for path in (folder / "million.pt", folder / "million.safetensors"):
@@ -172,6 +226,7 @@ def main() -> None:
         "save": bench_save,
         "save-small": partial(bench_save, small=True),
         "convert": bench_convert,
+        "gguf": bench_gguf,
     }
     default = list(parts)
     parts |= {"large": partial(bench_convert, gibibytes=10), "million": bench_million}

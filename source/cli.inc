@@ -1,4 +1,4 @@
-``torchstow``, or ``python -m torchstow``, has four commands. Each takes a file in any format that
+``torchstow``, or ``python -m torchstow``, has five commands. Each takes a file in any format that
 :func:`torchstow.load` reads, a folder, a shard index or a :doc:`URL </howto/remote>`. Each has ``--help`` and ``--json``. Long work
 shows a progress bar on a terminal. A URL's password and query are masked in all that is printed.
 
@@ -8,6 +8,7 @@ shows a progress bar on a terminal. A URL's password and query are masked in all
     torchstow verify runs/*.ckpt
     torchstow convert last.ckpt model.safetensors --key model --dtype bf16
     torchstow diff last.ckpt model.safetensors --first-key model --ignore-dtype --rtol 0.01
+    torchstow chat my-model/
 
 The examples below call the same entry point from Python, on this file:
 
@@ -64,9 +65,9 @@ A checksum finds accidents. It is no signature: whoever changes a file on purpos
 convert
 -------
 
-A target that ends in ``.safetensors`` gets that format, a folder gets ``model.safetensors``, and any other
-name gets PyTorch's zip format. End a new folder's name in ``/``. From :ref:`a model's folder <model-folders>`
-you needn't.
+A target that ends in ``.safetensors`` or :doc:`.gguf </guide/gguf>` gets that format, a folder gets
+``model.safetensors``, and any other name gets PyTorch's zip format. End a new folder's name in ``/``. From
+:ref:`a model's folder <model-folders>` or a GGUF file you needn't.
 
 .. list-table::
     :header-rows: 1
@@ -81,14 +82,19 @@ you needn't.
     * - ``--max-shard-size SIZE``
       - Split the target. ``5GB`` counts in thousands, ``500MiB`` in 1024s. Without it, shards are merged.
     * - ``--bits N``
-      - Quantize every float matrix named ``weight`` to 1 to 8 bits. Weights that Torchstow quantized
-        can be taken to fewer bits. Those of GPTQ, AWQ, FP8, bitsandbytes and the like are refused.
+      - Quantize to 1 to 8 bits. Embeddings, heads and convolutions get 8, unless ``--layer`` names them. Weights that
+        are quantized already can be taken to fewer bits.
+    * - ``--size SIZE``
+      - For a language model, in place of ``--bits``: the most that its weights' file may take, such as ``90MB``.
+        It finds each layer's bits with :func:`torchstow.hf.shrink_`, and prints what that cost.
     * - ``--group-size N``
       - Weights that share a scale: 32 unless given, or ``channel``.
     * - ``--zero-point``
       - Give each group a zero point.
     * - ``--rotate``
       - For a language model's folder: calibrate and rotate, for far less error. It takes minutes.
+    * - ``--calibration FILE``, ``--no-calibration``
+      - The text to :ref:`calibrate <calibrating>` on, or none.
     * - ``--dequantize``
       - Write quantized weights as floats.
     * - ``--layer PATTERN=BITS``
@@ -139,6 +145,21 @@ stayed behind, except for pictures, a trainer's logs and the weights in other fo
     torchstow: ...would break the sharded checkpoint that is there...
     exit code 5
 
+.. _calibrating:
+
+Calibrating a language model
+~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+
+.. code-block:: bash
+
+    torchstow convert hf://HuggingFaceTB/SmolLM2-135M-Instruct small/ --size 90MB
+    torchstow convert hf://HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --bits 4 --calibration my-text.txt
+
+``--size``, ``--rotate``, ``--calibration`` and a GGUF target under 8 bits fit the rounding to what the model computes
+on some text. That needs the whole float model in memory, and minutes even for a small one. The model writes the text
+itself, unless ``--calibration`` names a file of plain UTF-8 text. A few thousand tokens are taken from all over that
+file; if it has fewer, the model writes the rest. ``--no-calibration`` only rounds, in seconds and with more error.
+
 diff
 ----
 
@@ -156,6 +177,35 @@ and ``--second-key`` pick a part of either file.
     >>> torchstow("diff last.ckpt small.safetensors --first-key model --ignore-dtype --atol 0.02")
     no differences
     exit code 0
+
+chat
+----
+
+.. code-block:: bash
+
+    torchstow chat small/
+    torchstow chat model.gguf --system "Answer in one sentence."
+    torchstow chat HuggingFaceTB/SmolLM2-135M-Instruct --bits 8
+
+It takes a model's folder, a GGUF file or a name on the Hub, and runs it on the CPU with :class:`torchstow.Decoder`.
+Each line is a message. Ctrl-C stops an answer, and at the prompt it ends the chat. ``/new`` forgets the conversation.
+
+.. list-table::
+    :header-rows: 1
+
+    * - Option
+      - Meaning
+    * - ``--system TEXT``
+      - An instruction that comes before the conversation.
+    * - ``--bits N``
+      - Quantize float weights as they are loaded, so that they run on Torchstow's kernels. Weights of a type that
+        has no kernel, such as ``Q4_K`` or NF4, get 8 bits unasked.
+    * - ``--temperature T``, ``--seed N``
+      - How to sample. By default, as the model's ``generation_config.json`` says.
+    * - ``--max-new-tokens N``
+      - The longest answer.
+    * - ``--json``
+      - Print the conversation at its end, and nothing before.
 
 Exit codes
 ----------
@@ -187,8 +237,9 @@ These hold for the library too. They bound the memory and the depth that a small
 made for the purpose can still be slow to open, so a service should also set a time limit.
 
 =============================== ===============================================================
-Header (pickle, JSON, zip list) 512 MiB; a million tensors take about 100 MiB of JSON
+Header, in any format           512 MiB; a million tensors take about 100 MiB of JSON
 Tensors in one file             4,000,000
+Tensors and settings in GGUF    100,000, with 4,000,000 values in the settings
 Dimensions of a tensor          64
 Nesting                         200 levels
 Classes that a pickle names     10,000

@@ -1,7 +1,9 @@
 """``convert``: each step only rewrites the index, and tensors are read as the writer asks for them."""
 
 import os
+import sys
 from contextlib import ExitStack
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -26,9 +28,11 @@ from torchstow.progress import Meter, metering, showing
 from torchstow.quant.config import Recipe, recipe_as_json
 from torchstow.quantize.dequantize import dequantize_tree, requantize_tree, saved_recipe, saved_weights
 from torchstow.quantize.driver import quantize_tree
-from torchstow.quantize.selection import check_recipe, plan_file, rotates
+from torchstow.quantize.request import Request
+from torchstow.quantize.selection import plan_file
+from torchstow.storage import atomic
 from torchstow.storage.locations import PathLike, as_argument, locate, names_in, resolved
-from torchstow.text import listing
+from torchstow.text import listing, parse_size
 
 if TYPE_CHECKING:
     from torchstow.hf.whole_model import WholeModel
@@ -40,6 +44,7 @@ def convert(
     *,
     dtype: torch.dtype | None = None,
     quantize: Recipe | None = None,
+    size: int | str | None = None,
     dequantize: bool = False,
     calibration: PathLike | Literal[False] | None = None,
     key: Key | None = None,
@@ -69,10 +74,13 @@ def convert(
         quantize: An :class:`IntxConfig`, or a dict from name pattern to config or None. Codes come from
             the file's own values, before any cast. Quantized weights can be taken to fewer bits. A config
             with ``rotate`` needs a language model's folder, and calibrates.
+        size: In place of ``quantize``, for a language model: the most that its weights' file may take, such
+            as ``"90MB"``. :func:`torchstow.hf.shrink_` finds the bits. With ``progress=True``, what that cost
+            is printed.
         dequantize: Write quantized weights as floats, with their rounded values.
         calibration: A UTF-8 file of text like that which a language model will see. Rounding is then fitted
-            to it, which takes minutes. By default the model writes its own text for ``rotate``, and for a
-            GGUF file of under 8 bits. With False, each weight is only rounded.
+            to it, which takes minutes. By default the model writes its own text for ``size``, ``rotate``
+            and a GGUF file of under 8 bits. With False, each weight is only rounded.
         key: Keep only this part: a key, a dotted path such as ``"ema.model"``, or a prefix to strip.
         max_shard_size: Split the result over files of at most this size, such as ``"5GB"``.
         model: The module that the file is for, which may be on the meta device. It decides which weights
@@ -95,50 +103,39 @@ def convert(
     cast = Cast(dtype)
     if model is not None and quantize is None:
         raise ValueError("model= only guides quantization. Pass quantize= too, or leave it out.")
-    if dequantize and quantize is not None:
-        raise ValueError("Quantize or dequantize, not both. For fewer bits, quantize= alone is enough.")
-    if quantize is not None:
-        check_recipe(quantize)
-    elif calibration:
-        raise ValueError("Calibration guides quantization. Give the bits too, or leave it out.")
+    request = Request(dtype, quantize, None if size is None else parse_size(size), dequantize, calibration)
     to_gguf = isinstance(target, str | os.PathLike) and locate(target).suffix.lower() == gguf.SUFFIX
-    runs_model = to_gguf or bool(calibration) or (quantize is not None and rotates(quantize))
     if to_gguf and (key is not None or max_shard_size is not None or model is not None):
-        raise ValueError(
-            "A GGUF file holds one whole model. Leave out the key, the shard size and the model."
-        )
+        raise ValueError("A GGUF file holds one whole model. Leave out the key, shard size and model.")
     with ExitStack() as stack:
-        stack.enter_context(showing(bool(progress)))
+        stack.enter_context(showing(progress is not False))
         reader = stack.enter_context(open_checkpoint(source))
         reader.begin(everything=True)
         index, tree, sharded = reader.index, reader.subtree(key), max_shard_size is not None
         reader.warn_of_subclasses(key)
         was_quantized = saved_recipe(tree) is not None or bool(index.imported)
-        # A GGUF file's config is made only if it is needed, since the tensors of any architecture convert.
+        # Made only if it is needed: a GGUF file's tensors convert even where we can't write its config.
+        own_folder = cache(lambda: folder_of(stack, index, source) if key is None else None)
         is_gguf = isinstance(index, gguf.GgufIndex) and key is None
-        folder = None if key is not None or is_gguf else folder_of(stack, index, source)
-        if quantize is not None or dequantize or to_gguf:
+        if request.quantizes or dequantize or to_gguf:
+            named = None if is_gguf or was_quantized else own_folder()
             with reader.explaining():
-                unreadable.refuse(tree, folder.quantized_by() if folder and not was_quantized else None)
+                unreadable.refuse(tree, named.quantized_by() if named else None)
         if dequantize and not was_quantized:
             warn("Nothing was dequantized: the checkpoint has no quantized weight.")
-
-        def whole_model() -> "WholeModel":
-            return _whole_model(stack, folder_of(stack, index, source) if key is None else None, reader)
-
-        if to_gguf:
-            return whole_model().write_gguf(target, dtype, quantize, dequantize, calibration)
+        if to_gguf or request.calibrates:
+            whole = whole_model(stack, own_folder(), reader)
+            if progress is True:
+                stack.callback(lambda: whole.cost and print(whole.cost, file=sys.stderr))
+            if to_gguf:
+                return whole.write_gguf(target, request)
 
         # ``folder`` is copied with its config. ``home`` has the config that will describe the new weights.
-        to = conversion_destination(
-            target, index, source, sharded=sharded, whole_model=bool(folder or is_gguf)
-        )
-        if (folder or is_gguf) and to.named_folder:
-            home = folder = folder or folder_of(stack, index, source)
-            assert folder is not None
+        has_config = is_gguf or own_folder() is not None
+        to = conversion_destination(target, index, source, sharded=sharded, whole_model=has_config)
+        if folder := own_folder() if to.named_folder else None:
             folder.check_target(to.folder)
-        else:
-            folder, home = None, _folder_around(to, reader, tree)
+        home = folder or _folder_around(to, reader, tree)
         if home and home.is_adapter and (quantize is not None or sharded):
             raise UnsupportedError(
                 f"{home.location} is an adapter, which PEFT reads only as one file of floats. Quantize or "
@@ -146,8 +143,10 @@ def convert(
             )
 
         loaded = None
-        if quantize is not None and runs_model:
-            loaded = whole_model().quantized(quantize, calibration).state_dict()
+        if request.calibrates:
+            if to.folder.exists() or not to.named_folder:
+                atomic.rehearse(to.file)
+            loaded = whole.quantized(request).state_dict()
         elif folder and quantize is not None and model is None:
             model, loaded = _ask_transformers(stack, folder, reader, quantize)
         if loaded is not None:  # quantized already, and under the model's own keys
@@ -226,9 +225,10 @@ def _shapes(reader: Reader, tree: Any) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in StandIns(reader, saved_weights(tree)).tree.items()}
 
 
-def _whole_model(stack: ExitStack, folder: ModelFolder | None, reader: Reader) -> "WholeModel":
+def whole_model(stack: ExitStack, folder: ModelFolder | None, reader: Reader) -> "WholeModel":
+    """An open checkpoint, as a language model that can be run."""
     if find_spec("transformers") is None:
-        raise UnsupportedError("This conversion runs the model. Run pip install 'torchstow[hf]' first.")
+        raise UnsupportedError("Running the model needs transformers. Run pip install 'torchstow[hf]' first.")
     from torchstow.hf.whole_model import WholeModel  # late, as it imports transformers
 
     return stack.enter_context(WholeModel(folder, reader))

@@ -46,6 +46,7 @@ Converting
 ~~~~~~~~~~
 
 Growth of peak resident memory in a fresh process, from a ``.pt`` file of 32 MiB float32 tensors to
-safetensors. The stock recipe is ``torch.load(mmap=True)``, a cast of each tensor, and ``save_file``.
+safetensors. The stock recipe is ``torch.load(mmap=True)``, a cast of each tensor, and ``save_file``. The GGUF file has
+1 GiB in the shape of Llama-3.2-1B, in four block types, and an embedding of 205 MiB.
 
 .. results:: convert

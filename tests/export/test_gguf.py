@@ -31,6 +31,14 @@ def test_narrow_floats_stay_narrow(dtype, tmp_path):
     assert report.nbytes < 2.2 * model.num_parameters()
 
 
+def test_a_quantized_model_is_checked_in_float32_whatever_its_dtype(tmp_path):
+    def tolerance(dtype):
+        stow.quantize_(model := causal().bfloat16().to(dtype), IntxConfig(4))
+        return export(model, tmp_path).checks[0].tolerance
+
+    assert tolerance(torch.bfloat16) == pytest.approx(tolerance(torch.float32), rel=0.1)
+
+
 def written(path, name="blk.1.ffn_down.weight"):
     (tensor,) = (t for t in gguf.GGUFReader(path).tensors if t.name == name)
     return tensor.tensor_type.name, torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
@@ -50,7 +58,7 @@ def written(path, name="blk.1.ffn_down.weight"):
 )
 def test_quantized_weights_keep_their_exact_values(config, kind, tmp_path):
     model = causal()
-    stow.quantize_(model, config)
+    stow.quantize_(model, {"**": config})
     report = export(model, tmp_path)
     assert report.checks
     name, values = written(report.path)
@@ -76,19 +84,19 @@ def test_llama_cpp_runs_a_mix_of_every_block_type_in_the_size_foretold(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("config", "message"),
+    "config",
     [
-        (IntxConfig(5, 16), r"IntxConfig\(bits=5\)"),
-        (IntxConfig(8, zero_point=True), r"IntxConfig\(bits=8\)"),
-        (IntxConfig(rotate=True), r"IntxConfig\(bits=4\)"),
-        (IntxConfig(scale_dtype=torch.float32), "scales that float16 can hold"),
+        IntxConfig(5, 16),
+        IntxConfig(8, zero_point=True),
+        IntxConfig(rotate=True),
+        IntxConfig(scale_dtype=torch.float32),
     ],
     ids=str,
 )
-def test_other_configs_are_refused_with_one_that_works(config, message, tmp_path):
+def test_other_configs_are_refused_with_one_that_works(config, tmp_path):
     model = causal()
     stow.quantize_(model, config, calibration=[TOKENS])
-    with pytest.raises(stow.ExportError, match=message):
+    with pytest.raises(stow.ExportError, match=r"no type that holds 'model\..*IntxConfig\(bits=4\)"):
         export(model, tmp_path)
     assert not list(tmp_path.iterdir())
 

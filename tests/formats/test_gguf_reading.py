@@ -61,12 +61,14 @@ def test_each_type_has_the_values_that_the_package_decodes(kind, tmp_path, monke
     shapes = {"matrix": (37, 256), "stack": (2, 19, 512), "vector": (1024,)}
     tensors = {name: random_bytes(kind, *shape) for name, shape in shapes.items()}
     loaded = stow.load(path := write(tmp_path / "m.gguf", tensors))
+    dequantized = stow.load(stow.convert(path, tmp_path / "floats.pt", dequantize=True))
     for name, (_, data) in tensors.items():
         with np.errstate(all="ignore"):
             expected = torch.from_numpy(gguf.dequantize(data, Type[kind]))
         finite = expected.isfinite()
         assert finite.float().mean() > 0.5
         assert torch.equal(floats(loaded[name])[finite], expected[finite])
+        assert torch.equal(dequantized[name][finite], expected[finite])
     assert isinstance(loaded["stack"], IntxTensor) == (kind in ggml.TYPES)
     report = stow.inspect(path)
     assert [(info.shape, info.quantization.split(":")[0]) for info in report.tensors] == [

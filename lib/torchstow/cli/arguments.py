@@ -1,6 +1,7 @@
 """The command line's grammar and help."""
 
 import argparse
+from collections.abc import Callable
 from importlib import metadata
 from typing import NoReturn
 
@@ -59,6 +60,15 @@ def _layer_bits(text: str) -> tuple[str, int | None]:
     return pattern, int(bits) if bits.isdecimal() else None
 
 
+def _at_least(least: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= (value := type(least)(text)) < 2**63:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a number from {least} up.")
+        return value
+
+    return number
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(masked(message))  # it quotes the arguments
@@ -67,7 +77,7 @@ class _Parser(argparse.ArgumentParser):
 def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="torchstow",
-        description="Inspect, verify, convert and compare PyTorch checkpoints, running nothing in them.",
+        description="Inspect, verify, convert and compare checkpoints, running no code in them, and chat.",
         epilog=_EXIT_CODES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -101,8 +111,8 @@ def parser() -> argparse.ArgumentParser:
         "convert",
         "change format, cast, quantize, pick, shard or merge, one tensor at a time",
         "last.ckpt model.safetensors --key state_dict --dtype bf16",
-        "my-model/ small.safetensors --bits 4 --layer embed_tokens=8",
-        "hf://HuggingFaceTB/SmolLM2-135M-Instruct small --bits 4 --rotate",
+        "my-model/ small.safetensors --bits 4 --layer v_proj=8",
+        "hf://HuggingFaceTB/SmolLM2-135M-Instruct small --size 90MB",
         "hf://HuggingFaceTB/SmolLM2-135M-Instruct model.gguf --bits 4 --calibration my-text.txt",
         "model.pt my-model/ --max-shard-size 5GB",
     )
@@ -118,7 +128,12 @@ def parser() -> argparse.ArgumentParser:
     )
     quantize = convert.add_argument_group("quantization")
     quantize.add_argument(
-        "--bits", "--quantize", type=int, metavar="N", help="quantize weights to 1 to 8 bits"
+        "--bits", "--quantize", type=int, metavar="N", help="1 to 8 bits; heads and embeddings get 8"
+    )
+    quantize.add_argument(
+        "--size",
+        type=_size,
+        help="in place of --bits: fit a language model into this size, as in 90MB; takes minutes",
     )
     quantize.add_argument(
         "--group-size",
@@ -137,7 +152,7 @@ def parser() -> argparse.ArgumentParser:
     calibration.add_argument(
         "--calibration",
         metavar="FILE",
-        help="fit a language model's rounding to this text; by default GGUF and --rotate use its own",
+        help="fit a language model's rounding to this text; by default it writes its own, if needed",
     )
     calibration.add_argument(
         "--no-calibration",
@@ -169,4 +184,22 @@ def parser() -> argparse.ArgumentParser:
     diff.add_argument("--ignore-dtype", action="store_true", help="where dtypes differ, compare only values")
     diff.add_argument("--first-key", metavar="KEY", help="compare only this part of the first")
     diff.add_argument("--second-key", metavar="KEY", help="compare only this part of the second")
+
+    chat = command(
+        "chat",
+        "talk with a language model; each line of input is a message",
+        "small/",
+        "model.gguf --system 'Answer in one sentence.'",
+        "HuggingFaceTB/SmolLM2-135M-Instruct --bits 8",
+    )
+    chat.add_argument("model", help="a model's folder, its name on the Hugging Face Hub, or a GGUF file")
+    chat.add_argument("--system", metavar="TEXT", help="an instruction that comes before the conversation")
+    chat.add_argument(
+        "--bits", type=int, choices=range(1, 9), metavar="N", help="quantize float weights, for speed: try 8"
+    )
+    chat.add_argument(
+        "--temperature", type=_at_least(0.0), help="0 takes the likeliest token; default: the model's"
+    )
+    chat.add_argument("--seed", type=_at_least(0), help="makes sampling repeatable")
+    chat.add_argument("--max-new-tokens", type=_at_least(1), metavar="N", help="the longest answer")
     return top

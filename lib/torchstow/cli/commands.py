@@ -1,4 +1,4 @@
-"""``torchstow inspect | verify | convert | diff``.
+"""``torchstow inspect | verify | convert | diff | chat``.
 
 All that is printed is masked, as any of it may quote a URL that has a password or a token.
 """
@@ -22,6 +22,7 @@ from typing import Any
 
 import torchstow as stow
 from torchstow.cli.arguments import parser
+from torchstow.cli.chat import chat
 from torchstow.errors import CheckpointError, DamagedFileError, TorchstowWarning
 from torchstow.quant.config import IntxConfig, Recipe
 from torchstow.text import human, inert, masked
@@ -138,6 +139,7 @@ def _recipe(args: Namespace) -> Recipe | None:
 def _convert(args: Namespace) -> Exit:
     options = {"dtype": args.dtype, "key": args.key, "max_shard_size": args.max_shard_size}
     options |= {"quantize": _recipe(args), "dequantize": args.dequantize, "calibration": args.calibration}
+    options["size"] = args.size
     written = stow.convert(args.source, args.target, progress=True, **options)
     report = stow.inspect(written)
     if args.json:
@@ -165,7 +167,14 @@ def _diff(args: Namespace) -> Exit:
     return Exit.DIFFERENT if found else Exit.OK
 
 
-_COMMANDS = {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff}
+def _chat(args: Namespace) -> Exit:
+    messages = chat(args)
+    if args.json:
+        _print_json(messages)
+    return Exit.OK
+
+
+_COMMANDS = {"inspect": _inspect, "verify": _verify, "convert": _convert, "diff": _diff, "chat": _chat}
 
 
 def _run(args: Namespace) -> Exit:

@@ -103,7 +103,8 @@ class LocalModel(ExitStack):
     def _side_files(self) -> Path:
         """The folder that has them."""
         if self._home is None:
-            self._home = {name: self._fetched(file) for name, file in self._folder.side_files().items()}[
+            files = self._folder.side_files()  # those in subfolders are for other programs
+            self._home = {name: self._fetched(files[name]) for name in files if "/" not in name}[
                 CONFIG
             ].parent
         return self._home

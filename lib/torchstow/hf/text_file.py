@@ -19,7 +19,7 @@ def read_text(path: PathLike) -> str:
     except UnicodeDecodeError as error:
         raise UnsupportedError(f"{path} is not UTF-8, from byte {error.start:,} on. {remedy}") from None
     if not text or "\0" in text:
-        raise UnsupportedError(f"{path} is {'not text in UTF-8' if text else 'empty'}. {remedy}")
+        raise UnsupportedError(f"{path} is {'binary, or UTF-16' if text else 'empty'}. {remedy}")
     return text
 
 

@@ -17,6 +17,7 @@ from torchstow.index.blocks import ComputedBlock, as_buffer
 from torchstow.index.nodes import Stored
 from torchstow.quant import packing, stored
 from torchstow.quant.config import IntxConfig
+from torchstow.quant.rounding import implied_zero
 from torchstow.quant.tensor import IntxTensor
 from torchstow.tensors.overlap import row_major
 
@@ -112,11 +113,18 @@ def packed(
                 pass
         return waiting.pop(field)
 
+    def values() -> Iterator[Tensor]:
+        for band in bands():
+            group = torch.arange(shape[-1], device="cpu") // (config.group_size or shape[-1])
+            zeros = implied_zero(config.bits) if band.zeros is None else band.zeros[:, group]
+            yield (band.codes.float() - zeros) * band.scales.to(config.scale_dtype)[:, group]
+
     blank = IntxTensor.blank(torch.empty(tuple(shape), dtype=dtype, device="meta"), config)
     node = stored.encode(blank)
     for field, like in blank.parts().items():
         read = codes if field == "codes" else partial(beside_codes, field)
         node[field] = floats(layout, like.dtype, like.shape, inputs, read)
+    node["codes"].block.values = floats(layout, dtype, shape, inputs, values)
     return node
 
 

@@ -42,6 +42,7 @@ class Block:
     __slots__ = ("nbytes",)
     nbytes: int
     device = "cpu"  # where it was when it was saved
+    values: Any = None  # for a quantized weight's codes: a node for its floats, if those come band by band
 
     def place(self) -> tuple[Hashable, int]:
         """An address space and the block's address in it: blocks overlap only within one space."""

@@ -46,7 +46,8 @@ def dequantize_tree(tree: Any) -> Any:
             return node
         if (tie := stored.identity(node)) not in made:
             like = _on_meta(node)
-            made[tie] = Stored.lazy(
+            in_bands = None if like.transposed else node["codes"].block.values
+            made[tie] = in_bands or Stored.lazy(
                 like.dtype,
                 like.shape,
                 lambda: materialize(node, mmap=False, leave=stored.decoded).dequantize(),

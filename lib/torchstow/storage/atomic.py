@@ -193,6 +193,13 @@ def check_target(target: Location) -> None:
         raise PermissionError(errno.EACCES, "The file is read-only", str(target))
 
 
+def rehearse(target: Location) -> None:
+    """Before minutes of work, fail as replacing a file would: also if its folder is missing or read-only."""
+    check_target(target := resolved(target))
+    with staging(target):
+        pass
+
+
 @contextmanager
 def replace_path(path: PathLike | Url) -> Iterator[Path]:
     """Yield a local name to write to. If the block succeeds, that file replaces ``path``, links followed."""

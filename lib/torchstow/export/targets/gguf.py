@@ -7,7 +7,7 @@ rounded again, so what calibration gained carries over.
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,6 +30,7 @@ from torchstow.llm.sampling import Sampling
 from torchstow.quant import ggml, stored
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.tensor import IntxTensor
+from torchstow.quantize.observer import in_float32
 from torchstow.text import listing
 
 #: What ``general.file_type`` calls a file that is mostly of a type, where that is not the type's name.
@@ -91,22 +92,21 @@ def _type_of(name: str, weight: Tensor) -> str:
             f"{name!r} has {weight.shape[-1]} inputs, and llama.cpp's quantized types need a multiple of 32. "
             "Leave it in float, with None in the recipe."
         )
-    raise _no_type(f"{name!r} ({weight.config})", weight.config)
+    raise _no_type(f"{name!r} ({weight.config})")
 
 
 def check_config(config: IntxConfig) -> None:
     """Refuse, before a model is quantized, a config whose weights no type will hold."""
     lopsided = torch.linspace(-0.3, 1, 512, device="cpu").view(2, 256)
     if config.rotate or not ggml.smallest_type(IntxTensor.from_float(lopsided, config)):
-        raise _no_type(f"such weights ({config})", config)
+        raise _no_type(f"such weights ({config})")
 
 
-def _no_type(what: str, config: IntxConfig) -> ExportError:
-    bits = min(bits for bits in (4, 5, 8) if bits >= config.bits)
+def _no_type(what: str) -> ExportError:
     return ExportError(
         f"llama.cpp has no type that holds {what}. It needs scales that float16 can hold, groups of a "
-        f"multiple of 32, and no rotation. Quantize the float model with IntxConfig(bits={bits}), or "
-        f"--bits {bits}, and no other option."
+        "multiple of 32, no zero points at 8 bits, and no rotation. Quantize the float model to 4, 5 or 8 "
+        "bits with no other option, as with IntxConfig(bits=4) or --bits 4."
     )
 
 
@@ -237,12 +237,15 @@ class Logits(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, self.dtype = model, model.dtype
+        # Around quantized weights llama.cpp computes in float32. The model's own noise would blunt the check.
+        quantized = any(isinstance(weight, IntxTensor) for weight in model.parameters())
+        self.widens = quantized and model.dtype != torch.float32
+        self.model, self.dtype = model, torch.float32 if quantized else model.dtype
         # Rounding seldom tips a router to another expert, and then moves a token far.
         self.samples = 16 if Feature.EXPERTS in describe(model, list(Feature)).features else 2
 
     def forward(self, tokens: Tensor) -> Tensor:
-        with _AsLlamaCpp():
+        with in_float32(self.model) if self.widens else nullcontext(), _AsLlamaCpp():
             return self.model(tokens.to(self.model.device), use_cache=False, return_dict=True).logits.cpu()
 
 
