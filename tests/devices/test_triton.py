@@ -16,7 +16,7 @@ DEVICE = "cpu" if INTERPRETED else "cuda"
 pytestmark = pytest.mark.linux
 runs_kernels = (lambda test: test) if INTERPRETED else pytest.mark.cuda
 
-# Each width of a code; partial blocks, chunks and groups; and a row too long to round in one go.
+# Each width of a code; partial blocks, chunks and groups; and rows that several programs round.
 FORMS = [
     # bits, group, rows, columns, zeros, rotated, dtype
     (1, 32, 16, 64, False, False, torch.float32),

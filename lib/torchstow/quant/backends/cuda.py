@@ -88,7 +88,7 @@ def _agrees(
         for tokens in (1, triton_kernels.FEW_TOKENS + 1):
             x = uniform((tokens, columns), -1, 2, dtype)
             got, wanted = triton_kernels.linear(x, *weight).float(), reference.linear(x, *weight).float()
-            # An input may fall on the other side of a rounding step, which is 1/255 of its token's range.
+            # An input may fall on the other side of a rounding step, which is 1/127 of its chunk's largest.
             if not (got - wanted).norm() <= max(2e-3, torch.finfo(dtype).eps) * wanted.norm():
                 raise ArithmeticError("their result differs from the reference's")
     except Exception as error:  # whatever stops them, such as the lack of the C compiler that Triton needs

@@ -1,6 +1,6 @@
 """The quantized product on a CUDA GPU, in Triton. The kernels read the packed layout as it lies on disk.
 
-One kernel rotates each token and rounds it to int8. Then, for a few tokens, ``_stream`` multiplies four codes
+One kernel rotates and rounds the inputs to int8. Then, for a few tokens, ``_stream`` multiplies four codes
 by four inputs an instruction, as fast as memory delivers them. For many, ``_tiles`` uses the tensor cores.
 Both sum each chunk of 32 columns exactly, and scale the sums in float32. Importing this needs Triton.
 """
@@ -16,6 +16,8 @@ from torchstow.quant import packing, rotation
 
 #: Up to this many tokens, each reads the weight for itself.
 FEW_TOKENS = 4
+#: The inputs that one program rounds: whole chunks, and whole blocks of the rotation.
+_SPAN = 512
 
 
 # Triton has one type for values and for addresses.
@@ -43,25 +45,22 @@ def linear(
     tokens, (blocks, chunks, _) = x.numel() // columns, codes.shape
     padded = chunks * packing.CHUNK_COLUMNS
     rounded = x.new_empty((tokens, padded), dtype=torch.int8)
-    grids = x.new_empty((tokens, 2), dtype=torch.float32)  # each token's scale and zero point
+    steps = x.new_empty((tokens, chunks), dtype=torch.float32)  # the scale of each chunk of a token
     y = x.new_empty((*x.shape[:-1], rows))
 
-    span = min(max(triton.next_power_of_2(padded), rotation.BLOCK), 8192)
-    _round[(tokens,)](
-        x, input_scales, rounded, grids, columns, padded, span,
-        num_warps=max(1, span // 256), enable_fp_fusion=False,
-    )  # fmt: skip
+    spans = triton.cdiv(padded, _SPAN)
+    _round[(tokens * spans,)](x, input_scales, rounded, steps, columns, chunks, _SPAN, enable_fp_fusion=False)
     group = min(group_size // packing.CHUNK_COLUMNS or chunks, chunks)
     weight = (codes.view(torch.int32), scales, zeros, bias, y, rows, chunks, bits, group)
     if tokens <= FEW_TOKENS:
-        step = min(triton.next_power_of_2(chunks), 32)
+        stride = min(triton.next_power_of_2(chunks), 32)
         _stream[(blocks * tokens,)](
-            rounded.view(torch.int32), grids, tokens, *weight, step, enable_fp_fusion=True
+            rounded.view(torch.int32), steps, tokens, *weight, stride, enable_fp_fusion=True
         )
     else:
         height = 16 if tokens <= 16 else 64
         programs = triton.cdiv(tokens, height) * triton.cdiv(rows, 64)
-        _tiles[(programs,)](rounded, grids, tokens, *weight, height, 64, enable_fp_fusion=True)
+        _tiles[(programs,)](rounded, steps, tokens, *weight, height, 64, enable_fp_fusion=True)
     return y
 
 
@@ -98,35 +97,24 @@ def _round(
     x: Pointer,
     input_scales: Pointer | None,
     rounded: Pointer,
-    grids: Pointer,
+    steps: Pointer,
     COLUMNS: tl.constexpr,
-    PADDED: tl.constexpr,
+    CHUNKS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """``reference.quantize_activations``, a program for each token."""
-    token = tl.program_id(0).to(tl.int64)
-    x, at = x + token * COLUMNS, tl.arange(0, SPAN)
-    values = _inputs(x, input_scales, at, COLUMNS)
-    low, high = tl.minimum(values, 0), _upper(values)
-    for start in range(SPAN, COLUMNS, SPAN):
-        more = _inputs(x, input_scales, start + at, COLUMNS)
-        low, high = tl.minimum(low, more), tl.maximum(high, _upper(more))
-    lowest = tl.min(low)
-    scale = tl.maximum(tl.div_rn(tl.max(high) - lowest, 255.0), _TINY)
-    zero = tl.minimum(tl.maximum(-128 - _nearest(tl.div_rn(lowest, scale)), -128), 127)
-    tl.store(grids + 2 * token, tl.where(scale == float("inf"), float("nan"), scale))
-    tl.store(grids + 2 * token + 1, zero)
-    for start in range(0, PADDED, SPAN):
-        if PADDED > SPAN:
-            values = _inputs(x, input_scales, start + at, COLUMNS)
-        codes = tl.minimum(tl.maximum(_nearest(values * tl.div_rn(1.0, scale)) + zero, -128), 127)
-        tl.store(rounded + token * PADDED + start + at, codes.to(tl.int8), start + at < PADDED)
-
-
-@triton.jit
-def _upper(x: Tile) -> Tile:
-    """The bound that each value asks for. A maximum would pass over a NaN, so that asks for infinity."""
-    return tl.where(x == x, tl.maximum(x, 0), float("inf"))
+    """``reference.quantize_activations``, a program for each SPAN inputs of a token."""
+    SPANS: tl.constexpr = (CHUNKS * 32 + SPAN - 1) // SPAN
+    token, start = (tl.program_id(0) // SPANS).to(tl.int64), tl.program_id(0) % SPANS * SPAN
+    at, chunk = start + tl.arange(0, SPAN), start // 32 + tl.arange(0, SPAN // 32)
+    values = tl.reshape(_inputs(x + token * COLUMNS, input_scales, at, COLUMNS), (SPAN // 32, 32))
+    # A maximum would pass over a NaN, so that counts as infinite.
+    largest = tl.max(tl.where(values == values, tl.abs(values), float("inf")), 1)
+    step = tl.maximum(tl.div_rn(largest, 127.0), _TINY)
+    tl.store(
+        steps + token * CHUNKS + chunk, tl.where(step == float("inf"), float("nan"), step), chunk < CHUNKS
+    )
+    codes = tl.reshape(_nearest(values * tl.div_rn(1.0, step)[:, None]), (SPAN,))
+    tl.store(rounded + token * (CHUNKS * 32) + at, codes.to(tl.int8), at < CHUNKS * 32)
 
 
 @triton.jit
@@ -173,7 +161,7 @@ def _grid_of(
 @triton.jit(do_not_specialize=["tokens"])
 def _stream(
     rounded: Pointer,
-    grids: Pointer,
+    steps: Pointer,
     tokens: Tile,
     codes: Pointer,
     scales: Pointer,
@@ -184,34 +172,30 @@ def _stream(
     CHUNKS: tl.constexpr,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
-    STEP: tl.constexpr,
+    STRIDE: tl.constexpr,
 ) -> None:
-    """A program for each token and block of 16 rows. Tiles are [STEP chunks, 16 rows]."""
+    """A program for each token and block of 16 rows. Tiles are [STRIDE chunks, 16 rows]."""
     block, token = (tl.program_id(0) // tokens).to(tl.int64), tl.program_id(0) % tokens
     row = tl.arange(0, 16)[None, :]
     codes += block * (CHUNKS * BITS * 16)
     first_group = block * ((CHUNKS + GROUP - 1) // GROUP)
-    x_zero = tl.load(grids + 2 * token + 1).to(tl.int32)
-    total = tl.zeros((STEP, 16), tl.float32)
-    for start in range(0, CHUNKS, STEP):
-        chunk = start + tl.arange(0, STEP)[:, None]
-        wanted = tl.broadcast_to(chunk < CHUNKS, (STEP, 16))
-        ones = tl.full((STEP, 16), 0x01010101, tl.int32)
-        products, code_sum, x_sum = tl.zeros_like(ones), tl.zeros_like(ones), tl.zeros_like(ones)
+    total = tl.zeros((STRIDE, 16), tl.float32)
+    for start in range(0, CHUNKS, STRIDE):
+        chunk = start + tl.arange(0, STRIDE)[:, None]
+        wanted = tl.broadcast_to(chunk < CHUNKS, (STRIDE, 16))
+        ones = tl.full((STRIDE, 16), 0x01010101, tl.int32)
+        products, x_sum = tl.zeros_like(ones), tl.zeros_like(ones)
         for j in tl.static_range(8):
             quad = _quad(codes + chunk * (BITS * 16) + row, wanted, j, BITS)
             x = tl.broadcast_to(
                 tl.load(rounded + (token * CHUNKS + chunk) * 8 + j, chunk < CHUNKS, 0), quad.shape
             )
             products, x_sum = _dot4(quad, x, products), _dot4(ones, x, x_sum)
-            code_sum = code_sum + quad if BITS <= 5 else _dot4(quad, ones, code_sum)
-        if BITS <= 5:  # eight such codes still fit in a byte
-            code_sum = _dot4(code_sum, ones, tl.zeros_like(ones))
         scale, zero = _grid_of(scales, zeros, (first_group + chunk // GROUP) * 16 + row, wanted, BITS)
-        # The sum of (code - zero) * (x - x_zero), multiplied out. Padding holds x_zero, and so adds nothing.
-        total += scale * ((products - x_zero * code_sum).to(tl.float32) - zero * (x_sum - 32 * x_zero))
+        step = tl.load(steps + token * CHUNKS + chunk, chunk < CHUNKS, 0)
+        total += scale * step * (products.to(tl.float32) - zero * x_sum)  # the sum of (code - zero) * x
     row = block * 16 + tl.arange(0, 16)
-    result = tl.sum(total, 0) * tl.load(grids + 2 * token)
+    result = tl.sum(total, 0)
     if bias is not None:
         result += tl.load(bias + row, row < rows, 0).to(tl.float32)
     tl.store(y + token * rows + row, result.to(y.dtype.element_ty), row < rows)
@@ -220,7 +204,7 @@ def _stream(
 @triton.jit(do_not_specialize=["tokens"])
 def _tiles(
     rounded: Pointer,
-    grids: Pointer,
+    steps: Pointer,
     tokens: Tile,
     codes: Pointer,
     scales: Pointer,
@@ -244,7 +228,6 @@ def _tiles(
     shift = (j * BITS % 8)[:, None, :]
     byte = 8 * tl.arange(0, 4)[None, :, None]
     inputs = rounded + token * (CHUNKS * 32) + tl.arange(0, 32)[None, :]
-    x_zero = tl.load(grids + 2 * token + 1, real_token, 0).to(tl.float16)
     first_group = row // 16 * ((CHUNKS + GROUP - 1) // GROUP)
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
     for chunk in range(CHUNKS):
@@ -255,9 +238,9 @@ def _tiles(
             code |= ((tl.load(here + 16, spills, 0)[:, None, :] >> byte) & 255) << 8
         code = tl.reshape((code >> shift) & ((1 << BITS) - 1), (32, WIDTH))
         scale, zero = _grid_of(scales, zeros, (first_group + chunk // GROUP) * 16 + row % 16, real_row, BITS)
-        x = tl.load(inputs + chunk * 32, real_token, 0).to(tl.float16) - x_zero
-        total += scale * tl.dot(x, code.to(tl.float16) - zero.to(tl.float16))
-    total *= tl.load(grids + 2 * token, real_token, 0)
+        x = tl.load(inputs + chunk * 32, real_token, 0).to(tl.float16)
+        step = tl.load(steps + token * CHUNKS + chunk, real_token, 0)
+        total += scale * step * tl.dot(x, code.to(tl.float16) - zero.to(tl.float16))
     if bias is not None:
         total += tl.load(bias + row, real_row, 0).to(tl.float32)
     tl.store(y + token * rows + row, total.to(y.dtype.element_ty), real_token & real_row)
