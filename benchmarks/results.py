@@ -33,12 +33,17 @@ class Headline(NamedTuple):
     higher_wins: bool = False
     in_readme: bool = False
 
+    def _rows(self) -> dict[str, dict[str, str]]:
+        return {next(iter(row.values())): row for row in read(self.table)}
+
     def figures(self) -> list[str]:
-        rows = {next(iter(row.values())): row for row in read(self.table)}
-        return [rows[label][column] for label, column in (self.ours, self.theirs)]
+        return [self._rows()[label][column] for label, column in (self.ours, self.theirs)]
 
     def lead(self) -> float:
-        """Above 1 where Torchstow wins."""
+        """Above 1 where Torchstow wins. A row's own "Lead", the median of its rounds' ratios, comes first."""
+        row = self._rows()[self.ours[0]]
+        if "Lead" in row:
+            return float(row["Lead"].split()[0])
         ours, theirs = (float(figure.replace(",", "")) for figure in self.figures())
         return ours / theirs if self.higher_wins else theirs / ours
 
@@ -103,7 +108,12 @@ HEADLINES = [
     ),
     _down("KL at 8 bits, uncalibrated", "quality-135M", "KL", "8 bits, no data", "llama.cpp Q8_0", ""),
     _across(
-        "Mapping a .pt file, per tensor", "open", "10,000", "stow.load (zip)", "torch.load(mmap=True)", "µs"
+        "Mapping a .pt file, with nothing read yet",
+        "open",
+        "10,000",
+        "stow.load (zip)",
+        "torch.load(mmap=True)",
+        "µs a tensor",
     ),
     _across("Saving large tensors", "save", "16 of 32 MiB", "stow.save (safetensors)", "save_file", "s"),
     _across("Saving 10,000 tiny tensors", "save", "10,000 of 1 KiB", "stow.save (zip)", "torch.save", "s"),

@@ -45,10 +45,10 @@ class Results(SphinxDirective):
             f" Except {'; '.join(machines[name])}: {name}." for name in others
         )
         table = f".. csv-table:: {self.options.get('caption', '')}\n   :header-rows: 1\n\n{body}"
-        return [
-            *self.parse_text_to_nodes(table),
-            nodes.paragraph("", note, classes=["claim-note", "measured"]),
-        ]
+        shown = self.parse_text_to_nodes(table)
+        assert isinstance(shown[0], nodes.table)
+        shown[0]["ids"].append(f"results-{self.arguments[0]}")
+        return [*shown, nodes.paragraph("", note, classes=["claim-note", "measured"])]
 
 
 def chart() -> str:
@@ -65,7 +65,8 @@ def chart() -> str:
         figures = f"{ours} {each.unit} against {theirs} ({_brief(each.peer)})"
         bar = f"margin-left:{tie + min(log, 0) * per_log:.1f}%;width:{abs(log) * per_log:.1f}%"
         items.append(
-            f'<li><strong>{escape(each.measure)}</strong> <span class="bar" style="--tie:{tie:.1f}%">'
+            f'<li><a href="#results-{each.table}"><strong>{escape(each.measure)}</strong></a> '
+            f'<span class="bar" style="--tie:{tie:.1f}%">'
             f'<span class="{"win" if wins else "loss"}" style="{bar}"></span>'
             f'{verdict}{"" if wins else " worse"}</span> <span class="figures">{escape(figures)}</span></li>'
         )
