@@ -12,8 +12,8 @@ Quantized models
    >>> nn.Sequential(nn.Linear(32, 32)).load_state_dict(torch.load("small.pt"))
    Traceback (most recent call last):
    RuntimeError: ...expected torch.Tensor or Tensor-like object from checkpoint but received <class 'dict'>
-   >>> stow.load_model(lambda: nn.Sequential(nn.Linear(32, 32)), "small.pt")[0].weight.bits
-   4
+   >>> stow.load_model(lambda: nn.Sequential(nn.Linear(32, 32)), "small.pt")[0].weight
+   IntxTensor(shape=(32, 32), 4-bit, ...)
 
 **Fix:** use :func:`torchstow.load_model`.
 

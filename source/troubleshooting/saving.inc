@@ -1,12 +1,13 @@
 Saving
 ------
 
-``PytorchStreamWriter failed writing file``
-~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+``unexpected pos ... vs``
+~~~~~~~~~~~~~~~~~~~~~~~~~
 
 .. wordings::
+   :elsewhere: other releases of torch
 
-   unexpected pos ... vs
+   PytorchStreamWriter failed writing file
 
 .. claim:: The disk or the quota is full. The file that was at that path is gone.
 

@@ -77,6 +77,7 @@ The state dict does not fit
 
    >>> from torch.ao.quantization import quantize_dynamic
    >>> int8_state = quantize_dynamic(nn.Sequential(nn.Linear(2, 3))).state_dict()
+   UserWarning: ... are deprecated ...
    >>> fresh = nn.Sequential(nn.Linear(2, 3))
    >>> fresh.load_state_dict(int8_state)
    Traceback (most recent call last):

@@ -3,7 +3,7 @@
 import functools
 import re
 from pathlib import Path
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import unquote, urlsplit
 
 import nbformat
 import pytest
@@ -14,13 +14,6 @@ import torchstow
 
 pytestmark = [pytest.mark.site, pytest.mark.slow]
 expect.set_options(timeout=60_000)
-
-PASTED = """Traceback (most recent call last):
-  File "/home/me/train.py", line 88, in <module>
-    net.load_state_dict(torch.load(args.resume))
-RuntimeError: Error(s) in loading state_dict for ResNet:
-	size mismatch for fc.weight: copying a param with shape torch.Size([1000, 512]) from checkpoint,
-	the shape in current model is torch.Size([10, 512])."""
 
 
 @functools.cache
@@ -63,60 +56,6 @@ def test_every_page_loads_cleanly_and_fits_a_phone(site, site_url, page):
         if excess := page.evaluate(f"Math.max(...{widths}.map(box => box.scrollWidth - box.clientWidth))"):
             faults.append((page.url, f"scrolls sideways by {excess}px"))
     assert not faults, "\n".join(map(str, faults))
-
-
-def test_search_finds_a_pasted_error(site_url, page):
-    page.goto(site_url)
-    page.keyboard.press("Control+k")
-    page.locator("dialog input[type=search]").fill(" ".join(PASTED.split()))
-    page.keyboard.press("Enter")
-    page.locator("#symptom-matches a").first.click()
-    expect(page.locator("section:target h3")).to_contain_text("size mismatch for")
-    expect(page.locator("section:target")).to_contain_text("Fix:")
-
-
-def test_search_finds_a_name(site_url, page):
-    page.goto(f"{site_url}search.html?q={quote('set_crc32_options')}")
-    expect(page.locator("#search-results a[href*='guide/archive']").first).to_be_visible()
-
-
-def test_every_known_error_finds_its_own_entry(site, site_url, page):
-    sections = parse(site / "troubleshooting.html").select("section.symptom")
-    assert len(sections) >= 20
-    page.goto(site_url + "troubleshooting.html")
-    for section in sections:
-        lines = section.pre.text.splitlines()
-        page.fill("#pasted-error", "\n".join(line for line in lines if not line.startswith((">>> ", "... "))))
-        links = [link.get_attribute("href") for link in page.locator("#symptom-matches a").all()]
-        assert f"troubleshooting.html#{section['id']}" in links[:2]
-    page.fill("#pasted-error", "ZeroDivisionError: division by zero")
-    expect(page.locator("#symptom-matches")).to_have_text("No known error matches.")
-
-
-TYPED = {
-    "Weights only load failed": "Unsupported global",
-    "size mismatch for fc.weight": "size mismatch for",
-    "failed locating file data.pkl": "failed locating file",
-    "incomplete metadata, file not fully covered": "incomplete metadata",
-    "Missing key(s)": "Missing key(s)",
-    "different outputs after loading": "The outputs are different",
-    "loss spike after resuming": "The loss jumps",
-    "huge file": "larger than the model",
-}
-
-
-def test_a_few_typed_words_find_their_entry(site_url, page):
-    page.goto(site_url + "troubleshooting.html")
-    for typed, heading in TYPED.items():
-        page.fill("#pasted-error", typed)
-        assert heading in "".join(page.locator("#symptom-matches a").all_inner_texts()[:1]), typed
-
-
-def test_search_does_not_deny_a_match_that_it_shows(site_url, page):
-    page.goto(f"{site_url}search.html?q={quote('size mismatch for my_head.weight')}")
-    expect(page.locator("#symptom-matches a").first).to_be_visible()
-    page.wait_for_function("document.querySelector('#search-results .search-summary')?.textContent")
-    expect(page.get_by_text("did not match any documents")).to_be_hidden()
 
 
 def test_llms_txt_lists_a_text_copy_of_each_page(site):

@@ -14,7 +14,7 @@ _CONTENT = (
     "terms",
     "api",
 )
-_OUTPUT = ("notebooks", "plain_text")
+_OUTPUT = ("notebooks", "plain_text", "search")
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:
