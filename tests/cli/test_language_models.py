@@ -45,7 +45,7 @@ def calibrations(monkeypatch):
         quantize_(model, recipe)
 
     monkeypatch.setattr(whole_model, "quantize_", only_round)
-    monkeypatch.setattr("torchstow.export.targets.gguf.find_spec", lambda name: name != "llama_cpp" or None)
+    monkeypatch.setattr(whole_model.gguf, "find_spec", lambda name: name != "llama_cpp" or None)
     return seen
 
 
