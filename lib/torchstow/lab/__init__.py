@@ -10,6 +10,7 @@ from torchstow.lab.model import Transformer, tiny_transformer, tokens
 from torchstow.lab.needs import Unavailable, require
 from torchstow.lab.panels import (
     explore_file,
+    explore_floats,
     explore_memory,
     explore_packing,
     explore_quantization,
@@ -35,6 +36,7 @@ __all__ = [
     "checker",
     "explore_checkpoint",
     "explore_file",
+    "explore_floats",
     "explore_memory",
     "explore_packing",
     "explore_quantization",

@@ -3,7 +3,7 @@
 import html
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 import torch
 from IPython import get_ipython
@@ -11,17 +11,21 @@ from IPython.display import display
 
 import torchstow as stow
 from torchstow._torch.serialization import safe_mode_names
+from torchstow.formats import gguf, registry
 from torchstow.index import nodes
+from torchstow.text import listing
 
 FOLDER = Path(__file__).with_name("controls")
 #: Each control's scripts, after ``common.js``. The last one defines ``render(root, data)``.
 SCRIPTS = {
     "views": ["views"],
-    "quantization": ["quantization"],
-    "memory": ["memory"],
+    "quantization": ["rounding", "quantization"],
+    "floats": ["rounding", "floats"],
+    "memory": ["config", "footprint", "memory"],
     "packing": ["packing"],
-    "inspector": ["pickle", "headers", "inspector"],
+    "inspector": ["bytes", "pickle", "tree", "zip", "pt", "safetensors", "gguf", "advice", "inspector"],
 }
+Job = Literal["load", "generate", "lora", "train"]
 _MODULE = """
 export default {
   render({ model, el }) {
@@ -96,9 +100,23 @@ def explore_quantization(weight: torch.Tensor | None = None) -> Control | None:
     return Control("quantization", {"weights": matrix[:16, :256].float().tolist(), "source": source}).show()
 
 
-def explore_memory() -> Control | None:
-    """Choose a model's size, a dtype, a way of loading and a number of ranks. See the memory and the file."""
-    return Control("memory").show()
+def explore_floats() -> Control | None:
+    """Type a number, and see its bits in float32, bfloat16, float16 and FP8, and what it becomes in each."""
+    # Releases of torch differ in what they make of a number that is too large for this dtype.
+    too_large = torch.tensor(1000.0, device="cpu").to(torch.float8_e4m3fn).float()
+    return Control("floats", {"saturates": bool(too_large.isfinite())}).show()
+
+
+def explore_memory(job: Job = "load") -> Control | None:
+    """The memory calculator. Choose a model or paste its ``config.json``, and see whether it will fit.
+
+    Args:
+        job: What it starts at: ``"load"``, ``"generate"``, ``"lora"``, or ``"train"`` for all the weights.
+    """
+    if job not in get_args(Job):
+        raise ValueError(f"job must be one of {listing(get_args(Job))}, not {job!r}")
+    presets = json.loads((FOLDER / "presets.json").read_text(encoding="utf-8"))
+    return Control("memory", {"presets": presets, "job": job, "model": "Llama 3.2 3B"}).show()
 
 
 def explore_packing() -> Control | None:
@@ -107,10 +125,25 @@ def explore_packing() -> Control | None:
 
 
 def explore_file() -> Control | None:
-    """Drop a ``.pt`` or safetensors file on it. Only the header is read, in the browser."""
+    """The file inspector. Drop a ``.pt``, safetensors or GGUF file on it, and see what it holds.
+
+    The file is read in the browser, which also checks its data against its checksums.
+    """
     storages = {f"torch.{name}": dtype for dtype, name in nodes.STORAGE_CLASSES.items()}
-    plain = {code: dtype for code, dtype in nodes.SAFETENSORS.items() if code != "F4"}  # half a byte a value
-    table = {
-        name: (nodes.short_name(d), d.itemsize) for name, d in (nodes.BY_NAME | storages | plain).items()
+    dtypes = nodes.BY_NAME | storages | nodes.SAFETENSORS
+    # Of the names that imports add to safe mode's list, these come with torch itself.
+    added = [each for each in torch.serialization.get_safe_globals() if not isinstance(each, tuple)]
+    nested = [f"{each.__module__}.{each.__qualname__}" for each in added if "torch.nested" in each.__module__]
+    tables = {
+        "dtypes": {name: (nodes.short_name(dtype), dtype.itemsize) for name, dtype in dtypes.items()},
+        "ggufTypes": gguf.TYPES,
+        "allowed": [*safe_mode_names(), *nested],
+        "otherFiles": [(*_for_javascript(pattern), verdict) for pattern, verdict in registry.OTHER_FILES],
     }
-    return Control("inspector", {"dtypes": table, "allowed": safe_mode_names()}).show()
+    return Control("inspector", tables).show()
+
+
+def _for_javascript(pattern: bytes) -> tuple[str, str]:
+    """A regular expression's text, and its flags apart from it."""
+    text = pattern.decode("latin-1")
+    return text.removeprefix("(?i)"), "si" if text.startswith("(?i)") else "s"

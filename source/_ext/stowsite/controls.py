@@ -25,21 +25,34 @@ for (const root of document.querySelectorAll('[data-control="{name}"]')) {{
 
 
 class ControlDirective(SphinxDirective):
-    """Its argument is a function of ``lab``, such as ``explore_slices``."""
+    """Its argument is a function of ``lab``, such as ``explore_slices``. A second one is passed to it."""
 
     required_arguments = 1
+    optional_arguments = 1
 
     def run(self) -> list[nodes.Node]:
-        return [nodes.raw("", getattr(lab, self.arguments[0])()._repr_html_(), format="html")]
+        function, *arguments = self.arguments
+        return [as_node(getattr(lab, function)(*arguments))]
+
+
+def as_node(control: panels.Control) -> nodes.Node:
+    return nodes.raw("", control._repr_html_(), format="html")
+
+
+def _folder(app: Sphinx) -> Path:
+    folder = Path(app.outdir, "_static", "controls")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def write_script(app: Sphinx, name: str, script: str) -> None:
+    (_folder(app) / f"{name}.js").write_text(MOUNTED.format(script=script, name=name), encoding="utf-8")
 
 
 def write_scripts(app: Sphinx) -> None:
-    folder = Path(app.outdir, "_static", "controls")
-    folder.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(panels.FOLDER / "controls.css", folder / "controls.css")
+    shutil.copyfile(panels.FOLDER / "controls.css", _folder(app) / "controls.css")
     for name in panels.SCRIPTS:
-        text = MOUNTED.format(script=panels.script(name), name=name)
-        (folder / f"{name}.js").write_text(text, encoding="utf-8")
+        write_script(app, name, panels.script(name))
 
 
 def add_scripts(app: Sphinx, page: str, template: str, context: dict[str, Any], doctree: Any) -> None:
@@ -51,6 +64,7 @@ def add_scripts(app: Sphinx, page: str, template: str, context: dict[str, Any], 
 
 
 def setup(app: Sphinx) -> ExtensionMetadata:
+    app.setup_extension("stowsite.language_model")
     app.add_directive("control", ControlDirective)
     app.connect("builder-inited", write_scripts)
     app.connect("html-page-context", add_scripts)

@@ -3,7 +3,10 @@
 function render(root) {
   const SIZE = 16;
   const ends = range(SIZE + 1);
-  const slices = [["a", 2, 7], ["b", 5, 10]].map(([name, from, to]) => ({
+  const slices = [
+    ["a", 2, 7],
+    ["b", 5, 10],
+  ].map(([name, from, to]) => ({
     name,
     start: slider(`${name}-start`, `${name} starts at`, ends, from),
     stop: slider(`${name}-stop`, `${name} stops before`, ends, to),
@@ -28,7 +31,11 @@ function render(root) {
       slice.stop.set(Math.max(anchor, under(event)) + 1);
       update();
     };
-    row.onpointerdown = (event) => (row.setPointerCapture(event.pointerId), (anchor = under(event)), drag(event));
+    row.onpointerdown = (event) => (
+      row.setPointerCapture(event.pointerId),
+      (anchor = under(event)),
+      drag(event)
+    );
     row.onpointermove = drag;
     row.onpointerup = row.onpointercancel = () => (anchor = null);
     const caption = element("code");
@@ -41,7 +48,9 @@ function render(root) {
     const [a, b] = slices.map(cellsOf);
     slices.forEach(({ name, start, stop }, i) => {
       handles[i].caption.textContent = `${name} = x[${start.read()}:${stop.read()}]`;
-      handles[i].row.replaceChildren(...range(SIZE).map((n) => cell(n, [a, b][i].includes(n) ? "stow-used" : "")));
+      handles[i].row.replaceChildren(
+        ...range(SIZE).map((n) => cell(n, [a, b][i].includes(n) ? "stow-used" : "")),
+      );
     });
     const either = range(SIZE).filter((n) => a.includes(n) || b.includes(n));
     const overlap = either.length < a.length + b.length;
@@ -55,11 +64,26 @@ function render(root) {
       const hidden = storages.flat().filter((n) => !either.includes(n)).length;
       const remarks = [hidden && `${hidden} in neither slice`, overlap && sharing].filter(Boolean);
       return [
-        element("p", {}, element("code", {}, label), " writes ", result(name, count), " values", ...remarks.map((text) => `; ${text}`)),
-        ...storages.filter((storage) => storage.length).map((storage) =>
-          strip(storage.map((n) => cell(n, either.includes(n) ? "stow-used" : "stow-waste")))),
+        element(
+          "p",
+          {},
+          element("code", {}, label),
+          " writes ",
+          result(name, count),
+          " values",
+          ...remarks.map((text) => `; ${text}`),
+        ),
+        ...storages
+          .filter((storage) => storage.length)
+          .map((storage) =>
+            strip(storage.map((n) => cell(n, either.includes(n) ? "stow-used" : "stow-waste"))),
+          ),
       ];
     });
   }
-  const update = follow(root, slices.flatMap(({ start, stop }) => [start, stop]), draw);
+  const update = follow(
+    root,
+    slices.flatMap(({ start, stop }) => [start, stop]),
+    draw,
+  );
 }
