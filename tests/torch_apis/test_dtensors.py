@@ -1,6 +1,7 @@
 """What needs no ranks. The rest is ``private_apis_hold`` in rank_saving.py, which runs on two."""
 
 import io
+import pickle
 
 import pytest
 import torch
@@ -33,6 +34,9 @@ def test_a_failed_save_holds_each_rank_s_error(tmp_path):
     with pytest.raises(dcp.CheckpointException) as raised:
         dcp.save({"a": torch.zeros(2)}, storage_writer=Writer(tmp_path))
     assert [(rank, error.args) for rank, error in private.failures(raised.value)] == [(0, ("this one",))]
+    private.let_failures_travel()
+    ((_, frames),) = pickle.loads(pickle.dumps(raised.value.failures)).values()
+    assert frames[-1].line == 'raise KeyError("this one")'
 
 
 def test_load_hooks_are_found():

@@ -1,8 +1,11 @@
 """What torch.distributed has no public word for. Nothing of it is imported until a DTensor exists."""
 
+import copyreg
+import functools
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from traceback import FrameSummary
 from typing import Any
 
 import torch
@@ -96,6 +99,18 @@ def stored_at(result: Any) -> tuple[str, int, int]:
     """The file, offset and length of what ``FileSystemWriter`` reports having written."""
     info = result.storage_data
     return info.relative_path, info.offset, info.length
+
+
+def let_failures_travel() -> None:
+    """A rank that fails sends its traceback to the others. From Python 3.13, a frame of one holds code.
+
+    That can't be pickled, and torch 2.11 doesn't take it out, so the others would never hear.
+    """
+
+    def without_code(frame: FrameSummary) -> tuple[Any, ...]:
+        return functools.partial(FrameSummary, line=frame.line), (frame.filename, frame.lineno, frame.name)
+
+    copyreg.pickle(FrameSummary, without_code)
 
 
 def failures(error: Any) -> Iterable[tuple[int, BaseException]]:

@@ -209,6 +209,7 @@ class JointSave:
     ) -> None:
         if not dist.is_initialized():
             raise UnsupportedError("The ranks save DTensors together. Save before destroy_process_group().")
+        private.let_failures_travel()
         self._group, self._first = group, dist.get_rank() == 0
         with together([group]):
             self.target, tree = folder_for_ranks(path, max_shard_size), state()
