@@ -189,6 +189,7 @@ def test_a_config_counts_as_transformers_builds_it(calculator):
         for each in (bare, config | {key: True for key in biased if hasattr(full, key)}):
             assert shown_for(calculator, each)["parameters"] == count_parameters(each), each
         printed = "\ufeff" + repr(full).replace("  ", "\N{NO-BREAK SPACE} ")
+        printed = printed.rstrip().removesuffix("}") + ', "limit": Infinity,\n}'
         assert shown_for(calculator, printed)["parameters"] == count_parameters(config), family
     with_pictures = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text", **LLAMA}}
     assert shown_for(calculator, with_pictures)["parameters"] == count_parameters(

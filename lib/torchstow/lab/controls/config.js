@@ -29,9 +29,13 @@ const FAMILIES = {
 function parseConfig(text) {
   const [start, end] = [text.indexOf("{"), text.lastIndexOf("}")];
   if (start < 0) throw new Refusal("Paste the contents of a model's config.json, from its { to its }.");
+  const json = text
+    .slice(start, end < 0 ? undefined : end + 1)
+    .replace(/\s/g, " ") // text that is copied from a web page may have other spaces than plain ones
+    .replace(/: *(NaN|-?Infinity)\b/g, ": null") // Python writes these
+    .replace(/, *\}/g, "}"); // left behind when the last line is deleted
   try {
-    // Text that is copied from a web page may have other spaces than plain ones.
-    return JSON.parse(text.slice(start, end < 0 ? undefined : end + 1).replace(/\s/g, " "));
+    return JSON.parse(json);
   } catch (error) {
     throw new Refusal(
       `That is not JSON (${inert(error.message, 120)}). Paste the whole of config.json, as it is.`,

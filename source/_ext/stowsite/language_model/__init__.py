@@ -67,7 +67,7 @@ def input_scales(model: Any, tokenizer: Any) -> dict[Tensor, Tensor]:
     scales = {table: gptq.input_scales(table, None)}
 
     def note(layer: Any, inputs: tuple[Tensor]) -> None:
-        energy = gptq.Statistics.for_rotation(inputs[0][0]).gram.diagonal()
+        energy = nn.functional.normalize(inputs[0][0]).square().sum(0)  # or a few huge tokens would decide
         scales[layer.weight] = gptq.input_scales(layer.weight, energy)
 
     hooks = [each.register_forward_pre_hook(note) for each in model.modules() if isinstance(each, nn.Linear)]
