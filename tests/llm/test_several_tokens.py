@@ -74,10 +74,18 @@ def test_guessing_saves_passes_and_changes_no_token(recipe, options, passes):
 
 def test_a_copy_is_guessed_at_length_and_a_chance_match_is_not():
     original = list(range(100, 160))
-    assert Guesser(None)([*original, 1, *original[:30]], most=99) == original[30:41]
+    assert Guesser(None)([*original, 1, *original[:30]], most=99) == original[30:37]
     assert Guesser(None)([*original, 1, *original[:30]], most=3) == original[30:33]
-    assert Guesser(None)([*original, 1, 110, 111], most=99) == []
+    assert Guesser(None)([*original, 1, 110], most=99) == []
     assert Guesser(None)([5], most=99) == []
+
+
+def test_a_copy_is_taken_up_again_where_an_edit_broke_it_off():
+    original = [*range(100, 140), 1, 2, *range(140, 170), 1, 2, 170]
+    guesser, text = Guesser(None), [*original, 0]
+    for token in [*original[:39], 9, 1, 2]:
+        guessed = guesser(text := [*text, token], most=1)
+    assert guessed == [140]
 
 
 def test_guesses_that_keep_failing_stop():

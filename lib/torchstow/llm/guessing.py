@@ -5,16 +5,18 @@ whether those are ready. So guessing can't change a text, even a sampled one: a 
 """
 
 import itertools
+import math
 import sys
 
 from torchstow.llm.runner import Runner, Text, shared_length
 
-_MOST = 11  # tokens in a guess. A longer pass is no cheaper for each token.
-#: A further token in a pass costs about a third of a step. It is added if it has this chance to count.
-_WORTHWHILE = 0.4
-#: The chance that a text goes on as it did before, by how many of its last tokens match that earlier place.
-_CHANCES = {2: 0.35, 3: 0.45, 4: 0.55, 6: 0.7, 8: 0.8, 12: 0.88, 16: 0.93, 24: 0.96}
-_WEIGHT = 8  # those chances count for this many of a text's own outcomes
+_MOST = 7  # tokens in a guess. A longer pass is hardly cheaper for each token.
+#: The chance to count that makes a token worth its place in a pass. The first one costs least.
+_WORTHWHILE = (0.3, *[0.5] * (_MOST - 1))
+#: The odds that a text goes on as it did before, by how many of its last tokens match that earlier place.
+_ODDS = {1: 0.18, 2: 0.5, 3: 0.8, 4: 1.2, 6: 2.3, 8: 4, 12: 7, 16: 13, 24: 24}
+_LEARNING_RATE = 0.3
+_SKIP = 16  # tokens that an edit may leave out, for a copy to be taken up again where it was
 
 
 class Guesser:
@@ -23,47 +25,51 @@ class Guesser:
     def __init__(self, draft: Runner | None) -> None:
         self._draft, self._drafted = draft, Text([])
         self._letters = ""  # a character for each token, as Python searches a string quickly
-        self._hits = {length: _WEIGHT * chance for length, chance in _CHANCES.items()}
-        self._tries = dict.fromkeys(_CHANCES, _WEIGHT)
-        self._foreseen: list[tuple[int, int]] = []  # each token of the last lookup, after its match's length
+        self._trust = 0.0  # the logarithm of how much better this text's odds have been than the usual ones
+        self._foreseen: list[tuple[int, int]] = []  # for each token of the last lookup: its place and match
+        self._copied = 0  # the place in the text up to which it has last been copying
 
     def __call__(self, tokens: list[int], most: int) -> list[int]:
         """At most ``most`` tokens that are likely to come next. ``tokens`` only ever grows."""
         new, most = tokens[len(self._letters) :], min(most, _MOST)
-        self._learn(new)
+        self._learn(tokens, new)
         self._letters += "".join(chr(token % sys.maxunicode) for token in new)
-        self._foreseen = self._look_up(tokens)
+        self._foreseen = self._look_up()
         guessed, chance = [], 1.0
-        for length, token in self._foreseen[:most]:
-            if (chance := chance * self._hits[length] / self._tries[length]) < _WORTHWHILE:
+        for (place, match), least in zip(self._foreseen[:most], _WORTHWHILE, strict=False):
+            if (chance := chance * self._chance(match)) < least:
                 break
-            guessed.append(token)
+            guessed.append(tokens[place])
         return guessed or self._ask_the_draft(tokens, most)
 
     def finish(self) -> None:
         if self._draft:
             self._draft.finish(self._drafted)
 
-    def _learn(self, new: list[int]) -> None:
-        """Count how the last lookup fared. That is known even if it seemed too unlikely to try."""
-        for (length, foreseen), token in zip(self._foreseen, new, strict=False):
-            self._tries[length] += 1
-            if token != foreseen:
-                return
-            self._hits[length] += 1
+    def _chance(self, match: int) -> float:
+        odds = max(odds for length, odds in _ODDS.items() if length <= match) * math.exp(self._trust)
+        return odds / (1 + odds)
 
-    def _look_up(self, tokens: list[int]) -> list[tuple[int, int]]:
-        """What followed the longest earlier match of the text's end, and of those the latest."""
-        letters, matched, start = self._letters, 0, len(tokens)
-        for length in _CHANCES:
-            if (found := letters.rfind(letters[-length:], 0, -1)) < 0:
+    def _learn(self, tokens: list[int], new: list[int]) -> None:
+        """See how the last lookup fared. That is known even if it seemed too unlikely to try."""
+        for (place, match), token in zip(self._foreseen, new, strict=False):
+            self._trust += _LEARNING_RATE * ((token == tokens[place]) - self._chance(match))
+            if token != tokens[place]:
+                return
+            if match > 2:
+                self._copied = place + 1
+
+    def _look_up(self) -> list[tuple[int, int]]:
+        """The places after the longest earlier match of the text's end: near the last copy, or the latest."""
+        letters, match, start = self._letters, 0, len(self._letters)
+        near_end = min(self._copied + _SKIP, len(letters) - 1)
+        for length in _ODDS:
+            found = letters.find(letters[-length:], max(self._copied - length, 0), near_end)
+            if found < 0 and (found := letters.rfind(letters[-length:], 0, -1)) < 0:
                 break
-            matched, start = length, found + length
-        following = itertools.islice(itertools.cycle(tokens[start : start + _MOST]), _MOST)
-        return [
-            (max(known for known in _CHANCES if known <= length), token)
-            for length, token in enumerate(following, matched)
-        ]
+            match, start = length, found + length
+        places = itertools.cycle(range(start, len(letters))[:_MOST])  # a short repeat may go on repeating
+        return list(zip(places, range(match, match + _MOST), strict=False))
 
     def _ask_the_draft(self, tokens: list[int], most: int) -> list[int]:
         """The draft's likeliest tokens, for as long as it is sure enough of them all."""
@@ -74,7 +80,7 @@ class Guesser:
         text.tokens, chance = [*tokens], 1.0
         while len(text.tokens) < len(tokens) + most:
             likeliest = draft.step(text, draft.may_have_changed, new=new).softmax(-1).max(-1)
-            if not (chance := chance * float(likeliest.values)) >= _WORTHWHILE:
+            if not (chance := chance * float(likeliest.values)) >= _WORTHWHILE[-1]:
                 break
             text.tokens.append(int(likeliest.indices))
             new = 1
