@@ -58,3 +58,13 @@ def check_rate(tokens_a_second: float) -> None:
     assert abs(tokens_a_second - 60e9 / (8e9 * 4.5 / 8)) < 0.5, (
         "Each token reads every weight once. Divide the speed by the model's bytes."
     )
+
+
+@checker
+def check_ridge(tokens: float) -> None:
+    assert abs(tokens - 16) > 0.5, (
+        "That is where they meet in operations a byte. How many does a token bring?"
+    )
+    assert abs(tokens - 9) > 0.2, "Each weight takes a product and a sum, which are two operations."
+    assert abs(tokens - 4) > 0.1, "The scales are fetched too, so a weight takes 4.5 bits."
+    assert abs(tokens - 4.5) < 0.1, "Divide the peak by the bandwidth, and that by one token's intensity."
