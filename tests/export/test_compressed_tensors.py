@@ -102,6 +102,7 @@ def test_a_model_from_our_own_folder_with_a_quantized_head(tied):
     assert "embed_tokens.weight'" in report.notes[0]
     assert ("lm_head.weight" in stow.load("out")) != tied
     assert report.nbytes == sum(file.stat().st_size for file in Path("out").iterdir())
+    assert len({file.stat().st_mode for file in Path("out").iterdir()}) == 1
     assert model.config.to_json_string() == before
     assert isinstance(model.lm_head.weight, stow.IntxTensor)
 

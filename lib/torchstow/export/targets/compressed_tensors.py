@@ -9,6 +9,7 @@ compute nonsense without a word, so rotated weights are refused.
 
 import io
 import math
+import shutil
 from contextlib import redirect_stderr
 from functools import reduce
 from importlib.util import find_spec
@@ -85,7 +86,7 @@ def _check_weight(name: str, weight: IntxTensor) -> None:
     if weight.config.rotate:
         raise ExportError(
             f"{name!r} is rotated, and transformers would not rotate its inputs. Quantize the float model "
-            f"with torchstow.hf.shrink_(model, size=..., target={NAME!r}), or without rotate=True."
+            "without rotate=True, and with calibration=torchstow.hf.sample_batches(model) for less error."
         )
     if len(weight.matrices()) > 1:
         raise ExportError(f"{name!r} is a stack of experts, which this target can't pack. Use target='gguf'.")
@@ -136,6 +137,8 @@ def write(model: Any, schemes: dict[str, Scheme], tokenizer: Any, folder: Path) 
     model.config.quantization_config = _config(schemes, floats)
     with redirect_stderr(io.StringIO()):  # progress bars
         model.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # which come private, and a server is often another user
+        shutil.copymode(folder / model_folder.CONFIG, file)
     notes = []
     if tokenizer is None:
         notes.append("It has no tokenizer, which a server needs. Pass tokenizer=.")
@@ -144,9 +147,7 @@ def write(model: Any, schemes: dict[str, Scheme], tokenizer: Any, folder: Path) 
     if widened:
         notes.append(f"The codes of {listing(widened, 2)} take more bits there, with the same values.")
     if unpacked:
-        notes.append(
-            f"{listing(unpacked, 2)} became floats, with the rounded values. Leave them unquantized."
-        )
+        notes.append(f"{listing(unpacked, 2)} went in as floats, so quantizing them saved nothing.")
     return notes
 
 

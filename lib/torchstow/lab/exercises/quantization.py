@@ -68,3 +68,9 @@ def check_ridge(tokens: float) -> None:
     assert abs(tokens - 9) > 0.2, "Each weight takes a product and a sum, which are two operations."
     assert abs(tokens - 4) > 0.1, "The scales are fetched too, so a weight takes 4.5 bits."
     assert abs(tokens - 4.5) < 0.1, "Divide the peak by the bandwidth, and that by one token's intensity."
+
+
+@checker
+def check_q6_k(bits: float) -> None:
+    assert abs(bits - 6.5) > 0.01, "Count the float16 too: 256 weights share its 16 bits."
+    assert abs(bits - 6.5625) < 0.01, "Count the scales: add each one's bits over its weights."

@@ -57,3 +57,12 @@ def check_divide(divide: Callable[[Tensor, Tensor], Any]) -> None:
     result = divide(torch.tensor([5, -5]), torch.tensor([3, 3])).tolist()
     assert result != [1, -2], "That rounds down. The old division rounded toward zero."
     assert result == [1, -1], f"5 and -5 over 3 gave {result}. torch.div takes a rounding_mode."
+
+
+@checker
+def check_cache_bytes(per_token: int, *, config: Any) -> None:
+    per_head = 4 * config.num_hidden_layers * config.head_dim
+    assert per_token != per_head * config.num_attention_heads, "Heads share keys. Use num_key_value_heads."
+    assert per_token == per_head * config.num_key_value_heads, (
+        "Count every layer, a key and a value of head_dim numbers for each head, and 2 bytes for a number."
+    )
