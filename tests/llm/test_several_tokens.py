@@ -118,7 +118,14 @@ def test_a_batch_gives_what_each_prompt_gives_alone(build, count):
 
 def test_a_batch_shares_its_passes(model, passes):
     Decoder(model).generate_batch(TOKENS.T, 5)
-    assert [count for _, count in passes] == [1] * 8 + [8] * 4
+    assert [count for _, count in passes] == [8] * 5
+
+
+def test_a_batch_sees_new_weights():
+    decoder = Decoder(model := quantized())
+    before = decoder.generate_batch([PROMPT], 4)
+    model.model.layers[0].input_layernorm.weight.data = torch.ones(64)
+    assert decoder.generate_batch([PROMPT], 4) == [Decoder(model).generate(PROMPT, 4)] != before
 
 
 def test_a_batch_of_text_and_of_nothing(model):

@@ -148,28 +148,22 @@ class Decoder:
             raise TypeError("generate_batch takes a list of prompts. For one, use generate().")
         sampling = Sampling.requested(self._model, temperature=temperature, top_p=top_p, top_k=top_k)
         prompts, stops = list(prompts), self._stops(stop)
-        starts = [self._checked(prompt, max_new_tokens)[0] for prompt in prompts]
+        count = operator.index(max_new_tokens)
+        starts = [self._checked(prompt, count)[0] for prompt in prompts]
         texts = [Text([*tokens]) for tokens in starts]
-        samplers = {
-            text: Sampler(sampling, None if seed is None else seed + i) for i, text in enumerate(texts)
-        }
-        limits = {text: len(text.tokens) + max_new_tokens for text in texts}
+        samplers = [Sampler(sampling, None if seed is None else seed + i) for i in range(len(texts))]
 
-        def goes_on(text: Text, logits: Tensor) -> bool:
-            text.tokens.append(token := samplers[text](logits.numpy(), text.tokens))
-            if token in stops or len(text.tokens) == limits[text]:
-                self._runner.finish(Text([], text.engine, text.model_version))
-                text.engine = None
-            return text.engine is not None
-
-        waiting, running = texts[::-1] if max_new_tokens else [], list[Text]()
-        while waiting or running:
-            if waiting and len(running) < (_BATCH if self.native else 1):
-                text = waiting.pop()
-                running += [text] if goes_on(text, self._runner.prefill(text)) else []
-            else:
-                pairs = zip(running, self._runner.step_together(running), strict=True)
-                running = [text for text, logits in pairs if goes_on(text, logits)]
+        # The indices of the texts that are not finished. The first few of them are being written.
+        unfinished, is_first = list(range(len(texts) if count else 0)), True
+        while running := unfinished[: _BATCH if self.native else 1]:
+            all_logits = self._runner.step_together([texts[i] for i in running], look=is_first)
+            is_first = False
+            for i, logits in zip(running, all_logits, strict=True):
+                text = texts[i]
+                text.tokens.append(token := samplers[i](logits.numpy(), text.tokens))
+                if token in stops or len(text.tokens) == len(starts[i]) + count:
+                    self._runner.finish(text)
+                    unfinished.remove(i)
         made = (text.tokens[len(start) :] for text, start in zip(texts, starts, strict=True))
         return [
             "".join(tokenizing.pieces(self._tokenizer, tokens, start)) if isinstance(prompt, str) else tokens

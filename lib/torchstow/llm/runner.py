@@ -4,7 +4,7 @@ import itertools
 import operator
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,8 +20,10 @@ from torchstow.llm.native_engine import NativeEngine, NativeModel, Reading
 #: What runs the model on one text, and holds that text's cache. A runner keeps its list of ``tokens``.
 Engine = NativeEngine | EagerEngine
 
+_SHORT = 16  # a prompt of more tokens gains nothing by sharing its pass
 
-@dataclass(eq=False)
+
+@dataclass
 class Text:
     """A text in progress. If it loses its engine, or the model changes, it is read again."""
 
@@ -57,13 +59,7 @@ class Runner:
         """Read a whole text, less what the cache that it takes over has of it."""
         with self._lock:
             self._follow_model()
-            check_tokens(text.tokens, self.vocabulary)
-            engine = text.engine = self._take_engine(text)
-            text.model_version = self._model_version
-            text.ahead.clear()
-            position = shared_length(text.tokens[:-1], engine.tokens)
-            self.reused = position if position and engine.can_resume(position, len(text.tokens)) else 0
-            return _read(engine, text.tokens, self.reused)
+            return _read(self._begin(text), text.tokens, self.reused)
 
     def step(
         self, text: Text, changed: Callable[[], bool], guess: Callable[[], list[int]] = list, new: int = 1
@@ -92,23 +88,44 @@ class Runner:
             text.ahead.extend(zip(guessed, later, strict=True))
             return logits()
 
-    def step_together(self, texts: Sequence[Text]) -> Iterator[Tensor]:
-        """Read each text's last token. The kernels do that in one pass."""
+    def step_together(self, texts: Sequence[Text], look: bool) -> Iterable[Tensor]:
+        """Read each text's last token, or all of a new text. The kernels do that in one pass.
+
+        With ``look``, it first sees whether the model has changed.
+        """
         with self._lock:
-            readings = [
-                Reading(text.engine, text.tokens[-1:], len(text.tokens) - 1, outputs=1)
-                for text in texts
-                if isinstance(text.engine, NativeEngine) and text.model_version == self._model_version
-            ]
-            if len(readings) < len(texts):
-                return iter([self.step(text, lambda: False) for text in texts])
-            check_tokens([text.tokens[-1] for text in texts], self.vocabulary)
-            return iter(readings[0].engine.model.logits(_read_together(readings)))
+            if look or self._new_engine is None:
+                self._follow_model()
+            if not self.native:
+                return [self.step(text, lambda: False) for text in texts]
+            readings = []
+            for text in texts:
+                engine: Any = text.engine
+                position = len(text.tokens) - 1
+                if engine is None or text.model_version != self._model_version:
+                    engine = self._begin(text)
+                    if position - self.reused > _SHORT:
+                        _read(engine, text.tokens[:-1], self.reused)
+                    else:
+                        position = self.reused
+                check_tokens(new := text.tokens[position:], self.vocabulary)
+                readings.append(Reading(engine, new, position, outputs=1))
+            return engine.model.logits(_read_together(readings))
 
     def finish(self, text: Text) -> None:
         """Offer a text's cache to the next prompt."""
         if text.engine is not None:
-            self._finished = text
+            self._finished, text.engine = Text([], text.engine, text.model_version), None
+
+    def _begin(self, text: Text) -> Engine:
+        """Give a text an engine. ``reused`` tells how much of the text that has in its cache."""
+        check_tokens(text.tokens, self.vocabulary)
+        engine = text.engine = self._take_engine(text)
+        text.model_version = self._model_version
+        text.ahead.clear()
+        position = shared_length(text.tokens[:-1], engine.tokens)
+        self.reused = position if position and engine.can_resume(position, len(text.tokens)) else 0
+        return engine
 
     def _take_engine(self, text: Text) -> Engine:
         """Of the caches that no stream is using, the one that has most of this text. Or a new one."""
