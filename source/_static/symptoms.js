@@ -38,6 +38,7 @@
     const typed = pairs(query);
     const known = new Set(messages.flatMap(pairs));
     const shared = typed.filter((pair) => known.has(pair)).length;
+    if (/Error:/.test(query)) return Number(shared > 0 && shared === typed.length); // half a match is another error
     const ownName = shared >= 2 ? 2 : 0; // such as a layer's, which no message has
     return shared / Math.max(1, shared, typed.length - ownName);
   }

@@ -25,6 +25,7 @@ Exporting
 
 .. claim:: A program takes only the sizes of its example, unless you say which may change.
 
+   >>> program = torch.export.export(model, (torch.ones(4, 2),))
    >>> program.module()(torch.ones(5, 2))
    Traceback (most recent call last):
    AssertionError: Guard failed: input.size()[0] == 4

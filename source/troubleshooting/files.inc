@@ -276,9 +276,9 @@ in a file, so ask a stranger for safetensors instead.
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 
 .. claim:: The file is a zip with no checkpoint at its top: an exported program, a zipped folder, or a save that failed.
+   :torch: 2.13+
 
-   >>> program = torch.export.export(model, (torch.ones(4, 2),))
-   >>> torch.export.save(program, "program.pt2")
+   >>> torch.export.save(torch.export.export(model, (torch.ones(4, 2),)), "program.pt2")
    >>> torch.load("program.pt2")
    Traceback (most recent call last):
    RuntimeError: PytorchStreamReader failed locating file data.pkl...
