@@ -149,6 +149,8 @@ def convert(
             loaded = whole.quantized(request).state_dict()
         elif folder and quantize is not None and model is None:
             model, loaded = _ask_transformers(stack, folder, reader, quantize)
+        elif folder and index.imported and not (is_gguf or dequantize) and saved_recipe(tree) is not None:
+            _check_packed_keys(folder, reader)
         if loaded is not None:  # quantized already, and under the model's own keys
             reader = stack.enter_context(open_checkpoint(loaded, state_dicts=True))
             tree = reader.subtree(None)
@@ -247,6 +249,13 @@ def _ask_transformers(
     from torchstow.hf.folder import read  # late, as it imports transformers
 
     return stack.enter_context(read(folder, reader, recipe))
+
+
+def _check_packed_keys(folder: ModelFolder, reader: Reader) -> None:
+    if find_spec("transformers") is not None:
+        from torchstow.hf.folder import refuse_converted_keys  # late, as it imports transformers
+
+        refuse_converted_keys(folder, reader)
 
 
 def _quantized(reader: Reader, tree: Any, recipe: Recipe, model: nn.Module | None, cast: Cast) -> Any:

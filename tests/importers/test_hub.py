@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import torchstow as stow
+from small_models import causal
 from torchstow import lab
 
 pytestmark = pytest.mark.filterwarnings("error::torchstow.errors.TorchstowWarning")
@@ -241,6 +242,22 @@ def test_gpt2s_weights_are_turned_back(method):
     for folder in ("m", stow.convert("m", "copy")):
         loaded = stow.load_model(lambda: transformers.GPT2Model(config), folder).eval()
         torch.testing.assert_close(loaded(tokens)[0], model(tokens)[0])
+
+
+def test_experts_that_transformers_fuses_convert_only_to_floats():
+    model = causal("Mixtral", num_hidden_layers=1, num_local_experts=2)
+    model.config.quantization_config = {"quant_method": "bitsandbytes"}
+    model.save_pretrained("m")
+    state = load_file("m/model.safetensors")
+    for key in [key for key in state if "experts" in key]:
+        largest = state[key.replace("weight", "SCB")] = state[key].abs().amax(1)
+        state[key] = (state[key] / largest[:, None] * 127).round().char()
+    save_file(state, "m/model.safetensors")
+    with pytest.raises(stow.UnsupportedError, match="fuses the weights of a MixtralForCausalLM"):
+        stow.convert("m", "copy")
+    stow.convert("m", "copy", dequantize=True)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained("copy")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=1 / 254)
 
 
 @pytest.mark.slow

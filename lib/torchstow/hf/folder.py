@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from torchstow.formats.model_folder import CONFIG, QUANTIZATION, ModelFolder
 from torchstow.hf.quantizer import TorchstowConfig
 from torchstow.modules.load_model import load_model
 from torchstow.quant.config import Recipe
+from torchstow.quant.stored import is_encoded
 from torchstow.storage.locations import Location, masking_errors
 from torchstow.text import listing
 
@@ -34,7 +35,7 @@ def read(
     made only if transformers must load the model, to rename and fuse its keys.
     """
     model = on_meta(folder)
-    if model is None or isinstance(reader.index, GgufIndex) or not _converts_keys(model, reader):
+    if model is None or isinstance(reader.index, GgufIndex) or not _converts_keys(model, reader.index.tree):
         yield model, None
         return
     refuse_quantized(folder, reader)
@@ -71,9 +72,20 @@ def on_meta(folder: ModelFolder) -> Any:
         ) from error
 
 
-def _converts_keys(model: Any, reader: Reader) -> bool:
+def refuse_converted_keys(folder: ModelFolder, reader: Reader) -> None:
+    """Another library's weights keep their keys when repacked, and can't then be renamed or fused."""
+    packed = [key for key, node in reader.index.tree.items() if is_encoded(node)]
+    if (model := on_meta(folder)) is not None and _converts_keys(model, packed):
+        raise UnsupportedError(
+            f"transformers renames or fuses the weights of a {type(model).__name__} as it loads them, which "
+            f"it can't do with the packed ones of {reader.name}. Pass dequantize=True, or --dequantize. "
+            "The folder that this gives can be quantized again."
+        )
+
+
+def _converts_keys(model: Any, keys: Iterable[str]) -> bool:
     conversions = get_model_conversion_mapping(model)
-    return any(each.rename_source_key(key)[1] for key in reader.index.tree for each in conversions)
+    return any(each.rename_source_key(key)[1] for key in keys for each in conversions)
 
 
 class LocalModel(ExitStack):
