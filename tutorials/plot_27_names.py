@@ -22,7 +22,7 @@ text. :func:`torchstow.load` opens them all.
 # %%
 # One model, one measure
 # ----------------------
-# We take Pythia-70M, a language model small enough to quantize seven times over. Like the Hub's formats, we
+# We take Pythia-70M, a language model small enough to quantize six times over. Like the Hub's formats, we
 # change only the linear layers inside its blocks. The damage is the *KL divergence* of its next-token
 # probabilities from the float model's, where 0 means the same.
 
@@ -275,8 +275,8 @@ assert min(kl, key=kl.get) == "FP8", f"eight bits should do the least damage: {k
 # %%
 # At the same size, both methods beat plain rounding. Smaller groups do too, for a third of a bit more. The
 # two ideas combine, which is what llama.cpp's "imatrix" files do. A model this small suffers far more than a
-# large one, and each maker's own code does better than our sketch, so take the ideas from this chart, and not
-# a ranking. The :ref:`benchmarks <quality>` measure the real tools.
+# large one, and each maker's own code does more than our sketch, so take the ideas from this chart, and not
+# a ranking. The :ref:`benchmarks <quality>` measure llama.cpp's own.
 #
 # Opening one
 # -----------
