@@ -68,7 +68,7 @@
   if (input) {
     const update = () => show(
       input.value, "No known error matches. If it came from opening a file, drop that on the ",
-      link("playground.html", "file inspector"), ". If not, ",
+      link("playground/inspector.html", "file inspector"), ". If not, ",
       link(`search.html?q=${encodeURIComponent(input.value.trim().split("\n").at(-1).slice(0, 200))}`, "search the site"), ".",
     );
     input.after(box);

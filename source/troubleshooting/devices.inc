@@ -34,7 +34,7 @@ Devices, dtypes and memory
 
 **Fix:** build it on meta, and :doc:`load it without the second copy <howto/big>`. If a GPU fills up only when you
 resume, load with ``map_location="cpu"``: :doc:`tutorials/plot_25_devices` explains why. The
-:doc:`calculator <playground>` says whether it can fit at all.
+:doc:`calculator <playground/calculator>` says whether it can fit at all.
 
 ``mat1 and mat2 must have the same dtype``
 ~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~

@@ -18,8 +18,8 @@ expect.set_options(timeout=60_000)
 QUESTIONS = {
     "save and load a model": ["tutorials/plot_00_first_model"],
     "continue training where I left off": ["tutorials/plot_18_resume", "howto/resume"],
-    "calculator": ["playground"],
-    "inspector": ["playground"],
+    "calculator": ["playground/calculator"],
+    "inspector": ["playground/inspector"],
     "how do I make my model file smaller?": ["howto/smaller"],
     "my model is too big for my RAM": ["howto/big"],
     "is it safe to open a .pt file from the internet": ["howto/strangers", "tutorials/plot_09_untrusted"],
