@@ -37,7 +37,7 @@ def encoder() -> None:
         for name in ("No data", "Calibrated", "Rotated"):
             model = transformers.AutoModel.from_pretrained(ENCODER)
             config = IntxConfig(bits, rotate=name == "Rotated")
-            stow.quantize_(model, config, calibration=None if name == "No data" else samples)
+            stow.quantize_(model, {"**": config}, calibration=None if name == "No data" else samples)
             row[name] = f"{(embed(model, texts) - expected).norm(dim=1).mean():.3f}"
         results.record("quality-encoder", row)
 

@@ -8,7 +8,7 @@ import copy
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,11 @@ from torchstow.lab import quality
 
 WINDOWS, WINDOW = 8, 256
 LLAMA_TYPES = ("pure Q4_0", "Q4_0", "IQ4_NL", "Q4_K_M", "Q8_0")
-FOUR, FIVE = IntxConfig(4, 64, rotate=True), IntxConfig(5, 64, rotate=True)
-ROTATED: dict[str, Any] = {f"{bits} bits": IntxConfig(bits, rotate=True) for bits in (4, 5, 8)} | {
-    "4 and 5 bits": {"*": FOUR, "k_proj": FIVE, "v_proj": FIVE, "o_proj": FIVE, "lm_head": FIVE}
-}
+#: For SmolLM2-135M: the sizes of llama.cpp's "pure Q4_0" and "IQ4_NL".
+BUDGETS = {"shrink_ to 78 MB": ("78MB", None), "shrink_ to 92 MB of GGUF, run by llama.cpp": ("92MB", "gguf")}
 
-#: A method yields, for each of its rows, what to add to its name, a model and the size of its file.
-Made = Iterator[tuple[str, Callable[[Tensor], Any], int]]
+#: What a method returns: a model, and the size of its file.
+Made = tuple[Callable[[Tensor], Any], int]
 
 
 def saved_size(model: Any, scratch: Path) -> int:
@@ -59,38 +57,43 @@ def by_torchao(size: str, scratch: Path, zero_point: bool) -> Made:
     ao.quantize_(narrow := smollm.load(size).bfloat16(), config)
     torch.save(narrow.state_dict(), path := scratch / "model.pt")
     ao.quantize_(model := smollm.load(size), config)
-    yield "", model, path.stat().st_size
+    return model, path.stat().st_size
 
 
 def by_llama_cpp(size: str, scratch: Path, kind: str, weighted: bool) -> Made:
     matrix = importance(size) if weighted else None
     path = llama.quantize(smollm.float_gguf(size), scratch / "model.gguf", kind, matrix)
-    yield "", llama.Llama(path, WINDOW), path.stat().st_size
+    return llama.Llama(path, WINDOW), path.stat().st_size
 
 
-def without_data(size: str, scratch: Path, config: IntxConfig) -> Made:
-    stow.quantize_(model := smollm.load(size), config)
-    yield "", model, saved_size(model, scratch)
+def without_data(size: str, scratch: Path, bits: int) -> Made:
+    stow.quantize_(model := smollm.load(size), {"**": IntxConfig(bits)})
+    return model, saved_size(model, scratch)
 
 
-def calibrated(size: str, scratch: Path, recipe: Any) -> Made:
-    stow.quantize_(model := smollm.load(size), recipe, calibration=own_text(size))
-    yield "", model, saved_size(model, scratch)
-    if recipe == IntxConfig():
-        path = smollm.as_gguf(model, size, scratch / "model.gguf")
-        yield ", run by llama.cpp", llama.Llama(path, WINDOW), path.stat().st_size
-
-
-def recommended(size: str, scratch: Path) -> Made:
-    """As a user would call it, and timed. The decoding benchmark gets the result."""
-    model, start = smollm.load(size), time.perf_counter()
-    hf.quantize_(model, smollm.RECOMMENDED)
-    results.record("quantizing-time", {"Model": size, "Seconds": f"{time.perf_counter() - start:.0f}"})
+def rotated(size: str, scratch: Path) -> Made:
+    """The decoding benchmark gets the result."""
+    stow.quantize_(model := smollm.load(size), smollm.RECOMMENDED, calibration=own_text(size))
     model.save_pretrained(smollm.kept(f"{size}-rotated"))
-    yield "", model, saved_size(model, scratch)
+    return model, saved_size(model, scratch)
 
 
-def methods() -> dict[str, Callable[[str, Path], Made]]:
+def shrunk(size: str, scratch: Path, budget: str, target: Any) -> Made:
+    """As a user would call it, and timed."""
+    model, start, cpu_start = smollm.load(size), time.perf_counter(), time.process_time()
+    hf.shrink_(model, size=budget, target=target)
+    seconds = {"CPU seconds": f"{time.process_time() - cpu_start:.0f}"}
+    if torch.get_num_threads() == 2:
+        seconds["Seconds on two cores"] = f"{time.perf_counter() - start:.0f}"
+    results.record("quantizing-time", {"Budget": budget + " of GGUF" * bool(target)} | seconds)
+    if target:
+        path = smollm.as_gguf(model, size, scratch / "model.gguf")
+        return llama.Llama(path, WINDOW), path.stat().st_size
+    model.save_pretrained(scratch)
+    return model, (scratch / "model.safetensors").stat().st_size
+
+
+def methods(size: str) -> dict[str, Callable[[str, Path], Made]]:
     found: dict[str, Callable[[str, Path], Made]] = {
         "torchao, symmetric": partial(by_torchao, zero_point=False),
         "torchao, zero points": partial(by_torchao, zero_point=True),
@@ -100,23 +103,23 @@ def methods() -> dict[str, Callable[[str, Path], Made]]:
         if kind != "Q8_0":  # which makes no use of one
             found[f"llama.cpp {kind}, importance matrix"] = partial(by_llama_cpp, kind=kind, weighted=True)
     for bits in (4, 5, 8):
-        found[f"{bits} bits, no data"] = partial(without_data, config=IntxConfig(bits))
-    found["4 bits, calibrated"] = partial(calibrated, recipe=IntxConfig())
-    for name, recipe in ROTATED.items():
-        found[f"{name}, rotated"] = recommended if name == "4 bits" else partial(calibrated, recipe=recipe)
+        found[f"{bits} bits, no data"] = partial(without_data, bits=bits)
+    found["4 bits, rotated"] = rotated
+    for label, (budget, target) in BUDGETS.items() if size == "135M" else ():
+        found[label] = partial(shrunk, budget=budget, target=target)
     return found
 
 
 def compare(size: str, only: str) -> None:
     batches = quality.token_batches(smollm.tokenizer(size), quality.evaluation_text(), WINDOWS, WINDOW)
     reference = quality.log_probabilities(smollm.load(size), batches)
-    for label, method in methods().items():
+    for label, method in methods(size).items():
         if re.search(only, label):
             with tempfile.TemporaryDirectory() as scratch:
-                for suffix, model, nbytes in method(size, Path(scratch)):
-                    kl, top1 = quality.agreement(model, batches, reference)
-                    row = {"Method": label + suffix, "File (MB)": f"{nbytes / 1e6:.1f}", "KL": f"{kl:#.3g}"}
-                    results.record(f"quality-{size}", row | {"Same top token": f"{top1:.1%}"})
+                model, nbytes = method(size, Path(scratch))
+                kl, top1 = quality.agreement(model, batches, reference)
+            row = {"Method": label, "File (MB)": f"{nbytes / 1e6:.1f}", "KL": f"{kl:#.3g}"}
+            results.record(f"quality-{size}", row | {"Same top token": f"{top1:.1%}"})
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from benchmarks import results
 from torchstow import hf
 
 SIZES = ("135M", "360M")
-RECOMMENDED = stow.IntxConfig(bits=4, rotate=True)
+RECOMMENDED = {"**": stow.IntxConfig(bits=4, rotate=True)}
 
 transformers.logging.disable_progress_bar()
 

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from torchstow.export.targets import gguf
 from torchstow.hf.model import mark_quantized, unwrapped
-from torchstow.hf.samples import default_calibration, writes_text
+from torchstow.hf.samples import default_calibration
 from torchstow.quant import ggml
 from torchstow.quant.config import IntxConfig
 from torchstow.quant.tensor import IntxTensor
@@ -60,7 +60,7 @@ def shrink_(
     model = unwrapped(model, "shrink_")
     if target not in (None, "gguf"):
         raise ValueError(f"target must be 'gguf', or None for Torchstow's own files, not {target!r}.")
-    aim = _Gguf(model, tokenizer) if target else _ForDecoder() if writes_text(model) else Target()
+    aim = _Gguf(model, tokenizer) if target else Target()
     report = shrink(model, _own_examples(model) if examples is None else examples, size, error, aim)
     if report.quantized:
         mark_quantized(model)
@@ -70,17 +70,6 @@ def shrink_(
 def _own_examples(model: Any) -> Iterator[Tensor]:
     """Lazy, so that a budget which can't be met is refused before any text is written."""
     yield torch.cat(default_calibration(model, _TEXTS))
-
-
-class _ForDecoder(Target):
-    """Our own files, without the configs that would keep ``Decoder`` from running the model natively."""
-
-    def options(self, candidate: Candidate) -> dict[Any, int]:
-        return {
-            config: n
-            for config, n in super().options(candidate).items()
-            if not (config and config.weight_only)
-        }
 
 
 class _Gguf(Target):
