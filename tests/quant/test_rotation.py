@@ -96,9 +96,11 @@ def test_without_calibration_each_way_in_says_what_to_call(tmp_path):
         lambda: stow.load_model(Transformer, path, quantize=config),
         lambda: stow.convert(path, tmp_path / "small.pt", quantize=config),
     ):
-        with pytest.raises((ValueError, stow.UnsupportedError), match="calibration need|needs calibration") as info:
+        with pytest.raises(
+            (ValueError, stow.UnsupportedError), match="calibration need|needs calibration"
+        ) as info:
             call()
-        assert "calibration=batches" in str(info.value)
+        assert "torchstow." in str(info.value)  # what to call instead
     assert list(tmp_path.iterdir()) == [path]
 
 

@@ -151,6 +151,11 @@ class _Calibrator:
         output = self._run(batch, Recording(Keep.NOTHING), watch, finish)
         if anchor is not None:
             self._probe(output, batch, anchor)
+        del output
+        if sample.uses:  # Small tensors that stay between the pass's large ones would fragment the heap.
+            weights = [use.weights.cpu() for use in sample.uses]
+            for use, own in zip(sample.uses, torch.cat(weights).split(list(map(len, weights))), strict=True):
+                use.weights = own
         return sample
 
     def _probe(self, output: Any, batch: Batch, anchor: Tensor) -> None:
@@ -197,14 +202,17 @@ class _Calibrator:
         gathered: dict[Site, InputStatistics] = {}
         for sample in samples:
             for use, x in self._checked_inputs(sample, stage):
-                if not (x := x[counts] if not (counts := use.weights != 0).all() else x).isfinite().all():
+                weights = use.weights.to(x.device)
+                if not weights.all():
+                    x, weights = x[weights != 0], weights[weights != 0]
+                if not x.isfinite().all():
                     raise PrecisionError(
                         f"Calibration gives {use.site.name!r} NaN or infinite inputs. Check the batches."
                     )
                 if len(x):
                     if use.site not in gathered:
                         gathered[use.site] = InputStatistics(x.shape[1], totals[use.site], x.device)
-                    gathered[use.site].add(x, use.weights[counts])
+                    gathered[use.site].add(x, weights)
         return gathered
 
     def _checked_inputs(self, sample: _Sample, stage: list[str]) -> Iterator[tuple[_Use, Tensor]]:

@@ -22,12 +22,15 @@ from torchstow.quantize.compare import answers_of, check_finite, squares
 from torchstow.quantize.examples import Batch
 from torchstow.quantize.outputs import probe, scores_in
 from torchstow.quantize.selection import Candidate
+from torchstow.quantize.statistics import typical
 from torchstow.tensors import slots
 from torchstow.tensors.kinds import is_plain
 
 _PROBES = 24  # backward passes, however many examples there are
 _SAMPLE = 1 << 15  # values of a weight on which each option is tried
-_CALIBRATED = 0.4  # about the share of plain rounding's damage that calibration leaves
+# Calibration leaves about this share of plain rounding's damage. It gains the most in the columns that matter
+# most, as others can take up their errors. So those count only by these powers, without and with rotation.
+_CALIBRATED, _LOUD_POWERS = 0.55, {False: 0.75, True: 0.5}
 _LEAST = 1e-12  # no rounding counts as exact
 
 #: ``Target.rounded``.
@@ -46,8 +49,9 @@ class Sensitivity:
         self.columns = self.rows.new_zeros(width)
         layers = [slot.module for slot in candidate.held.slots]
         self._looked_up = any(isinstance(layer, nn.Embedding) for layer in layers)
-        self._calibrated = not self._looked_up and not any(map(_is_recurrent, layers))
-        self._rounds_inputs = not unpacks(candidate) and not all(isinstance(x, nn.Embedding) for x in layers)
+        multiplied = not all(isinstance(layer, nn.Embedding) for layer in layers)
+        self._calibrated = multiplied and not any(map(_is_recurrent, layers))
+        self._rounds_inputs = multiplied and not unpacks(candidate)
 
     def take_gradient(self, weight: Tensor) -> None:
         assert weight.grad is not None
@@ -81,16 +85,23 @@ class Sensitivity:
         counts = times.to(sample.device) / count / (sample.square() @ columns).clamp(min=1e-30)
         energy = None if self._looked_up or not self.is_known else columns
 
-        def share(config: Any) -> float:
-            return float((rounded(sample, config, energy) - sample).square() @ columns @ counts)
+        def share(config: Any, calibrated: bool) -> float:
+            weights, usual = columns, typical(columns)
+            if calibrated:
+                turned_down = usual * (columns / usual) ** _LOUD_POWERS[config.rotate]
+                weights = _CALIBRATED * columns.minimum(turned_down)
+            return float((rounded(sample, config, energy) - sample).square() @ weights @ counts)
 
         # Rounding the inputs to int8 does about as much as rounding the weight to 8 bits.
         inputs = {
-            rotate: share(IntxConfig(8, rotate=rotate)) * self._rounds_inputs for rotate in (False, True)
+            rotate: share(IntxConfig(8, rotate=rotate), False) * self._rounds_inputs
+            for rotate in (False, True)
         }
-        left = _CALIBRATED if self._calibrated and self.is_known else 1.0
+        calibrated = self._calibrated and self.is_known
         return float(stakes[-1]), {
-            config: _LEAST + left * share(config) + (0.0 if config.weight_only else inputs[config.rotate])
+            config: _LEAST
+            + share(config, calibrated)
+            + (0.0 if config.weight_only else inputs[config.rotate])
             for config in configs
         }
 
