@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList
 from torchstow.progress import counting
 from torchstow.quantize.observer import in_float32
 
-_AT_ONCE = 32  # texts, which bounds the memory of the cache
+_AT_ONCE = 64  # texts, which bounds the memory of the cache
 
 
 def writes_text(model: Any) -> bool:

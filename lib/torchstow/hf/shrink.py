@@ -18,7 +18,7 @@ from torchstow.shrink.report import ShrinkReport
 from torchstow.shrink.search import shrink
 from torchstow.shrink.target import Target
 
-_TEXTS = 64  # of which a quarter are held out
+_TEXTS = 128  # of which a quarter are held out
 _BLOCK_TYPES = {4: ggml.TYPES["Q4_0"], 5: ggml.TYPES["Q5_0"], 8: ggml.TYPES["Q8_0"]}
 
 
@@ -37,7 +37,7 @@ def shrink_(
 
     Args:
         model: A transformers model in float. It is changed in place.
-        examples: Real inputs. Without them, a language model writes about 8,000 tokens of its own, with
+        examples: Real inputs. Without them, a language model writes about 16,000 tokens of its own, with
             :func:`sample_batches`.
         size: The most that the file of weights may take, such as ``"78MB"``. For GGUF that is the whole file.
         error: How far the outputs may move, in place of a size.

@@ -42,7 +42,7 @@ refined_linear = _define(f"refined_linear(Tensor x, {_WEIGHT}, Tensor? bias, {_R
 linear_backward = _define(f"linear_backward(Tensor grad, {_WEIGHT}, {_REST})")
 #: Rows of a packed weight, in float32.
 embedding = _define(f"embedding(Tensor indices, {_WEIGHT}, {_REST})")
-#: ``rounding.search`` without importances. Only the native kernels have it.
+#: ``rounding.search``. Only the native kernels have it.
 search_grids = _define("search_grids(Tensor groups, int bits, bool zero_point, bool positive_scales)")
 
 # Programs that Torchstow 0.1 exported call a rotated weight's operators by these names.

@@ -10,8 +10,10 @@ from torch import Tensor
 from torchstow.quant import ops
 from torchstow.quant.backends import native
 from torchstow.quant.config import IntxConfig
+from torchstow.quant.packing import row_slices
 
 _TINY = torch.finfo(torch.float32).tiny
+_MORE_SPARES = [step / 5 for step in range(-4, 9)]
 
 
 class Grid(NamedTuple):
@@ -52,62 +54,85 @@ def nearest_codes(values: Tensor, grid: Grid, bits: int) -> Tensor:
     return (values / scales).add_(grid.zeros).round_().clamp_(*code_range(bits))
 
 
-def choose_grid(groups: Tensor, config: IntxConfig, importance: Tensor | None = None) -> Grid:
+def choose_grid(groups: Tensor, config: IntxConfig) -> Grid:
     """For each of [rows, groups, width], the candidate grid with the least weighted squared error.
 
-    Without ``importance``, large weights count most. Plain least squares clips them to serve the many
-    small ones, which gives a smaller error in the weights and a larger one in the model's outputs.
+    Large weights count most. Plain least squares clips them to serve the many small ones, which gives a
+    smaller error in the weights and a larger one in the model's outputs.
     """
-    if importance is None and groups.is_cpu and native.available_paths():
+    if groups.is_cpu and native.available_paths():
         found = ops.search_grids(groups, config.bits, config.zero_point, config.positive_scales)
-        scales, zeros = found.split(1, -1)
-    else:
-        scales, zeros = search(groups, config, importance)
+        return _storable(Grid(*found.split(1, -1)), config)
+    return _storable(search(groups, config), config)
+
+
+def _storable(grid: Grid, config: IntxConfig) -> Grid:
     limit = torch.finfo(config.scale_dtype).max
-    return Grid(scales.clamp(-limit, limit).to(config.scale_dtype).float(), zeros)
+    return Grid(grid.scales.clamp(-limit, limit).to(config.scale_dtype).float(), grid.zeros)
 
 
-def search(groups: Tensor, config: IntxConfig, importance: Tensor | None = None) -> Grid:
-    """Try each candidate, in plain PyTorch. kernels/grid_search.cpp does the same, without ``importance``."""
+def search(groups: Tensor, config: IntxConfig) -> Grid:
+    """Try each candidate, in plain PyTorch. kernels/grid_search.cpp does the same."""
     peak = groups.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
     unit = groups / peak  # so that no square overflows or vanishes
-    if importance is None:
-        # With one or two bits, clipping is the lesser evil. Zeros, which pad a group, never count.
-        importance = unit.square() if config.bits > 2 else unit.ne(0).float()
-    weighted = importance * unit
+    # With one or two bits, clipping is the lesser evil. Zeros, which pad a group, never count.
+    importance = unit.square() if config.bits > 2 else unit.ne(0).float()
     best = Grid(torch.zeros_like(peak), torch.full_like(peak, implied_zero(config.bits)))
     most = torch.zeros_like(peak)
     for grid in _candidates(unit, config):
-        steps = nearest_codes(unit, grid, config.bits).sub_(grid.zeros)
-        # Given the codes, the best scale is a weighted least-squares fit, and `gain` is the error it removes.
-        overlap = (steps * weighted).sum(-1, keepdim=True)
-        scales = overlap / steps.square_().mul_(importance).sum(-1, keepdim=True).clamp_(min=_TINY)
-        gain = (scales * overlap).clamp_(min=0)
+        scales, gain = _refitted(unit, importance, grid, config.bits)
         better = gain > most * (1 + 1e-6)
         best = Grid(torch.where(better, scales, best.scales), torch.where(better, grid.zeros, best.zeros))
         most = torch.where(better, gain, most)
     return Grid(best.scales * peak, best.zeros)
 
 
-def _candidates(unit: Tensor, config: IntxConfig) -> Iterator[Grid]:
-    """Grids that put a group's extremes at, or a little off, the ends of the codes' range."""
+def fit_grid(group: Tensor, importance: Tensor, config: IntxConfig) -> Grid:
+    """The same for one group, [rows, width], whose columns' importance is known. It tries more candidates."""
+    if len(slices := list(row_slices(*group.shape))) > 1:  # as each candidate takes a copy
+        grids = [fit_grid(group[rows], importance, config) for rows in slices]
+        return Grid(*map(torch.cat, zip(*grids, strict=True)))
+    peak = group.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
+    unit = (group / peak).contiguous()
+    spares = unit.new_tensor(_MORE_SPARES)[:, None, None]
+    each = [torch.broadcast_tensors(*grid) for grid in _candidates(unit[None], config, spares)]
+    tried = Grid(*map(torch.cat, zip(*each, strict=True)))  # [candidates, rows, 1]
+    scales, gain = _refitted(unit, importance, tried, config.bits)
+    best = gain.argmax(0, keepdim=True)
+    return _storable(Grid(scales.gather(0, best)[0] * peak, tried.zeros.gather(0, best)[0]), config)
+
+
+def _refitted(unit: Tensor, importance: Tensor, grid: Grid, bits: int) -> tuple[Tensor, Tensor]:
+    """Given a grid's codes, the scale of least weighted squares, and the error that it removes."""
+    steps = nearest_codes(unit, grid, bits).sub_(grid.zeros)
+    overlap = (steps * (importance * unit)).sum(-1, keepdim=True)
+    scales = overlap / steps.square_().mul_(importance).sum(-1, keepdim=True).clamp_(min=_TINY)
+    return scales, (scales * overlap).clamp_(min=0)
+
+
+def _candidates(unit: Tensor, config: IntxConfig, spares: Tensor | None = None) -> Iterator[Grid]:
+    """Grids that put a group's extremes at, or a little off, the ends of the codes' range.
+
+    ``spares`` are other distances from those ends to try, in codes, and all at once along a first dimension.
+    """
     low, high = code_range(config.bits)
     least = unit.amin(-1, keepdim=True).clamp_(max=0)
     most = unit.amax(-1, keepdim=True).clamp_(min=0)
     zeros = torch.full_like(most, implied_zero(config.bits))
+    tried = (0.0, -0.5, 0.4, 0.8) if spares is None else (spares,)
     if config.zero_point:
-        for spare in (0.0, -0.5, 0.4, 0.8):
+        for spare in tried:
             scales = (most - least).clamp_(min=_TINY) / (high - low + spare)
             middle = (low + high - (most + least) / scales) / 2
             yield Grid(scales, middle.round_().clamp_(low, high))
     elif config.bits == 1:
         yield Grid(torch.ones_like(most), zeros)
     elif config.positive_scales:
-        for spare in (0.0, -0.5, 0.4, 0.8):
+        for spare in tried:
             yield Grid(torch.maximum(most / (high + spare), least / (low - spare)), zeros)
     else:
         extreme = torch.where(most > -least, most, least)
-        for code in (low, low + 0.5, low + 1, low - 0.4, high):
+        for code in (low, low + 0.5, low + 1, low - 0.4, high) if spares is None else (low - spares, high):
             yield Grid(extreme / code, zeros)
 
 

@@ -7,6 +7,7 @@ Tseng and others, 2025). The result is kept only if it beats plain rounding on i
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
@@ -142,44 +143,45 @@ def _spread(gram: Tensor) -> Tensor:
 
 
 class _RowRounder:
-    """Rounds any rows of one weight, a column at a time."""
+    """Rounds any rows of one weight: a group at a time, and in each group a column at a time."""
 
     def __init__(self, config: IntxConfig, inputs: InputStatistics, input_scales: Tensor | None) -> None:
-        gram = inputs.damped()
+        gram, device = inputs.damped().cpu(), inputs.gram.device
         if input_scales is not None:  # the codes will meet scaled and rotated inputs
-            gram = gram.cpu().double() * input_scales.cpu() * input_scales.cpu()[:, None]
+            gram = gram.double() * input_scales.cpu() * input_scales.cpu()[:, None]
             gram = rotation.hadamard(rotation.hadamard(gram).T)
-        order = gram.diagonal().argsort(descending=True, stable=True)
-        spread = _spread(gram[order][:, order]).to(inputs.gram.device)
-        self._config, self._order = config, order.to(spread.device)
-        self._restore = self._order.argsort()
-        self._group_of = self._order // rounding.group_width(len(order), config)
+        energy, width = gram.diagonal(), rounding.group_width(len(gram), config)
+        groups = rounding.grouped(energy[None], config)[0].amax(1).argsort(descending=True, stable=True)
+        members = energy.split(width)
+        order = torch.cat([g * width + members[g].argsort(descending=True, stable=True) for g in groups])
+        spread = _spread(gram[order][:, order]).to(device)
+        self._config, self._order, self._restore = config, order.to(device), order.argsort().to(device)
+        self._widths, self._restore_groups = [len(members[g]) for g in groups], groups.argsort().to(device)
         self._spread = spread / spread.diagonal()[:, None]
-        left = (spread.diagonal().min() / spread.diagonal()).square()  # what no later column can take up
-        self._importance = rounding.grouped(left[None, self._restore], config)
+        self._importance = (spread.diagonal().min() / spread.diagonal()).square()  # that none can take up
 
     def __call__(self, rows: Tensor) -> tuple[Tensor, Grid, Tensor]:
         """The int8 codes, their grid, and the values that they stand for."""
-        found = rounding.choose_grid(rounding.grouped(rows, self._config), self._config, self._importance)
-        grid = Grid(*(part.squeeze(-1) for part in found))
-        scales, zeros = (part.T[self._group_of] for part in grid)
-        codes = self._round_columns(rows.T[self._order].contiguous(), scales, zeros)
-        values = (codes - zeros).mul_(scales)
+        columns = rows.T[self._order].contiguous()
+        codes, values, grids = torch.empty_like(columns), torch.empty_like(columns), []
+        for start, stop in pairwise([0, *accumulate(self._widths)]):
+            # Only now, as the earlier groups' errors have moved these values.
+            grid = rounding.fit_grid(columns[start:stop].T, self._importance[start:stop], self._config)
+            grids.append(grid)
+            scales, zeros = (part[:, 0] for part in grid)
+            for first in range(start, stop, _BLOCK):
+                self._round_block(columns, codes, slice(first, min(first + _BLOCK, stop)), scales, zeros)
+            values[start:stop] = (codes[start:stop] - zeros) * scales
+        grid = Grid(*(torch.cat(parts, 1)[:, self._restore_groups] for parts in zip(*grids, strict=True)))
         return codes[self._restore].T.to(torch.int8), grid, values[self._restore].T
 
-    def _round_columns(self, columns: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        """All three are [columns, rows], and the first is used up. Errors leave a block in one product."""
+    def _round_block(self, columns: Tensor, codes: Tensor, now: slice, scales: Tensor, zeros: Tensor) -> None:
+        """Fill some of [columns, rows] of codes. Their errors reach the later columns in one product."""
         low, high = rounding.code_range(self._config.bits)
-        codes, divisors = torch.empty_like(columns), scales.masked_fill(scales == 0, 1.0)
-        columns.addcmul_(zeros, scales)  # so that a value is now just its code times its scale
-        for start in range(0, len(columns), _BLOCK):
-            now, later = slice(start, start + _BLOCK), slice(start + _BLOCK, None)
-            block, shares = columns[now], self._spread[now, now].triu(1)
-            for column, code, scale, divisor, share in zip(
-                block, codes[now], scales[now], divisors[now], shares, strict=True
-            ):
-                torch.div(column, divisor, out=code).round_().clamp_(low, high)
-                error = column.addcmul_(code, scale, value=-1).clone()
-                block.addr_(share, error, alpha=-1)
-            columns[later].addmm_(self._spread[now, later].T, block, alpha=-1)
-        return codes
+        divisors = scales.masked_fill(scales == 0, 1.0)
+        block = columns[now].addcmul_(zeros, scales)  # so that a value is just its code times its scale
+        for column, code, shares in zip(block, codes[now], self._spread[now, now].triu(1), strict=True):
+            torch.div(column, divisors, out=code).round_().clamp_(low, high)
+            error = column.addcmul_(code, scales, value=-1).clone()
+            block.addr_(shares, error, alpha=-1)
+        columns[now.stop :].addmm_(self._spread[now, now.stop :].T, block, alpha=-1)

@@ -57,7 +57,7 @@ class InputStatistics:
 
     def damped(self) -> Tensor:
         """The Gram matrix, safe to invert. An input that was always zero still counts for something."""
-        doubt = 0.05 + 0.4 * len(self.gram) / self._count
+        doubt = 0.1 + 0.6 * len(self.gram) / self._count
         rounding_error = 1e-4 * self.gram.diagonal()
         return self.gram + torch.diag(doubt * (self.energy + typical(self.energy)) + rounding_error)
 
