@@ -97,7 +97,7 @@ def test_without_calibration_each_way_in_says_what_to_call(tmp_path):
         lambda: stow.convert(path, tmp_path / "small.pt", quantize=config),
     ):
         with pytest.raises(
-            (ValueError, stow.UnsupportedError), match="calibration need|needs calibration"
+            (ValueError, stow.UnsupportedError), match=r"calibration need|needs calibration"
         ) as info:
             call()
         assert "torchstow." in str(info.value)  # what to call instead
