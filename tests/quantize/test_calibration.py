@@ -142,6 +142,16 @@ def test_the_callers_grad_mode_makes_no_difference_and_no_gradient_is_left(mode)
     assert all(each.grad is None for each in (*model.parameters(), *expected.parameters()))
 
 
+@pytest.mark.parametrize(("shape", "most"), [((40, 64), 256), ((1, 2000), 0)])
+def test_a_backward_pass_never_gets_a_large_batch(shape, most):
+    model, followed = nn.Sequential(nn.Embedding(9, 32), nn.Linear(32, 8)), [0]
+    model.register_forward_pre_hook(
+        lambda _, args: followed.append(args[0].numel() * torch.is_grad_enabled())
+    )
+    assert stow.quantize_(model, {"1": PLAIN}, calibration=[torch.randint(9, shape)])["1"].calibrated
+    assert max(followed) == most
+
+
 def test_a_model_that_draws_random_numbers_is_calibrated():
     class Noisy(nn.Linear):
         def forward(self, x):

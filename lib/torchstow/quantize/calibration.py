@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torchstow.errors import PrecisionError, warn
 from torchstow.progress import counting, track
 from torchstow.quant.tensor import IntxTensor, matrix_shape
-from torchstow.quantize import gptq
+from torchstow.quantize import gptq, pieces
 from torchstow.quantize.examples import Batch, batches_of
 from torchstow.quantize.observer import (
     Observer,
@@ -43,6 +43,7 @@ from torchstow.text import listing
 MEMORY = 256 << 20
 #: Those of all layers' outputs stay under this many, unless the narrowest bands need more.
 OUTPUT_MEMORY = 384 << 20
+_BULKIEST = 4  # in pieces. A longer example's backward pass could take more memory than there is.
 _BANDS = (512, 256, 128, 64)  # whole attention heads, whose outputs are the most alike
 _VOCABULARY = 16  # A matrix with so many outputs for each input scores tokens, and neighbours are unrelated.
 # What PyTorch says of a model that calls numpy, writes into a saved tensor, or has an op with no backward.
@@ -127,6 +128,8 @@ class _Calibrator:
 
     def trace(self, batch: Batch) -> _Sample:
         """Note the batch's products, with their gradients if autograd can follow the model."""
+        if pieces.bulk(batch) > _BULKIEST:
+            return self._trace(batch, None)
         try:
             with torch.enable_grad(), keeping_weights_narrow():
                 return self._trace(batch, torch.zeros((), requires_grad=True, device="cpu"))
@@ -283,7 +286,8 @@ def calibrate(
     made: dict[str, IntxTensor] = {}
     tables = _weights_of(model, nn.Embedding)
     with torch.inference_mode(False), evaluating(model), uncompiled():
-        batches, calibrator = list(batches_of(model, calibration)), _Calibrator(model, choices, sources)
+        batches = pieces.cut(model, list(batches_of(model, calibration)))
+        calibrator = _Calibrator(model, choices, sources)
         with calibrator.replayer.installed(model):
             samples = [calibrator.trace(batch) for batch in track(batches, "Following the examples")]
             _weigh_rows(samples)
