@@ -283,8 +283,8 @@ assert all(each.anonymous + each.file_backed < 0.1 * size for each in (checked, 
 #
 # Plan your own
 # -------------
-# Choose a model, and see what each way of loading would take. The next lesson explains the meta device.
-# A :term:`rank` is one process of a job that runs as several.
+# Choose a model in the memory calculator, and see what each way of loading would take. The next lesson
+# explains the meta device. A :term:`rank` is one process of a job that runs as several.
 
 lab.explore_memory()
 

@@ -6,7 +6,7 @@ What a quantized weight is, what goes into the file, and what you need to get it
 
 **tl;dr** :func:`torchstow.quantize_` swaps weights for packed ones and leaves the modules alone. Save with
 :func:`torchstow.save`, and load with :func:`torchstow.load_model` and the *float* model's constructor. At 4
-bits the file is a seventh of the size, and plain PyTorch can open it.
+bits the file is under a sixth of the size, and plain PyTorch can open it.
 
 .. lesson::
    :track: quantization
@@ -31,7 +31,8 @@ bits the file is a seventh of the size, and plain PyTorch can open it.
 # .. diagram:: subclass
 #
 # So only the weights are replaced. Every layer keeps its class, and every key its name. ``quantize_`` returns
-# a report, whose error is how far each weight moved, as a share of its size.
+# a report, whose error is how far each weight moved, as a share of its size. The embedding, which is also
+# this model's head, stays at 8 bits: its errors would go straight into the answers.
 
 import subprocess
 import sys
@@ -64,6 +65,7 @@ assert type(layer) is nn.Linear and list(model.state_dict()) == keys, (
 assert (layer.weight.shape, layer.weight.dtype) == (weight.shape, weight.dtype), (
     "the packed weight should pass for the float one"
 )
+assert model.embed.weight.config.bits == 8, "the embedding should be spared"
 assert 8 * layer.weight.nbytes / weight.numel() == config.bits + 16 / (config.group_size or 256), (
     "a weight should cost its code, and its share of a 16-bit scale"
 )
@@ -72,14 +74,15 @@ assert 8 * layer.weight.nbytes / weight.numel() == config.bits + 16 / (config.gr
 # Is the file smaller?
 # --------------------
 # Yes, by as much as the memory. Each weight costs its bits, plus half a bit for its share of a 16-bit scale.
-# Biases and norms stay in float and add a little.
+# Biases and norms stay in float and add a little. To see that plainly we spare no weight here, which is what
+# the pattern ``"**"`` asks for.
 
 count = sum(parameter.numel() for parameter in model.parameters())
 stow.save(lab.tiny_transformer(width=256), folder / "float.pt")
 sizes = {"float32": (folder / "float.pt").stat().st_size}
 for bits in (8, 6, 4, 3, 2, 1):
     candidate = lab.tiny_transformer(width=256)
-    stow.quantize_(candidate, stow.IntxConfig(bits))
+    stow.quantize_(candidate, {"**": stow.IntxConfig(bits)})
     stow.save(candidate, folder / f"{bits}.pt")
     sizes[f"{bits}-bit"] = (folder / f"{bits}.pt").stat().st_size
 
@@ -162,6 +165,7 @@ print(f"peak memory: {lab.human(cpu_first.peak)} CPU first, {lab.human(on_meta.p
 assert cpu_first.peak > 0.9 * sizes["float32"] and on_meta.peak < 0.5 * sizes["float32"], (
     "building on the CPU should allocate the float model, and meta should not"
 )
+assert (folder / "ours.pt").stat().st_size < sizes["float32"] / 6, "the file should be under a sixth"
 assert torch.equal(stow.load_model(build, folder / "ours.pt")(lab.tokens()), model(lab.tokens())), (
     "the loaded model should give the same outputs"
 )
@@ -197,9 +201,9 @@ assert from_torch == "refused" and "'codes', 'scales'" in from_stow, (
 # %%
 # Exercise
 # --------
-# In the first report, the embedding has the largest error. Write a *recipe* that gives it 8 bits and all else
-# 4. A recipe is a dict from a part of a layer's name to a config, in which ``"*"`` matches every layer and
-# the longest match wins.
+# Write a *recipe* that gives 6 bits to the layers called ``down``, and 4 to all else, the embedding too. A
+# recipe is a dict from a part of a layer's name to a config, and the longest match wins. ``"*"`` matches
+# every layer, but spares the fragile ones as a plain config does.
 
 # %% exercise
 
@@ -209,14 +213,18 @@ recipe = ...
 check_recipe(recipe)
 
 # %% solution
-# The head is tied to the embedding, so it gets 8 bits as well, and they stay one copy.
+# Naming a layer overrules the sparing, and so does ``"**"``. The head is tied to the embedding, so they stay
+# one copy. :func:`torchstow.shrink_` writes such recipes from measurements.
 
-recipe = {"*": stow.IntxConfig(bits=4), "embed": stow.IntxConfig(bits=8)}
+recipe = {"**": stow.IntxConfig(bits=4), "down": stow.IntxConfig(bits=6)}
 check_recipe(recipe)
 
 # %% trials
 
+four, six = stow.IntxConfig(4), stow.IntxConfig(6)
 wrong = {
-    "The embedding got 4": {"**": stow.IntxConfig(4)},
-    "other layers got 32": {"embed": stow.IntxConfig(8)},
+    "called down got 4": four,
+    "other layers got 32": {"down": six},
+    "embedding got 8": {"*": four, "down": six},
 }
+right = [{"*": four, "embed": four, "down": six}]

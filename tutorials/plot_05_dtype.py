@@ -44,6 +44,11 @@ assert torch.tensor(257.0, dtype=torch.float16).bfloat16() == 256, "bfloat16 sho
 assert torch.tensor(1e5, dtype=torch.bfloat16).half().isinf(), "float16 should be too narrow for 100,000"
 
 # %%
+# Type a number, and see its bits in each dtype: what is rounded, what overflows, and what vanishes.
+
+lab.explore_floats()
+
+# %%
 # Casting too much
 # ----------------
 # ``model.to(dtype)`` casts every float :term:`buffer`, also those that the constructor computed in float32 on
@@ -100,7 +105,7 @@ assert ours(lab.tokens()).dtype == torch.bfloat16 and caught[0].category is stow
 # A value beyond float16's range silently becomes infinity, and then every output is NaN. Torchstow refuses,
 # and leaves the model as it was.
 
-large = 1e5  # try 100.0
+large = 1e5  # try 60_000.0
 
 stock, ours = lab.tiny_transformer(), lab.tiny_transformer()
 stock.blocks[0].down.bias.data[0] = ours.blocks[0].down.bias.data[0] = large

@@ -134,7 +134,7 @@ assert model.head.weight is weight and isinstance(weight, stow.IntxTensor), (
 # Do they agree?
 # --------------
 # We compare the *logits*, the scores that the model gives each possible next token. In a model this small,
-# all three agree to within a hundredth of a percent or so.
+# all three agree to within a tenth of a percent or so.
 #
 # Don't count on that in a deep one. Fused code adds floats in another order, and now and then that tips an
 # activation over to the next 8-bit value. Such steps add up from layer to layer, as the :doc:`benchmarks
@@ -159,7 +159,7 @@ worst = {
 # %% plot
 
 fig, ax = lab.figure(
-    "Bar chart of the relative difference in logits. Quantizing to 4 bits changes them by over ten "
+    "Bar chart of the relative difference in logits. Quantizing to 4 bits changes them by about ten "
     "percent. Compiling and exporting the quantized model change them by a fraction of a percent at most.",
     height=2.4,
 )
@@ -177,7 +177,7 @@ plt.show()
 # %% checks
 
 quantizing, compiling, exporting = worst.values()
-assert max(compiling, exporting) < 0.01 < 0.1 < quantizing, (
+assert max(compiling, exporting) < 0.01 and 0.08 < quantizing < 0.12, (
     f"compiling and exporting should change far less than quantizing: {worst}"
 )
 

@@ -5,8 +5,8 @@ A real model from start to end
 Load SmolLM2 from the Hub at 4 bits, chat with it, and measure what that saves and what it costs.
 
 **tl;dr** Give ``from_pretrained`` a :class:`torchstow.hf.TorchstowConfig`, and generate with
-:class:`torchstow.Decoder`. The file shrinks from 269 MB to 76. It is a
-measurably different model: this one is small, and small models feel quantization most.
+:class:`torchstow.Decoder`. The file shrinks from 269 MB to 90. It is a measurably different model: this one
+is small, and small models feel quantization most.
 
 .. lesson::
    :track: quantization
@@ -23,7 +23,8 @@ measurably different model: this one is small, and small models feel quantizatio
 # --------------------
 # The Hugging Face Hub is a public store of models, and transformers is the library that builds them.
 # Importing ``torchstow.hf`` teaches it our weights. Each matrix is then packed as it is read, so the float
-# model is never in memory as a whole. The embedding is packed too, and one copy of it also serves the head.
+# model is never in memory as a whole. The embedding also serves as the head, whose errors go straight into
+# the answers, so it is kept at 8 bits.
 
 import time
 from pathlib import Path
@@ -44,15 +45,15 @@ from torchstow.hf import TorchstowConfig
 
 transformers.logging.disable_progress_bar()
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # try "HuggingFaceTB/SmolLM2-360M-Instruct"
 four_bits = TorchstowConfig(stow.IntxConfig(bits=4))
 model = AutoModelForCausalLM.from_pretrained(NAME, quantization_config=four_bits, dtype=torch.float32)
 print(model.lm_head.weight)
 
 folder = Path("saved/real_model")
-folder.mkdir(parents=True, exist_ok=True)
 model.save_pretrained(folder)
-print(lab.human((folder / "model.safetensors").stat().st_size), "on disk")
+on_disk = stow.inspect(folder).file_bytes
+print(lab.human(on_disk), "on disk")
 
 
 # %% checks
@@ -66,38 +67,33 @@ assert model.lm_head.weight is model.model.embed_tokens.weight, "the head should
 # Chat with it
 # ------------
 # It is still a transformers model, so ``model.generate`` works as ever. But in a model this small, most of
-# that call's time is Python. A :class:`torchstow.Decoder` runs the whole model in native code instead. It
-# takes token ids and gives token ids. The model's ``generation_config`` tells it which token ends an answer.
+# that call's time is Python. A :class:`torchstow.Decoder` runs the whole model in native code instead. Given
+# the *tokenizer*, which turns text into the numbers that the model reads, it can chat.
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
-decoder = stow.Decoder(model)
-chat = []
+decoder = stow.Decoder(model, tokenizer=tokenizer)
 
 
 def ask(question):
-    chat.append({"role": "user", "content": question})
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     start = time.perf_counter()
-    tokens = decoder.generate(prompt, max_new_tokens=40)
-    seconds = time.perf_counter() - start
-    chat.append({"role": "assistant", "content": tokenizer.decode(tokens, skip_special_tokens=True)})
-    print(chat[-1]["content"])
-    print(f"({decoder.reused} of {len(prompt)} tokens were cached; {len(tokens)} new in {seconds:.2f} s)")
+    print(decoder.chat(question, max_new_tokens=60))
+    print(f"({time.perf_counter() - start:.2f} s; {decoder.reused} tokens were cached)")
 
 
-ask("In one short sentence, what is the capital of France?")
+question = "In one short sentence, what is the capital of France?"  # try "Why is the sky blue?"
+ask(question)
 
 # %%
 # A model reads the whole conversation at each turn. The decoder keeps what it worked out last time, which is
 # called its *cache*, and reads only what is new. For varied answers pass ``temperature=`` or ``top_p=``, and
-# to show each token as it comes, loop over ``decoder.stream``.
+# to show the answer as it comes, loop over ``decoder.stream_chat``.
 
 ask("And what is the capital of Italy?")
 
 
 # %% checks
 
-assert decoder.native and "Paris" in chat[1]["content"], f"native code should name Paris: {chat}"
+assert decoder.native and "Paris" in decoder.messages[1]["content"], "native code should name Paris"
 assert decoder.reused > 30, "the first turn should still be cached"
 
 # %%
@@ -106,8 +102,8 @@ assert decoder.reused > 30, "the first turn should still be cached"
 # Two easy answers prove little: ask for more, and a model this small makes things up, quantized or not.
 # Instead, both models read a page of text, and we compare what they expect next at every position.
 # *KL divergence* measures how far apart two sets of probabilities are, and is 0 for identical ones. At about
-# 0.3, this model picks the original's favourite token some seven times in ten. :doc:`plot_13_quality` shows
-# how to do better.
+# 0.2, this model picks the original's favourite token some three times in four. :func:`torchstow.hf.shrink_`
+# does much better in the same size, and :doc:`plot_13_quality` shows how.
 
 
 original = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
@@ -116,14 +112,14 @@ reference = quality.log_probabilities(original, batches)
 agreement = quality.agreement(model, batches, reference)
 print(f"KL divergence {agreement.kl:.2f}; the same next token at {agreement.top1:.0%} of positions")
 
-sizes = 2 * original.num_parameters(), (folder / "model.safetensors").stat().st_size  # bfloat16, and ours
+sizes = 2 * original.num_parameters(), on_disk  # bfloat16, and ours
 
 
 # %% plot
 
 fig, axes = lab.figure(
-    "Two bar charts compare the original with the 4-bit model. The file falls from 269 to 76 MB, and the "
-    "4-bit model picks the same next token about 70 percent of the time.",
+    "Two bar charts compare the original with the 4-bit model. The file falls from 269 to 90 MB, and the "
+    "4-bit model picks the same next token about 75 percent of the time.",
     ncols=2,
     height=2.2,
     sharey=True,
@@ -141,19 +137,24 @@ plt.show()
 
 # %% checks
 
-assert [round(size / 1e6) for size in sizes] == [269, 76], "the file should shrink from 269 MB to 76"
-assert 0.2 < agreement.kl < 0.35 and 0.65 < agreement.top1 < 0.8, (
-    f"KL should be about 0.3, with 7 tokens in 10 the same: {agreement}"
+assert [round(size / 1e6) for size in sizes] == [269, 90], "the file should shrink from 269 MB to 90"
+assert 0.15 < agreement.kl < 0.25 and 0.7 < agreement.top1 < 0.8, (
+    f"KL should be about 0.2, with 3 tokens in 4 the same: {agreement}"
 )
+
+# %%
+# Will a larger one fit?
+# ----------------------
+# The cache takes memory too, and grows with the conversation. Choose a model, and see what generating needs.
+
+lab.explore_memory("generate")
 
 # %%
 # Exercise
 # --------
 # This model's ``generation_config`` asks for the likeliest token each time, so a prompt always gives the same
-# text. Write ``story(seed)``, which samples up to 20 tokens after ``opening``. The same seed must give the
-# same tokens.
-
-opening = tokenizer("Once upon a time")["input_ids"]
+# text. Write ``story(seed)``, which samples up to 20 tokens after "Once upon a time", with
+# ``decoder.generate``. The same seed must give the same text.
 
 # %% exercise
 
@@ -171,15 +172,15 @@ check_story(story)
 
 
 def story(seed):
-    return decoder.generate(opening, 20, temperature=0.8, top_p=0.9, seed=seed)
+    return decoder.generate("Once upon a time", 20, temperature=0.8, top_p=0.9, seed=seed)
 
 
 check_story(story)
-print(tokenizer.decode(opening + story(1)))
+print("Once upon a time" + story(1))
 
 # %% trials
 
 wrong = {
-    "Pass a temperature": lambda seed: decoder.generate(opening, 5),
-    "Pass it on as seed=": lambda seed: decoder.generate(opening, 20, temperature=2.0),
+    "Pass a temperature": lambda seed: decoder.generate("Once", 5),
+    "Pass it on as seed=": lambda seed: decoder.generate("Once", 20, temperature=2.0),
 }

@@ -192,8 +192,8 @@ assert sum(parts.values()) == size, "the parts should add up to the file"
 # %%
 # Try your own
 # ------------
-# Drop one of your own files here. In a notebook, ``lab.explore_checkpoint()`` does the same for a path on the
-# machine that runs Python, in any format.
+# Drop one of your own files on the file inspector, which checks its data too. In a notebook,
+# ``lab.explore_checkpoint()`` does the same for a path on the machine that runs Python, in any format.
 
 lab.explore_file()
 

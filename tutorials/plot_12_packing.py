@@ -191,8 +191,8 @@ assert all(stacks[bits][0].weight.nbytes == weight.numel() * (bits + 0.5) / 8 fo
 # Many tokens change the rules
 # ----------------------------
 # A prompt or a batch uses each fetched weight many times, so memory stops being the limit. The gain now comes
-# from arithmetic. The kernels round each token to int8 as well, and a vector register holds four times as
-# many of those as it does floats.
+# from arithmetic. The kernels round each token's values to int8 as well, and a vector register holds four
+# times as many of those as it does floats.
 
 stacks[32] = layers(weight)
 counts, per_token = [1, 4, 16, 64], {}

@@ -232,7 +232,7 @@ assert error(shifted, lopsided) < 0.7 * error(rounded(lopsided, 4), lopsided), (
 # Small weights save memory. To save time as well, the multiplication itself should be of whole numbers, which
 # a CPU does several times faster. So the layer's inputs, its *activations*, are quantized too, as they
 # arrive. They get 8 bits, with a scale for each input row. The two scales are applied once, after all the
-# adding up.
+# adding up. Inputs have outliers too, so Torchstow's kernels go further, and give a scale to each 32.
 
 torch.manual_seed(0)
 inputs = torch.randn(8, 256)
@@ -298,6 +298,9 @@ assert 8 * packed.nbytes / weight.numel() == packed.config.bits + 16 / packed.co
 lab.explore_quantization()
 
 # %%
+# To see what fewer bits do to a whole model's answers, try :doc:`the language model that runs in your browser
+# </playground/language-model>`.
+#
 # Exercise
 # --------
 # How many bits does a weight cost with 3-bit codes, in groups of 64 that each have a 16-bit scale and an

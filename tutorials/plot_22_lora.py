@@ -190,6 +190,13 @@ except stow.PrecisionError as error:
 assert distance(merged) == in_float, "a refused call should leave the model as it was"
 
 # %%
+# Will your own fit?
+# ------------------
+# Choose a model, and see what training an adapter for it needs.
+
+lab.explore_memory("lora")
+
+# %%
 # Exercise
 # --------
 # Only the eight merged matrices are rounded again. Find a config for them that moves the logits by under

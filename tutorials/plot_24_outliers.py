@@ -72,9 +72,9 @@ print(f"Of {x.shape[1]} inputs, the largest is {rms(x).max() / rms(x).median():.
 assert rms(x).max() > 5 * rms(x).median(), "a few inputs should be far larger than the rest"
 
 # %%
-# These *outliers* hurt twice. Each token's inputs are rounded to 8 bits with one scale, which the largest of
-# them sets, so the rest get only a few steps. And whatever error a weight has is multiplied by its input, so
-# the columns that meet an outlier count far more, though they are rounded no more finely.
+# These *outliers* hurt twice. Inputs are rounded to 8 bits in groups of 32, and an outlier stretches its
+# group's scale. Worse, whatever error a weight has is multiplied by its input. So the columns that meet an
+# outlier count far more, though they are rounded no more finely.
 #
 # Balance
 # -------
@@ -192,7 +192,8 @@ assert all(each["rotate=True"] < 1.1 * each["balanced and rotated"] for each in 
 # -------------
 # A language model can write its own samples, so ``torchstow.hf.quantize_(model, IntxConfig(4, rotate=True))``
 # is the whole recipe. It takes a few minutes. Any other model needs ``calibration=``, a list of real inputs.
-# The gains of all the layers add up, as :doc:`plot_13_quality` shows next.
+# The gains of all the layers add up, as :doc:`plot_13_quality` shows next. Or turn rotation on and off
+# yourself, in :doc:`the language model that runs in your browser </playground/language-model>`.
 #
 # Exercise
 # --------

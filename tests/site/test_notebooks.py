@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 COURSE = lessons.read_all(ROOT / "tutorials")
 NOTEBOOKS = {name: f"{stem}.ipynb" for name, stem in lessons.download_names(COURSE).items()}
 LIGHT = [lesson for lesson in COURSE if lesson.seconds <= lessons.LIGHT_SECONDS]
-EXPLAINED = re.compile(r"TorchstowWarning: |^Writing .* failed")  # lessons show these on purpose
+EXPLAINED = re.compile(r"(Torchstow|Precision)Warning: |^Writing .* failed")  # lessons show these on purpose
 each_lesson = pytest.mark.parametrize("lesson", COURSE, ids=lambda lesson: lesson.name)
 
 

@@ -9,20 +9,22 @@ class Unavailable(RuntimeError):
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """transformers imports torchao if it is there, which reports each GPU library that a CPU can't load."""
-    return not record.getMessage().startswith("Failed to load")
+    """transformers imports torchao if it is there, which then logs its GPU libraries and its deprecations."""
+    message = record.getMessage()
+    return not message.startswith("Failed to load") and "register_constant() on Enum" not in message
 
 
 def require(*packages: str, hub: str | None = None) -> None:
     """Check that ``packages`` are installed and that the model ``hub`` is cached or can be fetched.
 
     Give literal strings: the site reads this call from a tutorial's source, and marks the page as
-    not run when it fails. Call it before importing them, as it also silences what they say of missing GPUs.
+    not run when it fails. Call it before importing them, as it also silences torchao's start-up messages.
 
     Raises:
         Unavailable: naming what is missing.
     """
-    logging.getLogger("torchao").addFilter(_is_news)
+    for logger in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(logger).addFilter(_is_news)
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise Unavailable(f"The package {package} is not installed.")

@@ -28,8 +28,8 @@ from torchstow.lab import folders
 logger = logging.getLogger(__name__)
 not_run: dict[str, str] = {}  # the reason, by the script's stem
 
-# What ExecuTorch logs about the machine as it starts, which says nothing about the page.
-_CHATTER = re.compile(r"^ +\[cpuinfo_utils\.cpp:.*\n", re.MULTILINE)
+# What ExecuTorch logs about the machine as it starts, and the bar of a download. Neither is about the page.
+_CHATTER = re.compile(r"^ +(\[cpuinfo_utils\.cpp:|Fetching \d+ files: ).*\n", re.MULTILINE)
 _SCRIPT = re.compile(r"/[\w/.-]*/tutorials/plot_\w+\.py:\d+: ")  # where a warning was raised
 _SCRATCH = re.compile(r"/[\w/.-]*/torchstow-\w{8}/")  # a folder from lab.scratch(), whose name is noise
 

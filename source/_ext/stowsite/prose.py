@@ -48,7 +48,7 @@ class Markdown:
                 return f"*{inner}*"
             case nodes.math():
                 return f"${node.astext()}$"
-            case nodes.reference() if "refuri" in node:
+            case nodes.reference() if "://" in node.get("refuri", ""):  # a notebook is not on the site
                 return f"[{inner}]({node['refuri']})"
             case addnodes.pending_xref() if node["reftype"] in ("doc", "ref"):
                 return self.link(node, inner)

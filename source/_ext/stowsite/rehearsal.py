@@ -134,8 +134,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         if arguments.invited:
             cells = [cell.source for cell in lesson.readers_cells[1:] if cell.statements]
-            for code in readers_session(cells, lesson.solution):
-                exec(code, namespace)
+            for number, code in enumerate(readers_session(cells, lesson.solution)):
+                (file := Path(folder, f"cell-{number}.py")).write_text(
+                    code, encoding="utf-8"
+                )  # for tracebacks
+                exec(compile(code, file, "exec"), namespace)
         else:
             rehearsal = Rehearsal(lesson, namespace)
             for cell in rehearsal.cells:

@@ -44,8 +44,10 @@ def site_url(repository: str) -> str:
     return f"https://{owner}.github.io/{name}/" if repository else ""
 
 
-def _requirement(repository: str) -> str:
-    return f'"torchstow[lab] @ git+https://github.com/{repository}"' if repository else f'"./{ARCHIVE}[lab]"'
+def _requirement(repository: str, extra: str = "lab") -> str:
+    if repository:
+        return f'"torchstow[{extra}] @ git+https://github.com/{repository}"'
+    return f'"./{ARCHIVE}[{extra}]"'
 
 
 def install_cell(repository: str, packages: dict[str, str]) -> str:
@@ -79,11 +81,13 @@ def install_cell(repository: str, packages: dict[str, str]) -> str:
 
 
 class Install(SphinxDirective):
-    """The command that installs the library."""
+    """The command that installs the library. Its argument names another extra than the course's."""
+
+    optional_arguments = 1
 
     def run(self) -> list[nodes.Node]:
         repository = self.config.repository
-        command = f"pip install {_requirement(repository)}"
+        command = f"pip install {_requirement(repository, *self.arguments)}"
         block = nodes.literal_block(command, command, language="bash")
         if repository:
             return [block]

@@ -18,16 +18,19 @@ def check_bits_per_weight(bits: float) -> None:
 @checker
 def check_recipe(recipe: Any) -> None:
     stow.quantize_(model := tiny_transformer(), recipe)
-    weights: list[Any] = [model.get_submodule(name).weight for name in ("embed", "blocks.0.up")]
-    embedding, others = (each.config.bits if isinstance(each, stow.IntxTensor) else 32 for each in weights)
-    assert embedding == 8, f'The embedding got {embedding} bits. Its layer is called "embed".'
-    assert others == 4, f'The other layers got {others} bits. Give "*" a config too.'
+    layers: list[Any] = [model.blocks[0].down, model.blocks[0].up, model.embed]
+    down, up, embedding = (
+        layer.weight.config.bits if isinstance(layer.weight, stow.IntxTensor) else 32 for layer in layers
+    )
+    assert down == 6, f"The layers called down got {down} bits. Give that name a config."
+    assert up == 4, f"The other layers got {up} bits. Add a pattern that matches them all."
+    assert embedding == 4, f'The embedding got {embedding} bits. Name it, as "embed", or use "**".'
 
 
 @checker
 def check_story(story: Callable[[int], Any]) -> None:
     first = story(1)
-    assert 0 < len(first) <= 20, "Return the new tokens, and ask for 20."
+    assert isinstance(first, str), "Return text. The decoder gives text if its prompt is text."
     assert first != story(2), "Two seeds give the same text. Pass a temperature above 0."
     assert first == story(1), "One seed gives two texts. Pass it on as seed=."
 
