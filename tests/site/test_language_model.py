@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.site, pytest.mark.slow, pytest.mark.hub]
 
 PAGE = "playground/language-model.html"
 WIDTHS = [8, 7, 6, 5, 4, 3, 2]  # in the slider's order
-PROMPT = "Once upon a time, there was a"
+PROMPT = "Scientists have found that"
 
 
 @pytest.fixture(scope="module")

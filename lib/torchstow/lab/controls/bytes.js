@@ -102,8 +102,13 @@ function crc32(bytes, before = 0) {
 async function* piecesOf(file, block) {
   const PIECE = 2 ** 22;
   if (block.deflated === undefined) {
+    const read = (at) => bytesOf(file, block.start + at, Math.min(PIECE, block.bytes - at));
+    // The browser reads the next piece while this one is used.
+    let next;
     for (let at = 0; at < block.bytes; at += PIECE) {
-      yield await bytesOf(file, block.start + at, Math.min(PIECE, block.bytes - at));
+      const piece = await (next ?? read(at));
+      if (at + PIECE < block.bytes) next = read(at + PIECE);
+      yield piece;
     }
     return;
   }

@@ -100,7 +100,7 @@ function draw(answer) {
 
 // Ask the worker one question at a time. Of the changes that come meanwhile, only the last is asked.
 function converse(root, worker) {
-  const prompt = textField("prompt", "prompt", "Once upon a time, there was a", { maxlength: 500 });
+  const prompt = textField("prompt", "prompt", "Scientists have found that", { maxlength: 500 });
   const bits = slider("bits", "bits a weight", [8, 7, 6, 5, 4, 3, 2], 4);
   const rotate = checkbox("rotate", "rotation");
   const everything = checkbox("everything", "embedding and head too");
