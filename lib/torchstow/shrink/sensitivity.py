@@ -71,8 +71,9 @@ class Sensitivity:
         """The damage of an error as large as the weight itself, and each config's share of that."""
         rows, columns = (e if self.is_known else torch.ones_like(e) for e in (self.rows, self.columns))
         columns = columns / columns.sum()
+        # A row's size counts all columns alike, even if a few have most of the gradient: all set its scales.
         sizes = [
-            matrix[band].float().square() @ columns
+            matrix[band].float().square().mean(1)
             for matrix in self._matrices
             for band in row_slices(*matrix.shape)
         ]
@@ -82,7 +83,7 @@ class Sensitivity:
         marks = (torch.arange(count, dtype=torch.float32, device="cpu") + 0.5) / count * stakes[-1]
         drawn, times = torch.searchsorted(stakes, marks).unique(return_counts=True)
         sample = torch.stack([self._matrices[i // height][i % height] for i in drawn.tolist()]).float()
-        counts = times.to(sample.device) / count / (sample.square() @ columns).clamp(min=1e-30)
+        counts = times.to(sample.device) / count / sample.square().mean(1).clamp(min=1e-30)
         energy = None if self._looked_up or not self.is_known else columns
 
         def share(config: Any, calibrated: bool) -> float:
