@@ -40,9 +40,9 @@ class RoundingPerToken(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op not in (ops.linear_op, torch.ops.torchstow.rotated_linear.default):
             return op(*args, **kwargs or {})
-        x = args[0] if len(args) < 10 or args[9] is None else rotation.rotate_inputs(args[0], args[9])
+        x = args[0].float() if len(args) < 10 or args[9] is None else rotation.rotate_inputs(args[0], args[9])
         low, high = x.amin(-1, keepdim=True).clamp(max=0), x.amax(-1, keepdim=True).clamp(min=0)
         scale = ((high - low) / 255).clamp(min=1e-30)
         zero = -128 - (low / scale).round()
         x = (((x * (1 / scale)).round() + zero).clamp(-128, 127) - zero) * scale
-        return ops.weight_only_linear(x, *args[1:9])
+        return ops.weight_only_linear(x, *args[1:9]).to(args[0].dtype)

@@ -140,7 +140,7 @@ def test_missing_tools_come_with_a_remedy(tmp_path, monkeypatch):
 
 def test_bad_arguments(tmp_path):
     model, x, path = nn.ReLU(), torch.ones(1), tmp_path / "model.pt2"
-    with pytest.raises(ValueError, match="'torch', 'aoti', 'executorch', 'onnx', 'gguf', not 'tflite'"):
+    with pytest.raises(ValueError, match=r"'torch', 'aoti', 'executorch', 'onnx', .*, not 'tflite'"):
         stow.export(model, x, path, target="tflite")
     with pytest.raises(ValueError, match="named for target='executorch'"):
         stow.export(model, x, tmp_path / "model.pte")

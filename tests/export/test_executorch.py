@@ -9,6 +9,7 @@ from torch.export import Dim
 
 import torchstow as stow
 from exported import LENGTH, Calls, error, in_fresh_process, mlp, quantized
+from packed_weights import RoundingPerToken
 from torchstow import IntxConfig
 from torchstow.export.targets import executorch
 from torchstow.lab.model import tokens
@@ -30,7 +31,9 @@ def export(model, x, folder, **options):
 def test_a_transformer_stays_4_bit_and_runs_in_a_fresh_process_without_us(tmp_path):
     model, x = quantized(), tokens(2, 40, seed=1)
     report = export(model, tokens(), tmp_path, dynamic_shapes=LENGTH)
-    assert error(in_fresh_process(WITHOUT_US, report.path, x), model(x)) < 5e-3
+    with RoundingPerToken():
+        wanted = model(x)
+    assert error(in_fresh_process(WITHOUT_US, report.path, x), wanted) < 5e-3
     assert b"XnnpackBackend" in report.path.read_bytes()
     packed = sum(parameter.nbytes for parameter in model.parameters()) + model.embed.weight.nbytes
     assert packed < report.nbytes < packed + 60_000  # a byte for each code would add 160 kB
@@ -71,7 +74,9 @@ def test_every_config_that_it_takes_is_computed_exactly(tmp_path):
     model, x = Each(linears, embeddings).eval(), torch.randn(6, 192)
     report = export(model, x, tmp_path, kwargs={"indices": tokens()})
     outputs = executorch.load(report.path)(executorch.Inputs((x,), {"indices": tokens()}))
-    for got, wanted in zip(outputs, model(x, indices=tokens()), strict=True):
+    with RoundingPerToken():
+        expected = model(x, indices=tokens())
+    for got, wanted in zip(outputs, expected, strict=True):
         assert got.dtype == wanted.dtype
         assert error(got, wanted) < (1e-5 if got.dtype == torch.float32 else 2e-3)
 

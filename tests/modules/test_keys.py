@@ -86,6 +86,13 @@ def test_the_one_subtree_that_fits(saved, state):
     assert_holds(stow.load_model(model, saved(tree)), state)
 
 
+def test_every_key_that_the_error_offers_loads(saved, state):
+    path = saved({"model": state, "ema": torch.optim.swa_utils.AveragedModel(build()).state_dict()})
+    with pytest.raises(stow.KeyMatchError, match=r"key='model'; key='ema.module'\. Choose one"):
+        stow.load_model(build, path)
+    stow.load_model(build, path, key="ema.module")
+
+
 @pytest.mark.parametrize("ema_keys", [slice(None), slice(1, None)], ids=["whole", "partial"])
 def test_two_subtrees(saved, state, ema_keys):
     path = saved({"ema": dict(list(build().state_dict().items())[ema_keys]), "model": state})

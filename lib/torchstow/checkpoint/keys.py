@@ -79,8 +79,11 @@ class _Reading(NamedTuple):
     score: tuple[int, int]  # how many names match, and how many of their shapes
 
     def __str__(self) -> str:
+        where, inside = self.where, [name.startswith("module.") for name in self.names]
+        if where and any(inside) and not all(inside):  # AveragedModel keeps a count beside the model
+            where += ".module"
         steps = [
-            f"key={self.where!r}" if self.where else "the top level",
+            f"key={where!r}" if where else "the top level",
             f"without the prefix {self.strip!r}" if self.strip else "",
             f"with the prefix {self.add!r}" if self.add else "",
         ]

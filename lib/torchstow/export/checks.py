@@ -10,6 +10,7 @@ import textwrap
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from torch import Tensor, nn
 from torchstow._torch import export
 from torchstow.errors import ExportError
 from torchstow.export.trace import Inputs, Traced, plain_outputs, resized, twin
-from torchstow.quant import rotation
+from torchstow.quant import ops, rotation
+from torchstow.quant.backends import reference
 from torchstow.text import human
 
 
@@ -88,16 +90,24 @@ _LEAST_TOLERANCE = 1e-4
 _MARGIN, _PEAK_MARGIN = 2, 8
 
 
+class Rounding(Enum):
+    """Which activations share an int8 scale in a runtime. The more do, the further it is from eager."""
+
+    GROUPS = auto()  # 32 inputs of a linear layer, as in eager
+    TOKENS = auto()  # all of them
+    TOKENS_AND_IMAGES = auto()  # and all that a quantized convolution reads of one sample
+
+
 class NoRuntime(Exception):
     """The package that runs an artifact is not installed. The message is its name."""
 
 
 def run_eager(
-    model: nn.Module, calls: Sequence[Inputs], left_out: list[str] | None = None, seed: int | None = None
+    model: nn.Module, calls: Sequence[Inputs], left_out: list[str] | None = None, disturb: Any = None
 ) -> list[list[Tensor]]:
-    """Each call's outputs, from one fresh copy of the model. A ``seed`` disturbs its rounding."""
+    """Each call's outputs, from one fresh copy of the model. ``disturb`` then runs each operator."""
     copy = twin(model)
-    with nullcontext() if seed is None else export.intercepting(_disturbing(seed)):
+    with nullcontext() if disturb is None else export.intercepting(disturb):
         outputs = (copy(*call.args, **call.kwargs) for call in map(Inputs.fresh, calls))
         return [_tensors(plain_outputs(output, [] if left_out is None else left_out)) for output in outputs]
 
@@ -122,13 +132,18 @@ def accepts(model: nn.Module, inputs: Inputs) -> bool:
 
 
 def compare(
-    model: nn.Module, run: Runner, calls: Sequence[Inputs], samples: int = 2
+    model: nn.Module,
+    run: Runner,
+    calls: Sequence[Inputs],
+    samples: int = 2,
+    rounding: Rounding = Rounding.GROUPS,
 ) -> tuple[ExportCheck, ...]:
     """Run the artifact on each call. Raise :class:`ExportError` unless it computes what eager does."""
     expected = run_eager(model, calls)
     # A few values say little about the spread, so a small output is sampled more often.
     smallest = min(output.numel() for outputs in expected for output in outputs)
-    disturbed = [run_eager(model, calls, seed=seed) for seed in range(max(samples, 12 * (smallest < 512)))]
+    seeds = range(max(samples, 12 * (smallest < 512)))
+    disturbed = [run_eager(model, calls, disturb=_disturbing(seed, rounding)) for seed in seeds]
     checks = []
     for i, call in enumerate(calls):
         found = _tensors(run(call.fresh()))
@@ -161,21 +176,33 @@ def _describe(outputs: list[Tensor]) -> str:
     return ", ".join(f"{output.dtype} {list(output.shape)}" for output in outputs)
 
 
-def _disturbing(seed: int) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]:
+def _steps(x: Tensor, dims: Sequence[int]) -> Tensor:
+    """The int8 step of values that share one range."""
+    return (x.amax(dims, keepdim=True).clamp(min=0).float() - x.amin(dims, keepdim=True).clamp(max=0)) / 255
+
+
+def _disturbing(seed: int, rounding: Rounding) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]:
     generator = torch.Generator().manual_seed(seed)
+    unpacked = 0  # the size of the last lookup. A quantized convolution follows that of its whole weight.
 
     def noise(like: Tensor) -> Tensor:
         values = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
         return (values - 0.5).to(like.device)
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        nonlocal unpacked
         quantized = op is torch.ops.torchstow.linear.default
         if quantized and len(args) > 9 and args[9] is not None:  # it is the rotated inputs that are rounded
             return run(op, (rotation.rotate_inputs(args[0], args[9]), *args[1:9]), kwargs).to(args[0].dtype)
         if quantized and (x := args[0]).numel():  # move each activation by up to half an int8 step
-            spread = x.amax(-1, keepdim=True).clamp(min=0).float() - x.amin(-1, keepdim=True).clamp(max=0)
-            args = ((x + noise(x) * spread / 255).to(x.dtype), *args[1:])
+            steps = reference.activation_steps(x) if rounding is Rounding.GROUPS else _steps(x, [-1])
+            args = ((x + noise(x) * steps).to(x.dtype), *args[1:])
+        if op is aten.convolution.default and rounding is Rounding.TOKENS_AND_IMAGES:
+            if (x := args[0]).numel() and args[1].numel() == unpacked:  # zeros stay exact
+                args = ((x + noise(x) * (x != 0) * _steps(x, [*range(1, x.ndim)])).to(x.dtype), *args[1:])
+            unpacked = 0
         result = op(*args, **kwargs)
+        unpacked = result.numel() if op is ops.embedding else unpacked
         if (quantized or getattr(op, "overloadpacket", None) in _PRODUCTS) and result.is_floating_point():
             result.add_(result * noise(result) * (4 * torch.finfo(result.dtype).eps))  # the last two bits
         return result

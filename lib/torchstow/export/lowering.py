@@ -17,6 +17,11 @@ from torchstow.quant.tensor import IntxTensor, matrix_shape
 
 aten = torch.ops.aten
 
+TRANSPOSED_CONVOLUTIONS = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d)
+_CONVOLUTIONS = (aten.conv1d, aten.conv2d, aten.conv3d, *TRANSPOSED_CONVOLUTIONS)
+#: In eager too, these compute with an unpacked weight.
+_FLOAT_LAYERS = (*_CONVOLUTIONS, aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
+
 
 @dataclass(eq=False)
 class Weight:
@@ -24,7 +29,8 @@ class Weight:
 
     name: str
     tensor: IntxTensor
-    #: Which of ``"linear"``, ``"embedding"`` and ``"float"`` (any other operator) read it.
+    #: How it is read. Packed, by a ``"linear"``, an ``"embedding"`` or a ``"convolution"``; or unpacked, by a
+    #: convolution or a recurrent ``"layer"``, or by any other operator on a ``"float"``.
     uses: set[str] = field(default_factory=set)
 
     @property
@@ -63,13 +69,16 @@ class Builder:
 
 
 class Lowering(Protocol):
-    """The two things that a target must compute from a quantized weight."""
+    """What a target computes from a quantized weight."""
 
     def linear(self, add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
-        """``x``, rounded to int8 per token, times the weight, plus a bias per output; in ``x``'s dtype."""
+        """``x``, rounded to int8, times the weight, plus a bias per output; in ``x``'s dtype."""
 
     def embedding(self, add: Builder, weight: Weight, indices: Node) -> Node:
         """Rows of the weight, in float32."""
+
+    def convolution(self, add: Builder, weight: Weight, call: Node) -> Node | None:
+        """What a convolution's call gives, from integers. With None, it gets the weight's rows as floats."""
 
 
 def rewrite(node: Node, weight: Weight, transposed: bool, lowering: Lowering, constant: Constant) -> None:
@@ -78,6 +87,12 @@ def rewrite(node: Node, weight: Weight, transposed: bool, lowering: Lowering, co
         add = Builder(user, node, constant)
         if user.target is export.ASSERT_METADATA:
             pass
+        elif weight.tensor.flattened:
+            convolves = _calls(user, _CONVOLUTIONS) and user.args[1] is node
+            if not convolves or (result := lowering.convolution(add, weight, user)) is None:
+                continue
+            weight.uses.add("convolution")
+            user.replace_all_uses_with(result)
         elif (flips := _view_flips(user, node)) is not None:
             rewrite(user, weight, transposed != flips, lowering, constant)
         elif user.target is aten.embedding.default and not transposed:
@@ -91,7 +106,7 @@ def rewrite(node: Node, weight: Weight, transposed: bool, lowering: Lowering, co
             continue
         user.graph.erase_node(user)
     if node.users:
-        weight.uses.add("float")
+        weight.uses.add("layer" if all(_calls(user, _FLOAT_LAYERS) for user in node.users) else "float")
         add = Builder(min(node.users), node, constant)
         node.replace_all_uses_with(_unpacked(add, weight, node, transposed, lowering))
 
@@ -106,18 +121,11 @@ def unpack_stack(node: Node, weight: Weight, lowering: Lowering, constant: Const
         node.replace_all_uses_with(add(aten.stack.default, floats))
 
 
-def unpack_filters(node: Node, weight: Weight, lowering: Lowering, constant: Constant) -> None:
-    """The same for a convolution's weight."""
-    if node.users:
-        add = Builder(min(node.users), node, constant)
-        weight.uses.add("float")
-        matrix = _unpacked(add, weight, node, False, lowering)
-        node.replace_all_uses_with(add(aten.reshape.default, matrix, list(weight.tensor.shape)))
-
-
 def _unpacked(add: Builder, weight: Weight, like: Node, transposed: bool, lowering: Lowering) -> Node:
     everything = add(aten.arange.default, weight.size[0], device=like.meta["val"].device)
     matrix = add.cast(lowering.embedding(add, weight, everything), like.meta["val"].dtype)
+    if weight.tensor.flattened:
+        return add(aten.reshape.default, matrix, list(weight.tensor.shape))
     return add(aten.t.default, matrix) if transposed else matrix
 
 
@@ -153,6 +161,10 @@ def _hadamard(add: Builder, weight: Weight, x: Node) -> Node:
     return mixed[0] if len(mixed) == 1 else add(aten.cat.default, mixed, -1)
 
 
+def _calls(node: Node, operators: tuple[Any, ...]) -> bool:
+    return getattr(node.target, "overloadpacket", None) in operators
+
+
 def _node(argument: Any) -> Node:
     assert isinstance(argument, Node)
     return argument
@@ -177,7 +189,7 @@ def _view_flips(user: Node, node: Node) -> bool | None:
     if op is aten.permute.default:
         return args[1][0] % 2 == 1
     same = (aten.detach, aten.alias, aten.clone, aten.to, aten.type_as)
-    if getattr(op, "overloadpacket", None) in same and user.meta["val"].dtype in COMPUTE_DTYPES:
+    if _calls(user, same) and user.meta["val"].dtype in COMPUTE_DTYPES:
         return False
     return None
 

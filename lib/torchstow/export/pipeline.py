@@ -37,6 +37,7 @@ class Target(Lowering, Protocol):
 
     SUFFIX: str
     CPU_ONLY: bool  # then a model on an accelerator is exported from a copy on the CPU
+    ROUNDING: checking.Rounding
 
     def prepare(self, model: nn.Module) -> None:
         """Refuse, before any slow work, if something is not installed or the model can never fit."""
@@ -213,7 +214,8 @@ def _check(written: _Written, target: str) -> tuple[tuple[ExportCheck, ...], lis
             run = written.load()
         except checking.NoRuntime as missing:
             return (), [f"It was not run, or compared with eager. To have it checked, pip install {missing}."]
-        checks = checking.compare(written.model, run, written.calls, written.samples)
+        rounding = _TARGETS[target].ROUNDING if target in _TARGETS else checking.Rounding.TOKENS
+        checks = checking.compare(written.model, run, written.calls, written.samples, rounding)
     loosest = max(check.tolerance for check in checks)
     caution = (
         f"Rounding alone moves this model's output so far that the check allows an error of {loosest:.0%}, "

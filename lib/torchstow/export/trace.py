@@ -19,7 +19,7 @@ from torch.fx import Node
 
 from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.lowering import Constant, Lowering, Weight, rewrite, unpack_filters, unpack_stack
+from torchstow.export.lowering import Constant, Lowering, Weight, rewrite, unpack_stack
 from torchstow.quant.tensor import IntxTensor
 from torchstow.tensors.compact import compact
 from torchstow.text import listing
@@ -206,9 +206,7 @@ def trace(model: nn.Module, inputs: Inputs, dynamic_shapes: Any, lowering: Lower
         if not isinstance(value, Tensor) or value.layout is not torch.strided:
             continue
         if weight := by_storage.get(value.untyped_storage()):
-            if weight.tensor.flattened:
-                unpack_filters(node, weight, lowering, constant)
-            elif weight.tensor.ndim > 2:
+            if weight.tensor.ndim > 2 and not weight.tensor.flattened:
                 unpack_stack(node, weight, lowering, constant)
             else:
                 rewrite(node, weight, weight.tensor.transposed, lowering, constant)

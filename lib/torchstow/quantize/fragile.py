@@ -33,8 +33,10 @@ def protect(
         return None, "a first or depthwise convolution"
     # Scales are kept positive for XNNPACK, which takes 8 bits only with one scale for each output.
     wider = replace(config, bits=8, group_size=None if config.positive_scales else config.group_size)
+    if is_convolution:  # it doesn't round its inputs, so it has little use for rotating them
+        wider = replace(wider, rotate=False)
     reason = "a convolution" if is_convolution else _role(names)
-    return (wider, reason) if reason and config.bits < 8 else (config, "")
+    return (wider, reason) if reason and wider != config else (config, "")
 
 
 def _role(names: Sequence[str]) -> str:

@@ -10,10 +10,19 @@ from torch import nn
 from torchstow._torch import export
 from torchstow.errors import ExportError
 from torchstow.export.checks import Runner
-from torchstow.export.targets.pt2 import CPU_ONLY, SUFFIX, archive_file, embedding, linear, notes
+from torchstow.export.targets.pt2 import (
+    CPU_ONLY,
+    ROUNDING,
+    SUFFIX,
+    archive_file,
+    convolution,
+    embedding,
+    linear,
+    notes,
+)
 from torchstow.export.trace import Traced
 
-__all__ = ["CPU_ONLY", "SUFFIX", "embedding", "linear", "load", "prepare", "write"]
+__all__ = ["CPU_ONLY", "ROUNDING", "SUFFIX", "convolution", "embedding", "linear", "load", "prepare", "write"]
 
 
 def prepare(model: nn.Module) -> None:

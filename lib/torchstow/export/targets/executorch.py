@@ -16,14 +16,15 @@ from torch.fx import Node
 
 from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.checks import Runner
-from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
+from torchstow.export.checks import Rounding, Runner
+from torchstow.export.lowering import TRANSPOSED_CONVOLUTIONS, Builder, Weight, restore_rows, rotate_inputs
 from torchstow.export.trace import Inputs, Traced
 from torchstow.quant import rounding
 from torchstow.text import human, listing
 
 SUFFIX = ".pte"
 CPU_ONLY = True
+ROUNDING = Rounding.TOKENS_AND_IMAGES
 
 aten = torch.ops.aten
 _RESHAPES = {"view_copy", "unsqueeze_copy"}
@@ -46,6 +47,8 @@ def prepare(model: nn.Module) -> None:
 def _objection(weight: Weight) -> str | None:
     """Why XNNPACK would refuse this weight or compute it wrongly."""
     tensor, config = weight.tensor, weight.tensor.config
+    if tensor.flattened and (config.bits != 8 or config.group_size or config.rotate):
+        return "its convolutions take 8 bits per channel, without rotation"
     if config.bits not in (4, 8):
         return "it has kernels for 4 and 8 bits only"
     if config.group_size and config.bits == 8:
@@ -63,8 +66,10 @@ def _objection(weight: Weight) -> str | None:
 
 def _refusal(weight: Weight, reason: str) -> ExportError:
     config = weight.tensor.config
-    if config.bits > 4 or config.group_size is None:
-        arguments = f"bits={8 if config.bits > 4 else 4}, group_size=None"
+    if config.bits > 4 or weight.tensor.flattened:
+        arguments = "bits=8, group_size=None"
+    elif config.group_size is None:
+        arguments = "bits=4, group_size=None"
     else:
         arguments = (
             "" if config.group_size % 32 or config.group_size == 32 else f"group_size={config.group_size}"
@@ -115,16 +120,64 @@ def linear(add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
         )
     else:
         matrix = add(ops.dequantize_per_channel.default, *stored, 0, *codes)
-    if bias is None:
-        return add.cast(add(aten.linear.default, x, matrix), dtype)
-    if (
-        bias.op == "placeholder"
-        and isinstance(bias.meta["val"], torch.nn.Parameter)
-        and bias.meta["val"].dtype == torch.float32
-    ):
+    if bias is None or _fuses(bias):
         return add.cast(add(aten.linear.default, x, matrix, bias), dtype)
-    product = add(aten.linear.default, x, matrix)  # XNNPACK fuses only a constant float32 bias
+    product = add(aten.linear.default, x, matrix)
     return add.cast(add(aten.add.Tensor, product, add.cast(bias, torch.float32)), dtype)
+
+
+def _fuses(bias: Node) -> bool:
+    """XNNPACK takes only a constant float32 bias."""
+    value = bias.meta["val"]
+    return bias.op == "placeholder" and isinstance(value, nn.Parameter) and value.dtype == torch.float32
+
+
+def convolution(add: Builder, weight: Weight, call: Any) -> Node | None:
+    """XNNPACK's integer convolution, which rounds each image to int8. It has none in 3-D, or depthwise."""
+    options = dict(call.normalized_arguments(nn.Module(), normalize_to_only_use_kwargs=True).kwargs)
+    x, _, bias, groups = map(options.pop, ("input", "weight", "bias", "groups"))
+    transposed, dims = call.target.overloadpacket in TRANSPOSED_CONVOLUTIONS, weight.tensor.ndim - 2
+    if dims > 2 or weight.tensor.shape[0 if transposed else 1] == 1 or (transposed and groups > 1):
+        return None
+
+    # It also wants a batch, and takes a signal only as an image of height 1.
+    new_axes = [0] * (x.meta["val"].ndim == dims + 1) + [2] * (dims == 1)
+    for axis in new_axes:
+        x = add(aten.unsqueeze.default, x, axis)
+    for name, sizes in options.items():
+        if dims == 1 and not isinstance(sizes, str):
+            options[name] = [0 if "padding" in name else 1, *sizes]
+    op = aten.conv2d.padding if isinstance(options["padding"], str) else aten.conv2d.default
+    op = aten.conv_transpose2d.input if transposed else op
+
+    fused = bias if bias is not None and _fuses(bias) else None
+    y = add(op, *_as_integers(add, weight, x, transposed), fused, groups=groups, **options)
+    if bias is not fused:
+        y = add(aten.add.Tensor, y, add(aten.reshape.default, add.cast(bias, torch.float32), [-1, 1, 1]))
+    for axis in reversed(new_axes):
+        y = add(aten.squeeze.dim, y, axis)
+    return add.cast(y, call.meta["val"].dtype)
+
+
+def _as_integers(add: Builder, weight: Weight, x: Node, transposed: bool) -> tuple[Node, Node]:
+    """A 2-D convolution's input and filters, in the pattern that XNNPACK's partitioner looks for."""
+    ops, int8 = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+    parts, shape, axis = _for_xnnpack(weight), weight.tensor.shape, int(transposed)
+    codes, scales = parts["codes"][:, : weight.size[1]], parts["scales"]
+    x = add.cast(x, torch.float32)
+    if transposed:  # each of its rows belongs to an input, so that input takes the row's scale
+        gains, scales = scales * codes.any(1), scales.new_ones(shape[1])
+        x = add(aten.mul.Tensor, x, add.constant(weight, "gains", lambda: gains[:, None, None]))
+    stored = (
+        add.constant(weight, "filters", lambda: codes.reshape(*shape[:2], -1, shape[-1])),
+        add.constant(weight, f"scales_{axis}", lambda: scales),
+        add.constant(weight, f"zeros_{axis}", lambda: codes.new_zeros(shape[axis])),
+    )
+    grid = add.items(add(ops.choose_qparams.tensor, x, -128, 127, _TINY, torch.int8))
+    x = add(
+        ops.dequantize_per_tensor.tensor, add(ops.quantize_per_tensor.tensor, x, *grid, *int8), *grid, *int8
+    )
+    return x, add(ops.dequantize_per_channel.default, *stored, axis, *int8)
 
 
 def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
@@ -169,7 +222,7 @@ def write(traced: Traced, path: Path) -> list[str]:
     _check_bounds(traced)
     lowered = to_edge_transform_and_lower(
         traced.program,
-        partitioner=[_partitioner(traced)],
+        partitioner=_partitioners(traced),
         compile_config=EdgeCompileConfig(_check_ir_validity=False),
     )
     nodes = lowered.exported_program().graph.nodes
@@ -182,25 +235,41 @@ def write(traced: Traced, path: Path) -> list[str]:
     config = ExecutorchBackendConfig(passes=[InitializedMutableBufferPass([""])])
     with open(path, "wb") as file:
         lowered.to_executorch(config).write_to_file(file)
-    return [
+    notes = [
         f"{weight.name!r} is stored twice, packed both times ({human(weight.tensor.nbytes)} more), because "
         f"ExecuTorch cannot look up rows in XNNPACK's copy."
         for weight in traced.weights
         if "linear" in weight.uses and len(weight.uses) > 1
     ]
+    if unpacked := [weight.name for weight in traced.weights if "layer" in weight.uses]:
+        notes.append(
+            f"XNNPACK has no integer kernel for {listing(unpacked, 2)}, so each call unpacks them and runs "
+            "outside it, which is slow. For speed, leave them in float."
+        )
+    return notes
 
 
-def _partitioner(traced: Traced) -> Any:
+def _partitioners(traced: Traced) -> list[Any]:
     from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+    from executorch.backends.xnnpack.partition.config.xnnpack_config import ConfigPrecisionType
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 
     configs = {config: config.target_name.partition(".")[0] for config in ALL_PARTITIONER_CONFIGS}
-    if any(str(node.target).startswith("aten.conv") for node in traced.program.graph.nodes):
-        # Convolutions change layout at every border, so they want long delegated runs. Reshapes are left
-        # out: XNNPACK takes them, and then fails on those with two dynamic dimensions.
-        return XnnpackPartitioner([config for config, op in configs.items() if op not in _RESHAPES])
-    # A transformer's time is in its products. Delegating the rest too only makes many more, tiny, graphs.
-    return XnnpackPartitioner([config for config, op in configs.items() if op in _PRODUCTS], per_op_mode=True)
+    if not any(str(node.target).startswith("aten.conv") for node in traced.program.graph.nodes):
+        # A transformer's time is in its products. Delegating the rest too only makes many more, tiny, graphs.
+        return [XnnpackPartitioner([c for c, op in configs.items() if op in _PRODUCTS], per_op_mode=True)]
+    # Convolutions change layout at every border, so they want long delegated runs. Reshapes are left out:
+    # XNNPACK takes them, and then fails on those with two dynamic dimensions.
+    rest = {config: op for config, op in configs.items() if op not in _RESHAPES}
+    if not any("convolution" in weight.uses for weight in traced.weights):
+        return [XnnpackPartitioner(list(rest))]
+    # But each integer layer goes alone: in a longer run, ExecuTorch changes the layout of the wrong tensor.
+    # That parts a batch norm from its convolution, and ExecuTorch fails to delegate one by itself.
+    layers = [config for config, op in configs.items() if op in ("convolution", "linear")]
+    return [
+        XnnpackPartitioner(layers, ConfigPrecisionType.DYNAMIC_QUANT, per_op_mode=True),
+        XnnpackPartitioner([config for config, op in rest.items() if "batch_norm" not in op]),
+    ]
 
 
 def _check_bounds(traced: Traced) -> None:

@@ -2,7 +2,8 @@
 
 That operator takes 4 or 8 bits, in blocks of a power of two. Other widths go into the next larger one, and a
 larger group repeats its scale, so every weight keeps its exact value. Lookups read the same bytes with
-standard operators, and a tied weight is stored once.
+standard operators, and a tied weight is stored once. Convolutions and recurrent layers look up all the rows,
+which the runtime does once, as it loads the file.
 """
 
 import functools
@@ -25,7 +26,7 @@ from torch.fx import Node
 
 from torchstow._torch import export
 from torchstow.errors import ExportError
-from torchstow.export.checks import NoRuntime, Runner
+from torchstow.export.checks import NoRuntime, Rounding, Runner
 from torchstow.export.lowering import Builder, Weight, restore_rows, rotate_inputs
 from torchstow.export.trace import Inputs, Traced, held_tensors
 from torchstow.tensors.kinds import identity
@@ -33,6 +34,7 @@ from torchstow.text import listing
 
 SUFFIX = ".onnx"
 CPU_ONLY = True
+ROUNDING = Rounding.TOKENS  # at worst: it rounds in the blocks of the weight
 
 aten = torch.ops.aten
 _LARGEST_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
@@ -68,6 +70,8 @@ def _bits(weight: Weight) -> int:
 
 def _block(weight: Weight) -> int:
     config = weight.tensor.config
+    if weight.tensor.flattened:  # only lookups read it, and filters are too short for a large block
+        return math.gcd(config.group_size or 0, 32)
     if (block := math.gcd(config.group_size or 0, _LARGEST_BLOCK)) < _SMALLEST_BLOCK:
         raise ExportError(
             f"ONNX Runtime cannot run {weight.name!r} ({config}): its groups are multiples of "
@@ -141,6 +145,10 @@ def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
     return restore_rows(add, weight, values)
 
 
+def convolution(add: Builder, weight: Weight, call: Node) -> None:
+    """ONNX's integer convolutions take no groups, and would round the inputs, which eager doesn't."""
+
+
 def _output_names(traced: Traced) -> list[str] | None:
     """The keys, if the model returns a dict of tensors."""
     spec = traced.program.call_spec.out_spec
@@ -197,6 +205,10 @@ def write(traced: Traced, path: Path, weights_name: str | None = None) -> list[s
     notes = []
     if beside:
         notes.append(f"One ONNX file holds 2 GiB, so the weights are in {beside!r}. Keep the two together.")
+    if unpacked := [weight.name for weight in traced.weights if "layer" in weight.uses]:
+        notes.append(
+            f"The file holds {listing(unpacked, 2)} as integers. ONNX Runtime computes with them in float."
+        )
     if widened := [w.name for w in traced.weights if w.uses and w.tensor.config.bits != _bits(w)]:
         notes.append(
             f"ONNX Runtime multiplies by 4 or 8 bits, so {listing(widened, 2)} are stored in the next larger "

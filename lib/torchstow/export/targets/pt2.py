@@ -11,12 +11,13 @@ from torch import nn
 from torch.fx import Node
 
 from torchstow._torch import export
-from torchstow.export.checks import Runner
+from torchstow.export.checks import Rounding, Runner
 from torchstow.export.lowering import Builder, Weight
 from torchstow.export.trace import Inputs, Traced
 
 SUFFIX = ".pt2"
 CPU_ONLY = False
+ROUNDING = Rounding.GROUPS
 
 
 def prepare(model: nn.Module) -> None:
@@ -29,6 +30,10 @@ def linear(add: Builder, weight: Weight, x: Node, bias: Node | None) -> Node:
 
 def embedding(add: Builder, weight: Weight, indices: Node) -> Node:
     return _call(add, weight, "embedding", indices, *_packed(add, weight), *_geometry(weight))
+
+
+def convolution(add: Builder, weight: Weight, call: Node) -> None:
+    """As in eager, the kernel unpacks the weight for a float convolution."""
 
 
 def _call(add: Builder, weight: Weight, op: str, *args: Any) -> Node:
