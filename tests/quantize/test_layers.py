@@ -47,6 +47,25 @@ def test_a_cell_runs_as_linear_layers_do(kind):
     assert 0 < (first_output(cell(x)) - wanted).norm() < 0.02 * wanted.norm()
 
 
+@pytest.mark.parametrize("shape", [(2, 96, 3, 3), (1, 96, 5, 4), (96, 3, 3)])
+@pytest.mark.parametrize("padding", [0, 1, "valid"])
+def test_a_weight_that_is_larger_than_its_input_is_never_unpacked_whole(shape, padding, monkeypatch):
+    layer, x = nn.Conv2d(96, 650, 3, padding=padding), torch.randn(shape)
+    stow.quantize_(layer, EVERYTHING)
+    wanted = stow.dequantize_(copy.deepcopy(layer))(x)
+    monkeypatch.setattr(IntxTensor, "dequantize", lambda self: pytest.fail("it was unpacked"))
+    torch.testing.assert_close(layer(x), wanted)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", LAYERS)
+def test_on_a_gpu_it_computes_what_it_does_on_the_cpu(kind):
+    model, x = quantized(kind)
+    wanted = first_output(model(x))
+    assert (first_output(model.cuda()(x.cuda())).cpu() - wanted).norm() < 0.005 * wanted.norm()
+    assert all(isinstance(weight, IntxTensor) for weight in matrices(model).values())
+
+
 def test_an_lstm_takes_a_packed_sequence():
     model, x = quantized("lstm")
     packed = nn.utils.rnn.pack_padded_sequence(x, [5, 3])

@@ -47,7 +47,8 @@ class ExportReport:
 
     Attributes:
         path: The artifact.
-        target: ``"torch"``, ``"aoti"``, ``"executorch"``, ``"onnx"`` or ``"gguf"``.
+        target: ``"torch"``, ``"aoti"``, ``"executorch"``, ``"onnx"``, ``"gguf"`` or
+            ``"compressed-tensors"``.
         nbytes: Its size, with the file of weights that a large ONNX model has beside it.
         checks: An :class:`ExportCheck` for the example inputs, and one for a second shape if any is dynamic.
             There are none if the target's runtime is not installed, and a note says so.
@@ -183,7 +184,7 @@ def _steps(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 def _disturbing(seed: int, rounding: Rounding) -> Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]:
     generator = torch.Generator().manual_seed(seed)
-    unpacked = 0  # the size of the last lookup. A quantized convolution follows that of its whole weight.
+    unpacked = 0  # the size of the last lookup. A quantized convolution follows that of its filters.
 
     def noise(like: Tensor) -> Tensor:
         values = torch.rand(like.shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -191,13 +192,15 @@ def _disturbing(seed: int, rounding: Rounding) -> Callable[[Any, tuple[Any, ...]
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal unpacked
-        quantized = op is torch.ops.torchstow.linear.default
+        # A convolution with one output for each filter runs as a weight-only product.
+        images = rounding is Rounding.TOKENS_AND_IMAGES
+        quantized = op is ops.linear_op or (images and op is ops.weight_only_linear)
         if quantized and len(args) > 9 and args[9] is not None:  # it is the rotated inputs that are rounded
             return run(op, (rotation.rotate_inputs(args[0], args[9]), *args[1:9]), kwargs).to(args[0].dtype)
         if quantized and (x := args[0]).numel():  # move each activation by up to half an int8 step
             steps = reference.activation_steps(x) if rounding is Rounding.GROUPS else _steps(x, [-1])
             args = ((x + noise(x) * steps).to(x.dtype), *args[1:])
-        if op is aten.convolution.default and rounding is Rounding.TOKENS_AND_IMAGES:
+        if images and op is aten.convolution.default:
             if (x := args[0]).numel() and args[1].numel() == unpacked:  # zeros stay exact
                 args = ((x + noise(x) * (x != 0) * _steps(x, [*range(1, x.ndim)])).to(x.dtype), *args[1:])
             unpacked = 0

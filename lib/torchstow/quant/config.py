@@ -36,8 +36,9 @@ class IntxConfig:
             rounded, so the narrow one costs next to no accuracy.
         positive_scales: Never use a negative scale, for runtimes that misread them. A free sign lets a
             group's largest weight take the extra negative code, so this costs some accuracy.
-        weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. The weight
-            stays packed. Long inputs take more time than they do in int8.
+        weight_only: Leave activations in float, as torchao's ``IntxWeightOnlyConfig`` does. On the CPU one
+            token takes about 1.5 times as long, and a prompt two or three times. On other devices each call
+            unpacks the weight a few rows at a time, slowly.
         rotate: Balance and rotate each layer's inputs before they are rounded, and the weight to match. That
             removes most of the error that outliers cause, for four more bytes an input. It needs
             calibration data, which :func:`torchstow.hf.quantize_` samples from a language model itself.

@@ -457,13 +457,39 @@ def _attention(*args: Any, **options: Any) -> Any:
 
 # Convolutions and recurrent layers, which use each weight many times in a call, and so unpack it first
 
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
+_CACHED = 1 << 19  # unpacked values that stay in the CPU's cache until they are used
+
 
 def _convolve(convolution: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor | None:
     if len(args) < 2 or not isinstance(args[1], IntxTensor):
         return None
     if torch.is_grad_enabled() and args[0].requires_grad:
         return None  # one level down, autograd keeps the packed weight and not its float copy
-    return convolution(args[0], args[1].dequantize(), *args[2:], **options)
+    x, weight, *rest = args
+    small = x.is_cpu and not torch.compiler.is_compiling() and 0 < x.numel() < weight.numel()
+    in_one_group = len(rest) == 5 and rest[-1] == 1  # a module passes all its arguments by position
+    if small and in_one_group and weight.flattened and convolution in _CONVOLUTIONS:
+        return _convolve_small_input(convolution, x, weight, *rest)
+    return convolution(x, weight.dequantize(), *rest, **options)
+
+
+def _convolve_small_input(
+    convolution: Callable[..., Tensor], x: Tensor, weight: IntxTensor, bias: Tensor | None, *how: Any
+) -> Tensor:
+    """Where the weight is larger than the input, writing it all to memory would take much of the time."""
+    (rows, *filter_shape), (_, padding, dilation, _) = weight.shape, how
+    dims = weight.ndim - 2
+    one_place = [*x.shape[1:]] == filter_shape and padding == (0,) * dims and dilation == (1,) * dims
+    if one_place and x.dtype == weight.dtype and not ops.autocasts(x):
+        packed, sizes = (weight.codes, weight.scales, weight.zeros), weight._geometry
+        y = ops.linear(x.flatten(1), *packed, bias, *sizes, weight.input_scales, weight_only=True)
+        return y.view(*y.shape, *[1] * dims)
+    outputs = []
+    for band in packing.row_slices(rows, weight._geometry[3], _CACHED):
+        filters = weight.dequantize_rows(band).view(-1, *filter_shape).to(weight.dtype)
+        outputs.append(convolution(x, filters, None if bias is None else bias[band], *how))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -dims - 1)
 
 
 def _recur(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -475,7 +501,7 @@ def _recur(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return layer(*([*map(unpacked, arg)] if type(arg) is list else arg for arg in args), **options)
 
 
-for _layer in (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
+for _layer in (*_CONVOLUTIONS, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
     implements(_layer)(partial(_convolve, _layer))
 for _layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
     implements(_layer)(partial(_recur, _layer))
