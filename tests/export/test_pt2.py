@@ -243,6 +243,15 @@ def test_a_compiled_model(tmp_path, part):
     assert "0.weight_codes" in program.state_dict
 
 
+def test_a_bare_dict_of_sizes_is_for_every_input(tmp_path):
+    model, path, example = nn.Bilinear(4, 3, 2).eval(), tmp_path / "model.pt2", torch.randn(1, 4)
+    options = {"kwargs": {"input2": torch.randn(1, 3)}}
+    report = stow.export(model, example, path, dynamic_shapes={0: Dim("batch")}, **options)
+    assert [check.shapes for check in report.checks] == [((1, 4), (1, 3)), ((3, 4), (3, 3))]
+    with pytest.raises(ValueError, match="axis 2, which no input has"):
+        stow.export(model, example, path, dynamic_shapes={2: Dim("batch")}, **options)
+
+
 @pytest.mark.parametrize("dim", [Dim("batch"), Dim.AUTO], ids=["named", "auto"])
 def test_an_example_of_one_gives_a_dynamic_batch(tmp_path, dim):
     model, example, shapes = mlp(), torch.randn(1, 1, 64), torch.export.ShapesCollection()

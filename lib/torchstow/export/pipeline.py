@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from torchstow._torch.export import uncompiled
 from torchstow.errors import CheckpointError, ExportError, UnsupportedError
 from torchstow.export import checks as checking
 from torchstow.export.checks import ExportCheck, ExportReport
@@ -23,6 +22,7 @@ from torchstow.export.trace import (
     check_tensors,
     held_tensors,
     plain_copy,
+    shapes_by_argument,
     trace,
     without_sizes_of_one,
 )
@@ -92,8 +92,9 @@ def export(
               without rotation, and its example is the token ids of one text.
             - ``"compressed-tensors"``: vLLM, SGLang, or transformers with that package. It takes a quantized
               model of transformers, and ``path`` is a folder. See :doc:`/guide/importing`.
-        dynamic_shapes: The sizes that may vary: for each argument, a dict such as
-            ``{0: torch.export.Dim("batch")}``. For ExecuTorch, every dimension needs a ``max``.
+        dynamic_shapes: The sizes that may vary. ``{0: torch.export.Dim("batch")}`` is for every input. Or
+            give a tuple with such a dict, or ``None``, for each argument. For ExecuTorch, every dimension
+            needs a ``max``.
         kwargs: Example keyword arguments.
         tokenizer: For ``"gguf"``, the model's tokenizer, which goes into the file with its chat template. For
             ``"compressed-tensors"`` it goes into the folder.
@@ -117,8 +118,7 @@ def export(
     if target == _FOLDER:
         with _isolated(model, inputs):
             return _export_folder(plain_copy(model, on_cpu=True), inputs.map(Tensor.cpu), tokenizer, path)
-    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows these tensors, and not copies
-        dynamic_shapes = dynamic_shapes.dynamic_shapes(uncompiled(model), *inputs)
+    dynamic_shapes = shapes_by_argument(model, inputs, dynamic_shapes)
     on_cpu = target == "gguf" or _TARGETS[target].CPU_ONLY
     with _isolated(model, inputs):
         model, inputs = plain_copy(model, on_cpu=on_cpu), inputs.map(Tensor.cpu) if on_cpu else inputs

@@ -56,6 +56,24 @@ def resized(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     return tensor
 
 
+def shapes_by_argument(model: nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Any:
+    """``dynamic_shapes`` as the tracer takes them. A bare dict from axis to ``Dim`` is for every tensor."""
+    if (
+        isinstance(dynamic_shapes, dict)
+        and dynamic_shapes
+        and all(type(key) is int for key in dynamic_shapes)
+    ):
+        dims, dynamic_shapes = dynamic_shapes, torch.export.ShapesCollection()
+        tensors = [leaf for leaf in inputs.leaves() if isinstance(leaf, Tensor)]
+        if absent := [axis for axis in dims if not any(0 <= axis < x.ndim for x in tensors)]:
+            raise ValueError(f"dynamic_shapes names axis {absent[0]}, which no input has. Count from 0.")
+        for x in tensors:
+            dynamic_shapes[x] = {axis: dim for axis, dim in dims.items() if axis < x.ndim}
+    if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it knows these tensors, and not copies
+        return dynamic_shapes.dynamic_shapes(export.uncompiled(model), *inputs)
+    return dynamic_shapes
+
+
 def without_sizes_of_one(model: nn.Module, inputs: Inputs, dynamic_shapes: Any) -> Inputs:
     """The example with each dynamic size of 1 doubled. The tracer takes a size of 1 to be fixed."""
     if not isinstance(dynamic_shapes, dict | tuple | list):
