@@ -26,13 +26,15 @@ def quantize_(
     config: Recipe,
     *,
     filter_fn: Filter | None = None,
-    calibration: Iterable[Any] | None = None,
+    calibration: Any = None,
 ) -> QuantizationReport:
     """Replace a model's weights with packed :class:`IntxTensor` ones, in place. No module is replaced.
 
-    It covers ``nn.Linear``, ``nn.Embedding``, ``nn.MultiheadAttention``, GPT-2's ``Conv1D``, and the experts
-    of transformers' mixture-of-experts models. Tied weights stay one copy, and are quantized only if all
-    their layers are selected. If the call fails, the model is as it was.
+    It covers ``nn.Linear``, ``nn.Embedding``, ``nn.MultiheadAttention``, convolutions, recurrent layers,
+    GPT-2's ``Conv1D``, and the experts of transformers' mixture-of-experts models. Tied weights stay one
+    copy, and are quantized only if all their layers are selected. If the call fails, the model is as it was.
+
+    To have the widths chosen for a size, and the damage measured, use :func:`shrink_`.
 
     Quantize before you cast to a narrower dtype, so that codes come from the checkpoint's own values.
     Otherwise it warns, unless those values are still at hand in a mapped file.
@@ -42,9 +44,11 @@ def quantize_(
         config: An :class:`IntxConfig`, or a dict from name pattern to config, or to ``None`` for float.
             A pattern is a glob for any run of a name's dotted parts, such as ``"*"``, ``"mlp"`` or
             ``"layers.0.*_proj"``. The longest one that matches wins; one that matches nothing is an error.
+            A bare config, or ``"*"``, keeps fragile weights such as the output head at 8 bits, and ``"**"``
+            means every weight. A :class:`ShrinkReport`'s recipe is such a dict.
         filter_fn: Called with each layer and its name. False leaves the layer in float.
-        calibration: Sample inputs, each a tuple of arguments, a dict of keyword arguments or one tensor.
-            Rounding errors are then compensated so as to keep each layer's outputs on them. A few
+        calibration: Sample inputs, in any form that :func:`compare` takes.
+            Rounding errors are then compensated so as to keep the model's outputs on them. A few
             thousand tokens will do. The model is run on them a few times, in float32 and eval mode. A config
             with ``rotate`` needs them.
 

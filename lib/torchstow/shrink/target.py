@@ -63,7 +63,7 @@ class Target:
 
     def round(self, model: nn.Module, plan: Plan, batches: list[Batch]) -> dict[str, Quantized]:
         """The planned weights, fitted to the batches. The model stays as it is."""
-        return quantize_weights(model, plan, [batch.kwargs or batch.args for batch in batches])
+        return quantize_weights(model, plan, batches)
 
     def file_size(self, model: nn.Module) -> int:
         """The bytes that ``save`` would write, in whichever format takes more. No weight is read."""
