@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 import torchstow as stow
 from torchstow.lab.exercises import checker
 from torchstow.lab.model import tiny_transformer
@@ -41,12 +43,12 @@ def check_power(power: float) -> None:
 
 
 @checker
-def check_budget(config: Any, *, trial: Callable[[Any], tuple[float, float]], to_beat: float) -> None:
+def check_budget(config: Any, *, trial: Callable[[Any], tuple[float, Any]], to_beat: float) -> None:
     assert isinstance(config, stow.IntxConfig | dict), "Give an IntxConfig, or a dict of them."
-    megabytes, divergence = trial(config)
-    print(f"{megabytes:.1f} MB, KL {divergence:.3f}")
-    assert megabytes < 95, "That is over 95 MB."
-    assert divergence < 0.7 * to_beat, "It fits, but you can do better. Spread the bits more evenly."
+    megabytes, result = trial(config)
+    print(f"{megabytes:.1f} MB, {result}")
+    assert megabytes < 95, "That is over 95 MB. How many bits did the head get?"
+    assert result.kl < 0.7 * to_beat, "It fits, but you can do better. Spread the bits more evenly."
 
 
 @checker
@@ -77,3 +79,11 @@ def check_ridge(tokens: float) -> None:
 def check_q6_k(bits: float) -> None:
     assert abs(bits - 6.5) > 0.01, "Count the float16 too: 256 weights share its 16 bits."
     assert abs(bits - 6.5625) < 0.01, "Count the scales: add each one's bits over its weights."
+
+
+@checker
+def check_within_error(small: Any, *, model: Any, fresh: Any) -> None:
+    assert isinstance(small, nn.Module), "Give the model that shrink_ changed, not the report."
+    error = stow.compare(model, small, fresh).error
+    assert error < 0.0065, f"The outputs moved by {error:.1%}, which is more than half a percent."
+    assert error > 0.0025, f"The outputs moved by only {error:.2%}, so it can be smaller."
