@@ -4,6 +4,7 @@ The model is changed only at the very end. Until then it holds other weights jus
 """
 
 import glob
+import itertools
 import math
 from collections.abc import Iterable
 from numbers import Real
@@ -31,6 +32,7 @@ from torchstow.text import human, listing, parse_size
 # Under error=, a try aims at this share of the bound, and one that reaches the second is good enough.
 _AIM, _CLOSE = 0.95, 0.85
 _FULL = 0.97  # under size=, the share of the budget that should be used
+_FURTHEST = 64  # the most by which one try's damage may differ from the last one's
 _TRIES = 4  # after so many, the best one that is within the bound will do
 
 
@@ -123,6 +125,21 @@ class _Result(NamedTuple):
     tally: Tally
 
 
+class _Try(NamedTuple):
+    damage: float  # as estimated
+    error: float  # as measured
+
+
+def _next_damage(within: _Try | None, beyond: _Try | None, aim: float) -> float:
+    """The damage at which the error should be ``aim``: between two tries, or in proportion to one."""
+    if within and beyond and within.damage and within.error:
+        share = math.log(aim / within.error) / math.log(beyond.error / within.error)
+        return within.damage * (beyond.damage / within.damage) ** min(max(share, 0.1), 0.9)
+    known = beyond or within
+    assert known is not None
+    return known.damage * min(max((aim / max(known.error, 1e-30)) ** 2, 1 / _FURTHEST), _FURTHEST)
+
+
 class _Search:
     def __init__(self, model: nn.Module, target: Target) -> None:
         self.model, self.target = model, target
@@ -208,27 +225,28 @@ class _Search:
 
     def within_error(self, bound: float) -> _Result:
         """The estimates are right in proportion, but not in scale. Each try corrects that."""
-        best, tries = None, 0
-        too_much = math.inf  # the least estimated damage that proved to be over the bound
-        allowed = (_AIM * bound) ** 2
-        while True:
-            mix = self.knapsack.within_damage(min(allowed, 0.99 * too_much))
-            if best is not None and (mix.nbytes >= best.mix.nbytes or tries >= _TRIES):
-                return best
-            result, tries = self._try(mix), tries + 1
+        best, allowed = None, (_AIM * bound) ** 2
+        within = beyond = None  # the nearest tries on each side of the bound
+        for tries in itertools.count(1):
+            mix = self.knapsack.within_damage(allowed)
+            if best is not None and (mix.nbytes >= best.mix.nbytes or tries > _TRIES):
+                break
+            result = self._try(mix)
             if (error := result.tally.cautious_error()) <= bound:
-                best = result
+                best, within = result, _Try(mix.damage, error)
                 if error >= _CLOSE * bound:
-                    return best
+                    break
             elif mix == self.knapsack.largest:
-                raise BudgetError(
-                    f"The least error that this kind of file allows is error={error * 1.05:.2g}.", error
-                )
+                least = f"{error * 1.05:.2g}"
+                raise BudgetError(f"The least that this kind of file allows is error={least}.", float(least))
             else:
-                too_much = mix.damage
-            del result
-            step = min(max((_AIM * bound / max(error, 1e-30)) ** 2, 1 / 64), 64)
-            allowed = (mix.damage or allowed) * step / 2 ** max(0, tries - _TRIES + 1)
+                beyond = _Try(mix.damage, error)
+            del result  # or its weights would be held during the next try
+            allowed = _next_damage(within, beyond, _AIM * bound) or allowed * _FURTHEST
+            if best is None and tries >= _TRIES:  # the estimates are far off, so take ever longer steps
+                allowed /= 4 ** (tries - _TRIES + 1)
+        assert best is not None
+        return best
 
     def report(self, result: _Result | None) -> ShrinkReport:
         made = result.made if result else {}
