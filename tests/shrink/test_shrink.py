@@ -136,6 +136,15 @@ def test_the_report_is_measured_on_examples_that_nothing_was_fitted_to():
     assert report.error == pytest.approx(stow.compare(mlp(), model, unseen).error, rel=1e-3)
 
 
+def test_near_copies_are_held_out_together():
+    torch.manual_seed(0)
+    originals = vectors(8)
+    batches = [originals[i // 2, None] + 0.1 * vectors(1) for i in range(16)]
+    sides = holdout.divide(mlp(1).eval(), batches)
+    fitted, held_out = ({int((originals @ each.args[0][0]).argmax()) for each in side} for side in sides)
+    assert (len(held_out), fitted & held_out) == (2, set())
+
+
 def test_a_recipe_survives_as_text_and_gives_the_same_weights_their_configs():
     def named():  # "0.0.weight" is the end of another name, and brackets mean something in a pattern
         (model := nn.Sequential(*mlp(1), mlp(1))).add_module("[odd]", nn.Linear(128, 16))

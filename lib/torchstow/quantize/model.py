@@ -47,10 +47,10 @@ def quantize_(
             A bare config, or ``"*"``, keeps fragile weights such as the output head at 8 bits, and ``"**"``
             means every weight. A :class:`ShrinkReport`'s recipe is such a dict.
         filter_fn: Called with each layer and its name. False leaves the layer in float.
-        calibration: Sample inputs, in any form that :func:`compare` takes.
-            Rounding errors are then compensated so as to keep the model's outputs on them. A few
-            thousand tokens will do. The model is run on them a few times, in float32 and eval mode. A config
-            with ``rotate`` needs them.
+        calibration: Sample inputs, in any form that :func:`compare` takes. Codes are then chosen to keep the
+            model's outputs on such inputs, and a layer that this would make worse is just rounded. A few
+            thousand tokens will do. The model runs on them in float32 and eval mode, once with a backward
+            pass. A config with ``rotate`` needs them.
 
     Returns:
         A report of what was quantized, what was left and why, and each weight's bytes and error.
