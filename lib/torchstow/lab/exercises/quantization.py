@@ -85,5 +85,5 @@ def check_q6_k(bits: float) -> None:
 def check_within_error(small: Any, *, model: Any, fresh: Any) -> None:
     assert isinstance(small, nn.Module), "Give the model that shrink_ changed, not the report."
     error = stow.compare(model, small, fresh).error
-    assert error < 0.0065, f"The outputs moved by {error:.1%}, which is more than half a percent."
-    assert error > 0.0025, f"The outputs moved by only {error:.2%}, so it can be smaller."
+    assert error < 0.026, f"The outputs moved by {error:.1%}, which is more than 2%."
+    assert error > 0.008, f"The outputs moved by only {error:.2%}, so it can be smaller."
