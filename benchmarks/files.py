@@ -172,7 +172,7 @@ def write_gguf(path: Path) -> None:
     writer.add_tokenizer_pre("qwen2")
     writer.add_token_list(tokens := list(map(str, range(vocabulary))))
     writer.add_token_merges([f"{token[:cut]} {token[cut:]}" for token in tokens[1000:] for cut in (-1, -2)])
-    layer = {
+    layer: dict[str, Any] = {
         "attn_norm": ("F32", width),
         "attn_q": ("Q4_K", width, width),
         "attn_k": ("Q4_K", width // 4, width),
@@ -183,10 +183,10 @@ def write_gguf(path: Path) -> None:
         "ffn_up": ("Q8_0", inner, width),
         "ffn_down": ("Q6_K", width, inner),
     }
-    tensors = {"token_embd": ("Q6_K", vocabulary, width), "output_norm": ("F32", width)}
+    tensors: dict[str, Any] = {"token_embd": ("Q6_K", vocabulary, width), "output_norm": ("F32", width)}
     tensors |= {f"blk.{index}.{role}": form for index in range(depth) for role, form in layer.items()}
-    for name, (kind, *shape) in tensors.items():  # bytes under 32 make every scale small and finite
-        kind = gguf.GGMLQuantizationType[kind]
+    for name, (type_name, *shape) in tensors.items():  # bytes under 32 make every scale small and finite
+        kind = gguf.GGMLQuantizationType[type_name]
         *rows, nbytes = gguf.quant_shape_to_byte_shape(shape, kind)
         row = np.random.default_rng(0).integers(32, size=nbytes, dtype=np.uint8)
         writer.add_tensor(f"{name}.weight", np.broadcast_to(row, (*rows, nbytes)), raw_dtype=kind)

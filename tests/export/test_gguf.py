@@ -1,3 +1,5 @@
+import io
+
 import gguf
 import pytest
 import torch
@@ -7,7 +9,7 @@ import torchstow as stow
 from gguf_models import EXPERTS, GEMMA, LLAMA_3, VARIANTS, YARN, export
 from packed_weights import as_block_type
 from small_models import TOKENS, causal, tokenizer
-from torchstow import IntxConfig, hf
+from torchstow import IntxConfig, cli
 from torchstow.export.targets import gguf as target
 from torchstow.lab import quality
 from torchstow.llm.architectures.description import PROJECTIONS
@@ -183,12 +185,12 @@ def test_without_llama_cpp_the_report_says_that_nothing_was_checked(tmp_path, mo
 
 
 @pytest.mark.hub
-def test_llama_cpp_tokenizes_and_chats(tmp_path):
+def test_from_a_name_on_the_hub_to_a_chat_in_llama_cpp_and_in_ours(tmp_path, monkeypatch, capsys):
     import llama_cpp
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, quantization_config=hf.TorchstowConfig())
+    path = stow.convert(f"hf://{SMOL}", tmp_path / "m.gguf", quantize=IntxConfig(4), calibration=False)
     own = transformers.AutoTokenizer.from_pretrained(SMOL)
-    llama = llama_cpp.Llama(str(export(model, tmp_path, tokenizer=own).path), verbose=False, n_threads=1)
+    llama = llama_cpp.Llama(str(path), verbose=False, n_threads=1)
     text = quality.evaluation_text()[:20_000]
     assert llama.tokenize(text.encode()) == own(text)["input_ids"]
     chat = [{"role": "user", "content": "What is the capital of France?"}]
@@ -197,3 +199,6 @@ def test_llama_cpp_tokenizes_and_chats(tmp_path):
         own.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     )
     assert "Paris" in answer["choices"][0]["message"]["content"]
+    monkeypatch.setattr("sys.stdin", io.StringIO(chat[0]["content"]))
+    assert cli.main(["chat", str(path), "--max-new-tokens", "12"]) == 0
+    assert "Paris" in capsys.readouterr().out

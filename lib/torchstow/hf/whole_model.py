@@ -40,7 +40,7 @@ class WholeModel(LocalModel):
                 "call torchstow.shrink_, quantize_ or export in Python, with examples of its inputs."
             )
         super().__init__(folder, reader)
-        self.blank = blank
+        self.blank: Any = blank
         self.cost = ""  # what meeting a size did to the outputs
 
     def _plan(self, recipe: Recipe) -> Plan:

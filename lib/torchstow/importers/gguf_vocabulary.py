@@ -96,7 +96,7 @@ def tokenizer_files(settings: Mapping[str, Any]) -> dict[str, Any]:
     if model == "llama":
         tokenizer, adds_bos = _on_characters(settings, vocabulary, special.get("unknown")), True
     else:
-        tokenizer, adds_bos = _on_bytes(settings, SPLITTERS[rule]), SPLITTERS[rule].whole_words
+        tokenizer, adds_bos = _on_bytes(settings, vocabulary, SPLITTERS[rule]), SPLITTERS[rule].whole_words
     tokenizer["model"] |= {"type": "BPE", "vocab": vocabulary}
     is_phi3 = "phi3" in str(settings.get("general.name")).lower().replace("phi-3", "phi3")
     stripping = phi3_stripping(tokens, kinds) if is_phi3 else ()
@@ -118,7 +118,7 @@ def tokenizer_files(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {"tokenizer.json": {"version": "1.0", **tokenizer}, "tokenizer_config.json": config}
 
 
-def _on_bytes(settings: Mapping[str, Any], splitter: Splitter) -> dict[str, Any]:
+def _on_bytes(settings: Mapping[str, Any], vocabulary: dict[str, int], splitter: Splitter) -> dict[str, Any]:
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     steps: list[dict[str, Any]] = [
         {"type": "Digits", "individual_digits": True}
@@ -128,7 +128,9 @@ def _on_bytes(settings: Mapping[str, Any], splitter: Splitter) -> dict[str, Any]
         if step != "ByteLevel"
     ]
     steps.append(as_bytes | {"use_regex": "ByteLevel" in splitter.steps})
-    merges = [pair.split(" ", 1) for pair in settings["tokenizer.ggml.merges"]]
+    pairs = (pair.partition(" ")[::2] for pair in settings["tokenizer.ggml.merges"])
+    # The tokenizers library would refuse the whole file for a merge that leads to no token.
+    merges = [pair for pair in pairs if all(token in vocabulary for token in (*pair, "".join(pair)))]
     return {
         "normalizer": {"type": "NFC"} if settings.get(NFC) else None,
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},

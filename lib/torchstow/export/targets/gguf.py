@@ -117,7 +117,7 @@ def _begin(model: Any, tokenizer: Any, path: Path) -> tuple[Any, dict[str, _Entr
     found = describe(model, list(Feature))
     writer = gguf.GGUFWriter(path, architecture := found.family.gguf.name)
     settings, factors = settings_of(found)
-    adders = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
+    adders: dict[type, Any] = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in settings.items():
         adders.get(type(value), writer.add_array)(f"{architecture}.{key}", value)
     notes = gguf_vocabulary.add(writer, tokenizer, model, found.family.name)

@@ -88,7 +88,7 @@ def head_size(settings: Mapping[str, Any]) -> int:
 def config_of(family: Family, settings: dict[str, Any], factors: Mapping[str, Tensor]) -> dict[str, Any]:
     """Undo :func:`settings_of`, with llama.cpp's defaults. It leaves in ``settings`` what it doesn't know."""
     size = head_size(settings)
-    config = {"architectures": [f"{family.name}ForCausalLM"], "model_type": family.model_type}
+    config: dict[str, Any] = {"architectures": [f"{family.name}ForCausalLM"], "model_type": family.model_type}
     config |= {name: settings.pop(key) for key, name in _SIZES.items()}
     context = settings.pop("context_length")
     rope = {"rope_theta": settings.pop("rope.freq_base", 10_000.0)}
