@@ -201,7 +201,7 @@ Each line is a message. Ctrl-C stops an answer, and at the prompt it ends the ch
       - Quantize float weights as they are loaded, so that they run on Torchstow's kernels. Weights of a type that
         has no kernel, such as ``Q4_K`` or NF4, get 8 bits unasked.
     * - ``--temperature T``, ``--seed N``
-      - How to sample. By default, as the model's ``generation_config.json`` says.
+      - How to sample. By default, as the model's ``generation_config.json`` says, or else at 0.7.
     * - ``--max-new-tokens N``
       - The longest answer.
     * - ``--json``

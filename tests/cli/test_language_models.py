@@ -49,7 +49,7 @@ def calibrations(monkeypatch):
     return seen
 
 
-def answers(run, model, typed="The cat\nso much\n", options=""):
+def answers(run, model, typed="The cat\nso much\n", options="--temperature 0"):
     code, out, _ = run(f"chat {model} --max-new-tokens 5 --json {options}", typed)
     assert code == 0
     return json.loads(out)
@@ -136,6 +136,11 @@ def test_refusals_come_before_the_model_is_loaded(line, code, says, run, monkeyp
 def test_a_chat_says_what_the_folder_lacks(missing, says, run):
     Path("model", missing).unlink()
     assert says in run("chat model")[2]
+
+
+def test_a_chat_samples_unless_it_is_told_not_to(run):
+    first, again, other = (answers(run, "model", options=f"--seed {seed}") for seed in (1, 1, 2))
+    assert first == again != other
 
 
 def test_a_new_conversation_keeps_only_the_instruction(run):

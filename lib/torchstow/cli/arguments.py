@@ -198,7 +198,7 @@ def parser() -> argparse.ArgumentParser:
         "--bits", type=int, choices=range(1, 9), metavar="N", help="quantize float weights, for speed: try 8"
     )
     chat.add_argument(
-        "--temperature", type=_at_least(0.0), help="0 takes the likeliest token; default: the model's"
+        "--temperature", type=_at_least(0.0), help="0 takes the likeliest token; default: the model's, or 0.7"
     )
     chat.add_argument("--seed", type=_at_least(0), help="makes sampling repeatable")
     chat.add_argument("--max-new-tokens", type=_at_least(1), metavar="N", help="the longest answer")

@@ -23,6 +23,8 @@ from torchstow.text import inert
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f]+")  # what a terminal would act on
 _NEW = "/new"
+#: For a model that states no way to sample. Always taking the likeliest token can repeat a sentence for ever.
+_SAMPLING = {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 40}
 
 
 def _source(name: str) -> str:
@@ -49,6 +51,8 @@ def _open(name: str, bits: int | None) -> Decoder:
             )
         bits = 8 if bits is None and _comes_as_floats(reader) else bits
         model = files.model(files.blank, quantize=None if bits is None else IntxConfig(bits))
+    if not model.generation_config.do_sample:
+        model.generation_config.update(**_SAMPLING)
     return Decoder(model, tokenizer=tokenizer)
 
 

@@ -314,6 +314,7 @@ def _isolated(model: nn.Module, inputs: Inputs) -> Iterator[None]:
         warnings.filterwarnings("ignore", "_check_is_size", FutureWarning)  # in its own LSTM
         warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")
         warnings.filterwarnings("ignore", "Mutation on a buffer")  # ExecuTorch's, whose advice we follow
+        warnings.filterwarnings("ignore", "The given buffer is not writable")  # torch 2.11, loading a program
         yield
 
 
