@@ -210,7 +210,8 @@ assert error_of(served(longer)) < compiled.checks[0].tolerance < 0.05, (
 # ----------
 # ExecuTorch is PyTorch's runtime for phones and small devices. ``target="executorch"`` hands the linear
 # layers to XNNPACK, still at 4 bits. The ``.pte`` needs nothing of Torchstow's. Its memory is planned ahead,
-# which is why the length has a ``max``.
+# which is why the length has a ``max``. As it starts, it may log that it can't read files about the CPU,
+# which is harmless.
 
 from executorch.runtime import Runtime
 

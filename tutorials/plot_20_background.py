@@ -184,13 +184,14 @@ assert isinstance(failure, FileNotFoundError), "the next call should raise the f
 
 model = torch.nn.Sequential(torch.nn.Linear(1000, 1000).requires_grad_(False), torch.nn.Linear(1000, 10))
 
-with stow.Run(folder / "tuning", keep_last=None) as run:
+tuning = lab.scratch()  # an empty folder, as a run refuses to start again in one that has later steps
+with stow.Run(tuning, keep_last=None) as run:
     for step in range(1, 11):
         model[1].weight.data += 1
         run.save(step, {"model": model})
 
 one = sum(parameter.nbytes for parameter in model.parameters())
-ten = sum(file.stat().st_size for file in (folder / "tuning").rglob("*") if file.is_file())
+ten = sum(file.stat().st_size for file in tuning.rglob("*") if file.is_file())
 print(f"the model is {lab.human(one)}, and its ten checkpoints take {lab.human(ten)}")
 print("each gives all of it:", list(stow.load(run.path(10))["model"]))
 

@@ -141,9 +141,9 @@ print(f"quantizing moved the vectors by {cost.error:.0%} of their length")
 
 # %%
 # That is what quantizing cost. A vector that moves by 2% of its length turns by one degree, and at 8% by
-# under five, while those of unrelated texts are nearly 90 degrees apart. So clear matches stay, and only near
-# ties change places. At 4 bits this small encoder's vectors move by about a quarter, to save a mere 5 MB. For
-# any model, :func:`torchstow.shrink_` finds the smallest file within an error that you name.
+# under five, while this encoder puts unrelated texts nearly 90 degrees apart. So clear matches stay, and only
+# near ties change places. At 4 bits its vectors move by about a quarter, to save a mere 5 MB. For any model,
+# :func:`torchstow.shrink_` finds the smallest file within an error that you name.
 #
 # An ONNX file takes token ids, and has no tokenizer in it. Save that beside it, and send the folder.
 
