@@ -88,8 +88,8 @@ $(VENV)/.peers: | $(VENV)/.installed
 	CMAKE_ARGS='$(LLAMA) -DGGML_NATIVE=ON' $(INSTALL_LLAMA)
 	touch $@ $(VENV)/.llama
 
-BENCH ?= kernels files models training remote quality shrink fragile serving calibration decoding export \
-  distributed
+BENCH ?= kernels files models training remote quality shrink fragile convolutions serving calibration \
+  decoding export distributed
 bench: setup $(VENV)/.peers ## run the benchmarks beside their peers; BENCH=kernels runs one
 	set -e; for area in $(BENCH); do "$(BIN)/python" -m benchmarks.$$area; done
 	"$(BIN)/python" -m benchmarks.results  # the README's table

@@ -13,7 +13,7 @@ author = copyright = "The Torchstow contributors"
 release = metadata.version("torchstow")
 
 # "owner/name" of the public GitHub repository. It drives the source link, the Binder links and the
-# install cell of every notebook. GitHub's workflows set it. While it is empty, the site shows none of those.
+# install cell of every notebook. GitHub's workflows set it. While it is empty, git's `origin` is tried.
 repository = os.environ.get("GITHUB_REPOSITORY", "")
 
 extensions = [
