@@ -1,6 +1,7 @@
 // Which paths this CPU can run. This file is built for the architecture's baseline.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 
 #include "product.h"
 
@@ -13,6 +14,7 @@
 #elif defined(STOW_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(STOW_ARM) && defined(_WIN32)
+#define NOMINMAX
 #include <windows.h>
 #elif defined(STOW_ARM)
 #include <asm/hwcap.h>
@@ -22,21 +24,30 @@
 namespace stow {
 namespace {
 
-// `base`, with a matrix instruction for many tokens; or null, if the two differ on a sample.
-[[maybe_unused]] const Path* with_matrices(const Path& base, const char* name, Multiply* multiply_many) {
-  static Path path;  // an architecture has one such instruction
-  path = {name, base.quantize, base.multiply, base.steps, multiply_many};
-  constexpr int64_t kTokens = 2 * kMatrixTokens + 3, kChunks = 5, kColumns = kChunks * kChunkColumns;
+// Adds a path that is `base` with a matrix instruction for many tokens, if the two agree on a sample. As they
+// agree to the last bit, a short race can decide which comes first: not every CPU gains by the instruction.
+[[maybe_unused]] void add_matrix_path(std::vector<const Path*>& paths, const char* name, Multiply* multiply) {
+  const Path& base = *paths.front();
+  static const Path path = {name, base.quantize, base.multiply, base.steps, multiply};
+  constexpr int64_t kTokens = 3 * kMatrixTokens + 1, kRows = 4 * kBlockRows, kColumns = 15 * kChunkColumns;
   const int64_t shape[] = {kTokens, kColumns};
-  std::vector<uint8_t> codes(kChunks * 8 * kLineBytes);
-  std::vector<float> x(kTokens * kColumns), expected(kTokens * kBlockRows), found = expected;
+  std::vector<uint8_t> codes(kRows * kColumns);
+  std::vector<float> x(kTokens * kColumns), outputs[2];
   for (size_t i = 0; i < codes.size(); ++i) codes[i] = uint8_t(i * i % 251);
   for (size_t i = 0; i < x.size(); ++i) x[i] = float(i * i % 257) - 128;
-  const Packed weight = {{codes.data()}, {x.data(), Type::kFloat32}, {}, 8, kChunkColumns, kBlockRows,
-                         kColumns};
-  linear({x.data(), Type::kFloat32, shape, 2}, weight, {}, expected.data(), base, Pool{1, nullptr});
-  linear({x.data(), Type::kFloat32, shape, 2}, weight, {}, found.data(), path, Pool{1, nullptr});
-  return found == expected ? &path : nullptr;
+  const Packed weight = {{codes.data()}, {x.data(), Type::kFloat32}, {}, 8, kChunkColumns, kRows, kColumns};
+
+  using Clock = std::chrono::steady_clock;
+  Clock::duration best[] = {Clock::duration::max(), Clock::duration::max()};
+  for (int turn = 0; turn < 8; ++turn) {
+    const int which = turn % 2;
+    outputs[which].resize(kTokens * kRows);
+    const Clock::time_point start = Clock::now();
+    linear({x.data(), Type::kFloat32, shape, 2}, weight, {}, outputs[which].data(), which ? path : base,
+           Pool{1, nullptr});
+    best[which] = std::min(best[which], Clock::now() - start);
+  }
+  if (outputs[0] == outputs[1]) paths.insert(paths.begin() + (best[0] < best[1]), &path);
 }
 
 #if defined(STOW_ARM)
@@ -69,31 +80,31 @@ std::vector<const Path*> detect() {
   if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(unused) : "c"(0));
   const bool avx2 = has(saved, 0x06) && has(basic, bit_AVX | bit_FMA | bit_F16C) && has(wide, bit_AVX2);
 #if defined(STOW_EMULATE_AVX512)
-  if (avx2) paths = {with_matrices(kAvx512Vnni, "amx", multiply_with_amx), &kAvx512Vnni};
+  if (avx2) paths.push_back(&kAvx512Vnni);
+  if (avx2) add_matrix_path(paths, "amx", multiply_with_amx);
 #else
   const bool avx512 = avx2 && has(saved, 0xe0) && has(wide, bit_AVX512F | bit_AVX512BW | bit_AVX512VL);
   const bool vnni = avx512 && has(wider, bit_AVX512VNNI);
+  if (vnni) paths.push_back(&kAvx512Vnni);
 #if defined(STOW_AMX)
   // Linux lets a process use the tile registers only once it has asked.
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
   constexpr unsigned kTilesAndInt8 = 3 << 24;
   if (vnni && has(tiles, kTilesAndInt8) && !syscall(SYS_arch_prctl, kRequestPermission, kTileData)) {
-    paths.push_back(with_matrices(kAvx512Vnni, "amx", multiply_with_amx));
+    add_matrix_path(paths, "amx", multiply_with_amx);
   }
 #endif
-  if (vnni) paths.push_back(&kAvx512Vnni);
   if (avx512) paths.push_back(&kAvx512);
 #endif
   if (avx2) paths.push_back(&kAvx2);
 #elif defined(STOW_ARM)
   [[maybe_unused]] const auto [dot, matrices] = arm_features();
-#if defined(STOW_I8MM)
-  if (dot && matrices) paths.push_back(with_matrices(kNeonDot, "neon_i8mm", multiply_with_i8mm));
-#endif
   if (dot) paths.push_back(&kNeonDot);
+#if defined(STOW_I8MM)
+  if (dot && matrices) add_matrix_path(paths, "neon_i8mm", multiply_with_i8mm);
+#endif
 #endif
   paths.push_back(&kScalar);
-  paths.erase(std::remove(paths.begin(), paths.end(), nullptr), paths.end());
   return paths;
 }
 

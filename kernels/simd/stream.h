@@ -19,7 +19,7 @@ void stream_blocks(const Job& job, const uint8_t* codes, int64_t second, int64_t
                    int64_t count, Block* __restrict totals) {
   constexpr int kChunkBytes = Bits * kLineBytes;
   const Weight w = job.weight;
-  const int64_t stride = job.stride;
+  int64_t stride = job.stride;
   const uint8_t* first_chunk = w.codes + first_block * w.chunks * kChunkBytes;
   GroupCursor group(w, first_block, 0);
 
@@ -37,7 +37,8 @@ void stream_blocks(const Job& job, const uint8_t* codes, int64_t second, int64_t
         }
         for (int64_t tile = 0;; tile = second) {
           const uint8_t *u = chunk, *a = codes + tile;
-          asm volatile("" : "+r"(u), "+r"(a));  // loads hoisted out of the loops would not fit in registers
+          // Loads and addresses that were hoisted out of the loops would not fit in registers.
+          asm volatile("" : "+r"(u), "+r"(a), "+r"(stride));
           const auto weights = [&](auto digit, auto quad, int p)
                                    STOW_LAMBDA { return unpack_digit<Bits, digit, kFirstQuad + quad>(u, p); };
           Ints products[Tile][kParts];

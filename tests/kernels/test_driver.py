@@ -46,7 +46,7 @@ def build(folder, flags, *settings):
 def paths_passed(output):
     refused, paths = re.fullmatch(r"refused (\d+) wrong sizes\npassed: (.*)\n", output).groups()
     assert int(refused) > 0
-    return paths.split()
+    return sorted(paths.split())
 
 
 def test_x86_paths_under_sanitizers(tmp_path):
@@ -56,7 +56,7 @@ def test_x86_paths_under_sanitizers(tmp_path):
     # Inline checks in the unrolled kernels would take minutes to compile.
     quick = "-fno-sanitize-address-use-after-scope --param asan-instrumentation-with-call-threshold=0"
     driver = build(tmp_path, f"-Og {checks} {quick}", "-DSTOW_EMULATE_AVX512=ON", "-DCMAKE_CXX_COMPILER=g++")
-    assert paths_passed(run(driver, 24)) == ["amx", "avx512_vnni", "avx2", "scalar"]
+    assert paths_passed(run(driver, 24)) == ["amx", "avx2", "avx512_vnni", "scalar"]
 
 
 def test_arm_paths_under_qemu(tmp_path):
@@ -66,7 +66,7 @@ def test_arm_paths_under_qemu(tmp_path):
     )
     cross = ["-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64"]
     driver = build(tmp_path, "-O2 -static", *cross, "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++")
-    assert paths_passed(run("qemu-aarch64", "-cpu", "max", driver, 24)) == ["neon_i8mm", "neon_dot", "scalar"]
+    assert paths_passed(run("qemu-aarch64", "-cpu", "max", driver, 24)) == ["neon_dot", "neon_i8mm", "scalar"]
     assert paths_passed(run("qemu-aarch64", "-cpu", "neoverse-n1", driver, 2)) == ["neon_dot", "scalar"]
     assert paths_passed(run("qemu-aarch64", "-cpu", "cortex-a53", driver, 2)) == ["scalar"]
 
