@@ -47,6 +47,7 @@ from huggingface_hub import snapshot_download
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"  # try "distilbert/distilgpt2"
 wanted = ["*.json", "*.txt", "*.model", "*.jinja", "*.safetensors"]
 source = Path(snapshot_download(NAME, allow_patterns=wanted))
+print("the weights take", lab.human(stow.inspect(source).file_bytes))
 
 # %%
 # The weights stream through a few rows at a time, so this works for a model that is larger than your memory.
