@@ -21,10 +21,11 @@ from torchstow.lab.quality import evaluation_text
 RATE = 16_000
 
 
-def crops(count: int) -> Tensor:
-    """Random square parts of scikit-image's colour photos, normalized as for ImageNet."""
+def crops(count: int, photos: list[Any] | None = None, pixels: int = 224) -> Tensor:
+    """Random square parts of photos, by default scikit-image's colour ones, normalized as for ImageNet."""
     data, generator = skimage.data, torch.Generator().manual_seed(0)
-    photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
+    if photos is None:
+        photos = [data.astronaut(), data.chelsea(), data.coffee(), data.rocket(), data.stereo_motorcycle()[0]]
     found = []
     for i in range(count):
         photo = torch.tensor(photos[i % len(photos)]).permute(2, 0, 1) / 255
@@ -32,7 +33,7 @@ def crops(count: int) -> Tensor:
         side = int(min(photo.shape[1:]) * (0.5 + share / 2))
         top, left = int((photo.shape[1] - side) * down), int((photo.shape[2] - side) * across)
         part = photo[None, :, top : top + side, left : left + side]
-        found.append(F.interpolate(part, 224, mode="bilinear", antialias=True))
+        found.append(F.interpolate(part, pixels, mode="bilinear", antialias=True))
     mean, deviation = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
     return (torch.cat(found) - mean) / deviation
 
