@@ -62,8 +62,8 @@ class ShrinkReport(QuantizationReport):
         if not self.curve:
             raise ValueError("Nothing was rounded, so there is no error to draw. Ask for a smaller size.")
         ax = ax or plt.subplots(layout="constrained")[1]
-        ax.plot(*zip(*self.curve, strict=True), label="other budgets, estimated")
-        ax.plot(self.size, self.error, "o", markersize=8, label="this model, measured")
+        ax.plot(*zip(*self.curve, strict=True), label="shrink_, estimated for other budgets")
+        ax.plot(self.size, self.error, "o", markersize=8, label="shrink_, measured")
         ax.set(xlabel="size of the file", ylabel="error in the outputs", yscale="log")
         ax.xaxis.set_major_formatter(ticker.EngFormatter("B"))
         ax.xaxis.set_major_locator(ticker.MaxNLocator(5))

@@ -52,6 +52,7 @@ def shrink_(
             photos or 16,000 tokens. From a ``DataLoader`` those are the first, so let it shuffle.
         size: The most that the file of :func:`save` may take, such as ``"25MB"``, ``"1.5 GiB"`` or a number
             of bytes. The outputs then change as little as they can. A model that fits is left alone.
+            No width lies between 11 bits and float, so a model of few layers can fall short of a large size.
         error: How far the outputs may move, as :func:`compare` measures it: 0.02 is 2%. The file is then as
             small as it can be. This takes a few tries, and so longer than ``size``.
 
@@ -275,12 +276,15 @@ class _Search:
 
     def _curve(self, measured: Mix, size: int, error: float) -> list[tuple[int, float]]:
         """Other budgets' sizes and errors, scaled to pass through the mix that was measured."""
-        mixes = [measured, *map(self.knapsack.greedy, self.knapsack.budgets(32))]
-        points = {
-            (size + m.nbytes - measured.nbytes, error * math.sqrt(m.damage / measured.damage)) for m in mixes
-        }
+        points: list[tuple[int, float]] = []
+        for mix in sorted(
+            [measured, *map(self.knapsack.greedy, self.knapsack.budgets(32))], key=lambda m: m[:2]
+        ):
+            estimate = error * math.sqrt(mix.damage / measured.damage)
+            if not points or estimate < points[-1][1]:
+                points.append((size + mix.nbytes - measured.nbytes, estimate))
         # The estimates hold for small errors, and the long way to no error at all is of little interest.
-        return sorted(point for point in points if error / 30 < point[1] <= max(0.5, error))
+        return [point for point in points if error / 30 < point[1] <= max(0.5, error)]
 
 
 def _rounded_up(nbytes: int) -> str:
