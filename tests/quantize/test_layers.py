@@ -50,7 +50,7 @@ def test_a_cell_runs_as_linear_layers_do(kind):
 @pytest.mark.parametrize("shape", [(2, 96, 3, 3), (1, 96, 5, 4), (96, 3, 3)])
 @pytest.mark.parametrize("padding", [0, 1, "valid"])
 def test_a_weight_that_is_larger_than_its_input_is_never_unpacked_whole(shape, padding, monkeypatch):
-    layer, x = nn.Conv2d(96, 650, 3, padding=padding), torch.randn(shape)
+    layer, x = nn.Conv2d(96, 1300, 3, padding=padding), torch.randn(shape)
     stow.quantize_(layer, EVERYTHING)
     wanted = stow.dequantize_(copy.deepcopy(layer))(x)
     monkeypatch.setattr(IntxTensor, "dequantize", lambda self: pytest.fail("it was unpacked"))

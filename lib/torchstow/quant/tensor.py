@@ -458,7 +458,7 @@ def _attention(*args: Any, **options: Any) -> Any:
 # Convolutions and recurrent layers, which use each weight many times in a call, and so unpack it first
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
-_CACHED = 1 << 19  # unpacked values that stay in the CPU's cache until they are used
+_CACHED = 1 << 20  # unpacked values that stay in the CPU's cache until they are used
 
 
 def _convolve(convolution: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor | None:
