@@ -177,7 +177,7 @@ def _describe(outputs: list[Tensor]) -> str:
     return ", ".join(f"{output.dtype} {list(output.shape)}" for output in outputs)
 
 
-def _steps(x: Tensor, dims: Sequence[int]) -> Tensor:
+def _steps(x: Tensor, dims: list[int]) -> Tensor:
     """The int8 step of values that share one range."""
     return (x.amax(dims, keepdim=True).clamp(min=0).float() - x.amin(dims, keepdim=True).clamp(max=0)) / 255
 

@@ -503,8 +503,8 @@ def _recur(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 for _layer in (*_CONVOLUTIONS, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d):
     implements(_layer)(partial(_convolve, _layer))
-for _layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
-    implements(_layer)(partial(_recur, _layer))
+for _recurrent in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+    implements(_recurrent)(partial(_recur, _recurrent))
 
 
 @implements(subclass.FLATTEN_RNN_WEIGHTS)

@@ -111,7 +111,7 @@ def survey(model: nn.Module, recipe: Recipe, filter_fn: Filter | None = None) ->
             return Candidate(held, None, reason)
         flattened = any(isinstance(slot.module, _CONVOLUTIONS) for slot in held.slots)
         config, reason = _config_for(patterns, [s.name for s in held.slots], held.tensor.shape, flattened)
-        return Candidate(held, config and Choice(config, any(axes), flattened), reason)
+        return Candidate(held, Choice(config, any(axes), flattened) if config else None, reason)
 
     return [decide(held, axes) for held, axes in zip(matrices, all_axes, strict=True)]
 
