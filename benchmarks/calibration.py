@@ -48,10 +48,10 @@ def depth() -> None:
 
     for layers in (4, 10, 20, 40):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=layers, **sizes))
-        start = time.perf_counter()
+        start = time.process_time()
         stow.quantize_(model, smollm.RECOMMENDED, calibration=samples)
-        seconds = (time.perf_counter() - start) / layers
-        results.record("calibration-depth", {"Layers": str(layers), "Seconds a layer": f"{seconds:.2f}"})
+        seconds = (time.process_time() - start) / layers
+        results.record("calibration-depth", {"Layers": str(layers), "CPU seconds a layer": f"{seconds:.2f}"})
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """KL divergence from float32 and file size of quantized SmolLM2, beside llama.cpp and torchao.
 
-python -m benchmarks.quality [135M] [360M] [--only PATTERN]
+python -m benchmarks.quality [135M | 360M] [--only PATTERN]
 """
 
 import argparse
@@ -71,13 +71,6 @@ def without_data(size: str, scratch: Path, bits: int) -> Made:
     return model, saved_size(model, scratch)
 
 
-def rotated(size: str, scratch: Path) -> Made:
-    """The decoding benchmark gets the result."""
-    stow.quantize_(model := smollm.load(size), smollm.RECOMMENDED, calibration=own_text(size))
-    model.save_pretrained(smollm.kept(f"{size}-rotated"))
-    return model, saved_size(model, scratch)
-
-
 def shrunk(size: str, scratch: Path, budget: str, target: Any) -> Made:
     """As a user would call it, and timed."""
     model, start, cpu_start = smollm.load(size), time.perf_counter(), time.process_time()
@@ -104,7 +97,6 @@ def methods(size: str) -> dict[str, Callable[[str, Path], Made]]:
             found[f"llama.cpp {kind}, importance matrix"] = partial(by_llama_cpp, kind=kind, weighted=True)
     for bits in (4, 5, 8):
         found[f"{bits} bits, no data"] = partial(without_data, bits=bits)
-    found["4 bits, rotated"] = rotated
     for label, (budget, target) in BUDGETS.items() if size == "135M" else ():
         found[label] = partial(shrunk, budget=budget, target=target)
     return found
@@ -124,7 +116,7 @@ def compare(size: str, only: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", default=smollm.SIZES)
+    parser.add_argument("sizes", nargs="*", default=["135M"])
     parser.add_argument("--only", default="", help="run only the methods whose names match this expression")
     arguments = parser.parse_args()
     for size in arguments.sizes:

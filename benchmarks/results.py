@@ -79,10 +79,10 @@ HEADLINES = [
         in_readme=True,
     ),
     _down(
-        "KL divergence of SmolLM2-135M in 76 MB",
+        "KL divergence of SmolLM2-135M in 78 MB",
         "quality-135M",
         "KL",
-        "4 bits, rotated",
+        "shrink_ to 78 MB",
         "llama.cpp pure Q4_0, importance matrix",
         "",
         in_readme=True,

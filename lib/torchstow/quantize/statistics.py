@@ -78,7 +78,7 @@ class OutputStatistics:
     @property
     def is_known(self) -> bool:
         """Whether there were enough gradients to tell outputs apart."""
-        return self._count >= self.gram.shape[1] and bool(self.gram.isfinite().all())
+        return self._count >= 2 * self.gram.shape[1] and bool(self.gram.isfinite().all())
 
     def in_bands(self, values: Tensor) -> Tensor:
         """[any, outputs] as [bands, any, outputs of a band], filled up with zeros."""

@@ -7,7 +7,7 @@ from benchmarks import results
 from stowsite.drawing import WIDTH, Drawing
 
 _LEFT, _TOP, _BOTTOM = 44, 70, 320
-_MEGABYTES, _KL = (60, 152), (0.0005, 0.5)
+_MEGABYTES, _KL = (60, 152), (0.002, 0.5)
 _WEIGHTED = "llama.cpp {}, importance matrix"
 #: Each series' colour, and the label of each of its rows.
 _SERIES = {
@@ -17,7 +17,10 @@ _SERIES = {
         {_WEIGHTED.format(kind): kind for kind in ("pure Q4_0", "IQ4_NL", "Q4_K_M")}
         | {"llama.cpp Q8_0": "Q8_0"},
     ),
-    "Torchstow, rotated": ("blue", {f"{bits} bits, rotated": f"{bits} bits" for bits in (4, 5, 8)}),
+    "Torchstow's shrink_": (
+        "blue",
+        {"shrink_ to 78 MB": "own file", "shrink_ to 92 MB of GGUF, run by llama.cpp": "GGUF"},
+    ),
 }
 
 
@@ -35,7 +38,7 @@ def size_and_quality() -> Drawing:
     summary = "; ".join(f"{name}: {rows[name][1]} in {rows[name][0]} MB" for name in shown)
     drawing = Drawing(_BOTTOM + 40, f"KL divergence against file size, for SmolLM2-135M. {summary}.")
     drawing.heading(_TOP - 8, "KL divergence of SmolLM2-135M")
-    for kl in (0.001, 0.01, 0.1):
+    for kl in (0.01, 0.1):
         drawing.line(ends := [_place(size, kl) for size in _MEGABYTES], "grey", 0.4)
         drawing.text(_LEFT - 5, ends[0][1], f"{kl:g}", "end")
     for size in range(80, 150, 20):
@@ -47,6 +50,8 @@ def size_and_quality() -> Drawing:
         drawing.line(points := [_place(*rows[name]) for name in labels], colour)
         for (x, y), label in zip(points, labels.values(), strict=True):
             drawing.dot(x, y, colour)
-            shift = 12 if label == "IQ4_NL" else 2  # further left, it would seem to name our own 4 bits
-            drawing.text(x + shift, y + 13, label, "end")  # the lines all pass above and to the right
+            if label == "Q4_K_M":  # on the left, it would seem to name our own GGUF file
+                drawing.text(x + 6, y - 8, label, "start")
+            else:
+                drawing.text(x + 2, y + 13, label, "end")  # the lines all pass above and to the right
     return drawing
