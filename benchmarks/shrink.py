@@ -94,7 +94,8 @@ def same_class(subject: Subject, small: nn.Module) -> str:
 
 def same_neighbours(subject: Subject, small: Any) -> str:
     texts = sentences("fresh", 800)
-    vectors = (model.encode(texts, convert_to_tensor=True) for model in (subject.model, small))
+    encoders: list[Any] = [subject.model, small]
+    vectors = (model.encode(texts, convert_to_tensor=True) for model in encoders)
     old, new = ((each @ each.T).fill_diagonal_(-1).topk(10).indices for each in vectors)
     nearest, ten = (
         (old[:, 0] == new[:, 0]).float().mean(),

@@ -104,7 +104,7 @@ def _compensate(result: IntxTensor, matrix: Tensor, statistics: Statistics) -> N
         return rows if scales is None else rotation.rotate_weight(rows, scales)
 
     if statistics.outputs is None or len(matrix) < 2 * _TURN_ROWS:
-        for rows in row_slices(*matrix.shape, values=1 << 22):
+        for rows in row_slices(len(matrix), matrix.shape[1], values=1 << 22):
             result.fill_rows(rows, *round_rows(as_rounded(matrix[rows]))[:2])
         return
     bands = statistics.outputs.in_bands(as_rounded(matrix).T).mT  # [bands, rows, columns]

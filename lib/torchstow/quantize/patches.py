@@ -10,18 +10,18 @@ from torch import Tensor
 _PLACES = 256  # that are taken of each example. Neighbours add little.
 
 
-def _sampled(places: Sequence[int], device: torch.device) -> tuple[Tensor, ...]:
-    """Indices along each of these dimensions. The same sizes always give the same ones."""
+def _sampled(places: Sequence[int], device: torch.device) -> tuple[Any, ...]:
+    """An index of every example, at some of these places. The same sizes always give the same ones."""
     order = torch.randperm(
         torch.Size(places).numel(), generator=torch.Generator().manual_seed(0), device="cpu"
     )
-    return torch.unravel_index(order[:_PLACES].to(device), places)
+    return slice(None), *torch.unravel_index(order[:_PLACES].to(device), places)
 
 
 def outputs(y: Tensor, dimensions: int) -> Tensor:
     """[rows, channels]: the output at the places whose :func:`patches` are taken."""
     y = y.reshape(-1, *y.shape[-dimensions - 1 :]).movedim(1, -1)
-    return y[(slice(None), *_sampled(y.shape[1:-1], y.device))].flatten(0, 1)
+    return y[_sampled(y.shape[1:-1], y.device)].flatten(0, 1)
 
 
 def patches(x: Tensor, kernel: Sequence[int], stride: Any = 1, padding: Any = 0, dilation: Any = 1) -> Tensor:
@@ -40,4 +40,4 @@ def patches(x: Tensor, kernel: Sequence[int], stride: Any = 1, padding: Any = 0,
     for axis, (span, step, gap) in enumerate(zip(spans, for_each(stride), for_each(dilation), strict=True)):
         x = x.unfold(2 + axis, span, step)[..., ::gap]
     x = x.movedim(1, 1 + dimensions)  # [examples, *places, channels, *kernel]
-    return x[(slice(None), *_sampled(x.shape[1 : 1 + dimensions], x.device))].flatten(0, 1).flatten(1)
+    return x[_sampled(x.shape[1 : 1 + dimensions], x.device)].flatten(0, 1).flatten(1)

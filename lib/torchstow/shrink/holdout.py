@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -65,7 +64,8 @@ def _held_out(look_alikes: list[set[int]]) -> set[int]:
 def _shuffled(examples: Any) -> Any:
     """Only the first examples may be used, and those of a sorted collection are all alike."""
     is_indexed = isinstance(examples, list | Dataset) and not isinstance(examples, IterableDataset)
-    if not (is_indexed and isinstance(examples, Sized) and len(examples) > _LEAST_PIECES):
+    count = len(examples) if is_indexed and hasattr(examples, "__len__") else 0
+    if count <= _LEAST_PIECES:
         return examples
-    order = random.Random(0).sample(range(len(examples)), min(len(examples), _MOST_EXAMPLES))
+    order = random.Random(0).sample(range(count), min(count, _MOST_EXAMPLES))
     return Subset(examples, order) if isinstance(examples, Dataset) else [examples[i] for i in order]

@@ -68,7 +68,8 @@ class Knapsack:
 
     @staticmethod
     def _mix(chosen: dict[str, Option]) -> Mix:
-        nbytes, damage = (sum(option[field] for option in chosen.values()) for field in (0, 1))
+        nbytes = sum(option.nbytes for option in chosen.values())
+        damage = sum(option.damage for option in chosen.values())
         return Mix(nbytes, damage, {name: option.config for name, option in chosen.items()})
 
     def greedy(self, budget: int, fixed: Mapping[str, Option] | None = None) -> Mix:
