@@ -88,13 +88,11 @@ HEADLINES = [
         in_readme=True,
     ),
     *(
-        Headline(
-            measure, "decoding", (row, "Decoder"), "llama.cpp", (row, "llama.cpp"), "tokens/s", True, True
-        )
-        for measure, row in (
-            ("Decoding SmolLM2-135M", "135M, after 5 tokens"),
-            ("Decoding after 1,500 tokens", "135M, after 1,500 tokens"),
-            ("Reading a prompt", "135M, a prompt of 512"),
+        Headline(measure, "decoding", (row, "Decoder"), "llama.cpp", (row, fastest), "tokens/s", True, True)
+        for measure, row, fastest in (
+            ("Decoding a 1B model at 4 bits", "After 5 tokens", "llama.cpp, flash attention"),
+            ("Decoding after 2,000 tokens", "After 2,000 tokens", "llama.cpp"),
+            ("Reading a prompt", "A prompt of 512", "llama.cpp, flash attention"),
         )
     ),
     _down(

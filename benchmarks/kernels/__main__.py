@@ -1,35 +1,25 @@
 """The quantized kernels beside their peers.
 
-python -m benchmarks.kernels [tokens] [shapes] [widths] [plain] [eager] [memory]
+python -m benchmarks.kernels [tokens] [shapes] [widths] [paths] [plain]
 
 All parts run by default. They need onnxruntime and onnx.
 """
 
 import argparse
 import statistics
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 
 import torch
 
 import torchstow as stow
 from benchmarks import results
-from benchmarks.kernels import layers, no_kernels, timing, whole_model
+from benchmarks.kernels import layers, no_kernels, timing
+from torchstow.quant.backends import native
 
 LARGE = (4096, 4096)
-# (outputs, inputs): Llama-3-8B's MLP, SmolLM2-135M's head, MLP and attention, then odd and tiny ones.
-SHAPES = [
-    (14336, 4096),
-    (49152, 576),
-    (1536, 576),
-    (576, 1536),
-    (576, 576),
-    (192, 576),
-    (1001, 333),
-    (100, 100),
-    (64, 64),
-]
+# (outputs, inputs): SmolLM2-135M's head and MLP, then an odd and a tiny one.
+SHAPES = [(49152, 576), (1536, 576), (1001, 333), (64, 64)]
 
 
 def compare(
@@ -52,7 +42,7 @@ def compare(
                 print(f"  {speed / 1e9:.1f} GB/s, {speed / memory.bandwidth():.0%} of the bandwidth")
 
 
-def tokens(folder: Path, rounds: int) -> None:
+def tokens(rounds: int) -> None:
     compare(
         "layer-tokens",
         {"Torchstow": layers.width(4), **layers.PEERS},
@@ -61,7 +51,7 @@ def tokens(folder: Path, rounds: int) -> None:
     )
 
 
-def shapes(folder: Path, rounds: int) -> None:
+def shapes(rounds: int) -> None:
     peers = {name: peer for name, peer in layers.PEERS.items() if name != "torchao"}
     compare(
         "layer-shapes",
@@ -71,27 +61,39 @@ def shapes(folder: Path, rounds: int) -> None:
     )
 
 
-def widths(folder: Path, rounds: int) -> None:
+def widths(rounds: int) -> None:
     contenders = {f"{bits}-bit": layers.width(bits) for bits in range(1, 9)}
-    memory = timing.Memory()
+    contenders["4-bit weight_only"], memory = layers.width(4, weight_only=True), timing.Memory()
     contenders |= {name: layers.PEERS[name] for name in ("bf16", "fp32")}
     for count, times in timing.compare(contenders, LARGE, (1, 8, 128), memory, rounds):
         cells = {name: f"{time * 1e3:.2f}" for name, time in timing.medians(times).items()}
         results.record("layer-widths", {"Tokens": str(count), **cells})
 
 
+def paths(rounds: int) -> None:
+    """Print the time of each instruction set that this CPU has. The first should be the fastest."""
+
+    def on(path: str, weight: torch.Tensor, copies: int) -> layers.Runner:
+        runner = layers.ours(weight, copies)
+        return lambda x: native.using_path(path)(runner(x))
+
+    contenders = {path: (partial(on, path), layers.width(4)[1]) for path in native.available_paths()[:-1]}
+    for count, times in timing.compare(contenders, LARGE, (1, 8, 16, 32, 144), timing.Memory(), rounds):
+        print(
+            count,
+            "tokens:",
+            *(f"{path} {time * 1e3:.2f} ms;" for path, time in timing.medians(times).items()),
+        )
+
+
 def main() -> None:
-    parts = {
-        f.__name__: f
-        for f in (tokens, shapes, widths, no_kernels.plain, whole_model.eager, whole_model.memory)
-    }
+    parts = {f.__name__: f for f in (tokens, shapes, widths, paths, no_kernels.plain)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="part", help=", ".join(parts))
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--folder", type=Path, help="keep the converted models here, for the next run")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"no such part: {', '.join(sorted(unknown))}")
@@ -101,12 +103,10 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     print(f"torch {torch.__version__}, {stow.kernel_path()} path, {options.threads} threads")
-    with tempfile.TemporaryDirectory() as temporary, torch.no_grad():
-        folder = options.folder or Path(temporary)
-        folder.mkdir(parents=True, exist_ok=True)
+    with torch.no_grad():
         for name in options.parts or parts:
             print(f"\n{name}")
-            parts[name](folder, options.rounds)
+            parts[name](options.rounds)
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ def _module(weight: Tensor) -> nn.Linear:
     return layer
 
 
-def ours(weight: Tensor, copies: int, bits: int = 4) -> Runner:
-    packed = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits, GROUP))
+def ours(weight: Tensor, copies: int, bits: int = 4, weight_only: bool = False) -> Runner:
+    packed = stow.IntxTensor.from_float(weight, stow.IntxConfig(bits, GROUP, weight_only=weight_only))
     return _each([_module(packed.clone()) for _ in range(copies)], torch.float32)
 
 
@@ -147,6 +147,6 @@ PEERS: dict[str, tuple[Callable[[Tensor, int], Runner | None], float]] = {
 PYTORCH = ("fp32", "bf16", "ATen int4", "ATen int8")  # those that are PyTorch's own ops
 
 
-def width(bits: int) -> tuple[Callable[[Tensor, int], Runner | None], float]:
+def width(bits: int, weight_only: bool = False) -> tuple[Callable[[Tensor, int], Runner | None], float]:
     """Our layer at this width, in the form of ``PEERS``."""
-    return functools.partial(ours, bits=bits), (bits + 0.5) / 8
+    return functools.partial(ours, bits=bits, weight_only=weight_only), (bits + 0.5) / 8

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +22,7 @@ def _seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def plain(folder: Path, rounds: int) -> None:
+def plain(rounds: int) -> None:
     x, floats = torch.randn(1, SIZE), torch.randn(SIZE, SIZE)
     weight = stow.IntxTensor.from_float(floats, stow.IntxConfig(bits=4))
     ours = partial(reference.linear, x, weight.codes, weight.scales, None, None, 4, 32, SIZE, SIZE)

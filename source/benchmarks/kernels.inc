@@ -3,14 +3,17 @@ Quantized kernels
 
 .. code-block:: bash
 
-   make bench BENCH=kernels
+   make bench BENCH=kernels   # these figures: python -m benchmarks.kernels --rounds 3
 
 Measured on two cores of a shared virtual machine, with two threads.
 The peers are torchao 0.18 and ONNX Runtime 1.32 (``MatMulNBits``, accuracy level 4). Times there drift by a third from one minute
 to the next, so compare figures only within a row, where the contenders took turns.
 
-Each table names the path that was timed, as :func:`torchstow.kernel_path` does. The AVX-512 VNNI path is tested
-on such a CPU and through SIMDe's emulation, and the NEON path under qemu, but neither was timed here.
+Each table names the path that was timed, as :func:`torchstow.kernel_path` does. The others are tested and were not
+timed: AVX-512 VNNI through SIMDe's emulation, NEON and i8mm under qemu, and AMX against an imitation of its
+instructions. No processor with AMX has run that path. At import, it and i8mm must match the path that they extend
+on a sample, and each is chosen only if it is faster there. ``python -m benchmarks.kernels paths`` times those of
+your CPU.
 
 One layer
 ~~~~~~~~~
@@ -19,23 +22,21 @@ Weights have 4 bits in groups of 32, and ours is called through ``nn.Linear`` wi
 ``_weight_int4pack_mm_for_cpu`` and ``_weight_int8pack_mm`` are called through a module, with bfloat16 input.
 Before each timed pass, a read of 256 MiB empties the cache and measures the bandwidth. A pass then runs through
 up to 128 MB of copies of the layer. ONNX Runtime has all its copies in one graph, which spares it the Python
-that the others pay for each layer. Figures are medians of 9 rounds, or 27 for one token, each in a shuffled
+that the others pay for each layer. Figures are medians of 3 rounds, or 9 for one token, each in a shuffled
 order; a contender stops early once it has used a second.
 
 .. results:: layer-tokens
    :caption: Microseconds for a 4096 × 4096 weight
    :fastest-in-bold:
 
-"Lead" is the closest peer's time over Torchstow's, as the median of the rounds. One token reads the packed weight
-at 17.9 GB/s, which is 83% of the bandwidth measured beside it (the fastest of PyTorch's ``sum``, ``max`` and
-``dot``).
+"Lead" is the closest peer's time over Torchstow's, as the median of the rounds.
 
 .. results:: layer-shapes
    :caption: Microseconds for other shapes (outputs × inputs)
    :fastest-in-bold:
 
-The shapes are the MLP of Llama 3 8B; the head, MLP and attention of SmolLM2-135M; then odd and tiny ones,
-some of which ATen's ops do not take. "Over PyTorch" is the lead with ONNX Runtime left out.
+The shapes are the head and the MLP of SmolLM2-135M, an odd one that ATen's ops do not take, and a tiny one.
+"Over PyTorch" is the lead with ONNX Runtime left out.
 
 Most of a tiny layer's time is the call: ``nn.Module``, the tensor subclass and PyTorch's dispatcher. There,
 PyTorch's own ops and ONNX Runtime's graph are ahead. :class:`torchstow.Decoder` runs a whole model in one call.
@@ -46,19 +47,7 @@ PyTorch's own ops and ONNX Runtime's graph are ahead. :class:`torchstow.Decoder`
 Without the kernels
 ~~~~~~~~~~~~~~~~~~~
 
-Plain PyTorch, as where there was no compiler. Times are medians of 27 rounds, and memory is the peak growth of a
+Plain PyTorch, as where there was no compiler. Times are medians of 9 rounds, and memory is the peak growth of a
 fresh process. The targets are 5 times float32, and 32 MiB.
 
 .. results:: no-kernels
-
-In ``model.generate()``
-~~~~~~~~~~~~~~~~~~~~~~~
-
-SmolLM2-135M, greedy, after a prompt of five tokens. Rates are medians of 9 rounds. The last column is a row's rate
-over the first row's, round by round: the median, and the range.
-
-.. results:: decode-eager
-   :caption: Eager ``model.generate()``, 16 tokens
-
-Loading that model with ``mmap=True`` and generating 8 tokens adds 8.6 MiB of anonymous memory to a process that
-has already imported transformers and run a toy model. The weights' 72 MiB stay backed by the file.
