@@ -8,7 +8,6 @@ import transformers
 
 import torchstow as stow
 from benchmarks import results
-from torchstow import hf
 
 SIZES = ("135M", "360M")
 RECOMMENDED = {"**": stow.IntxConfig(bits=4, rotate=True)}
@@ -40,10 +39,3 @@ def as_gguf(model: Any, size: str, path: Path) -> Path:
 def float_gguf(size: str) -> Path:
     path = kept(f"{size}-float.gguf")
     return path if path.exists() else as_gguf(load(size), size, path)
-
-
-def rotated_folder(size: str) -> Path:
-    if not (folder := kept(f"{size}-rotated")).exists():
-        hf.quantize_(model := load(size), RECOMMENDED)
-        model.save_pretrained(folder)
-    return folder
