@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from html import escape
 from typing import ClassVar
 
@@ -40,6 +41,7 @@ class Results(SphinxDirective):
         text = io.StringIO()
         csv.writer(text).writerows([rows[0].keys(), *(row.values() for row in rows)])
         body = "".join(f"   {line}\n" for line in text.getvalue().splitlines())
+        body = re.sub(r"_\b", r"\\_", body)  # or a name such as shrink_ would be a link
         usual, *others = sorted(machines, key=lambda name: -len(machines[name]))
         note = f"Measured on {usual}." + "".join(
             f" Except {'; '.join(machines[name])}: {name}." for name in others
