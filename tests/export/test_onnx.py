@@ -131,5 +131,5 @@ def test_minilm_matches_eager_at_several_sizes(bits, tmp_path):
     ):
         found, eager, exact = run(report.path, *inputs.values()), model(**inputs)[0], unpacked(**inputs)[0]
         assert error(found, eager) < 0.1
-        # Both round their inputs, and the runtime does so more finely, with a scale for each block.
-        assert error(found, exact) < error(eager, exact)
+        # Both round their inputs with a scale for each 32, so they are equally far from not rounding.
+        assert error(found, exact) == pytest.approx(error(eager, exact), rel=0.2)
