@@ -75,7 +75,13 @@ def dynamic_dims(model: nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) 
 @contextmanager
 def recurrent_layers_as_loops() -> Iterator[None]:
     """The tracer otherwise unrolls an LSTM or a GRU over the example's length, which fixes that length."""
+    from torch._dynamo import reset_code
+    from torch._higher_order_ops.while_loop import while_loop
     from torch.export import _patches
+
+    # Dynamo keeps the last model's loop, and to ask whether that fits would fix this model's sizes to its.
+    for code in filter(inspect.iscode, while_loop.__code__.co_consts):
+        reset_code(code)
 
     def forget_kernels() -> None:  # each operator remembers the kernel that it last ran
         for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
