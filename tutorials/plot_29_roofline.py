@@ -110,7 +110,7 @@ ax.set(xscale="log", yscale="log", xlim=edges.tolist(), ylim=(min(everything) / 
 ax.set(title="From 1 to 64 tokens a call", xlabel="operations a byte", ylabel="billion operations a second")
 for axis in (ax.xaxis, ax.yaxis):
     axis.set_major_formatter("{x:g}")
-ax.legend(loc="upper left")
+ax.legend(loc="lower right")
 plt.show()
 
 

@@ -37,7 +37,7 @@ what the file really is. Below, ``download`` stands for fetching a good copy:
    invalid load key, '<'
    Unsupported operand 123
 
-.. claim:: The download saved a web page, which begins with "<", or a server's error in JSON, which begins with "{".
+.. claim:: The download saved a web page, which begins with ``<``, or a server's error in JSON, which begins with ``{``.
    :torch: 2.13
 
    >>> _ = Path("page.pt").write_text("<!DOCTYPE html><title>Sign in</title>")

@@ -4,6 +4,7 @@ import importlib.util
 import subprocess
 import tarfile
 from importlib import metadata
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,6 +12,7 @@ import huggingface_hub
 import nbformat
 import pytest
 from IPython import InteractiveShell
+from packaging.utils import canonicalize_name
 
 from stowsite import gallery
 from stowsite.repository import ARCHIVE, install_cell, link_source
@@ -274,3 +276,13 @@ def test_notebook_prose_is_markdown(tutorial, tmp_path):
         "| a | b |\n| --- | --- |\n| 1 | 2 |",
     ]
     assert (code.cell_type, code.source) == ("code", 'print("output")')
+
+
+def test_a_first_cell_installs_each_package_by_the_name_that_pip_knows():
+    from stowsite import lessons
+
+    installed = metadata.packages_distributions()
+    for script in (Path(__file__).parents[2] / "tutorials").glob("plot_*.py"):
+        for module, package in lessons.to_install(script).items():
+            if module in installed:
+                assert canonicalize_name(package) in map(canonicalize_name, installed[module]), script.name

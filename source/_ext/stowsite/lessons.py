@@ -174,7 +174,8 @@ def requirements(script: Path) -> tuple[list[str], str | None]:
 
 def to_install(script: Path) -> dict[str, str]:
     """The script's packages: the name that Python imports, and the one that pip knows."""
-    return {name: {"llama_cpp": "llama-cpp-python"}.get(name, name) for name in requirements(script)[0]}
+    renamed = {"llama_cpp": "llama-cpp-python", "sklearn": "scikit-learn"}
+    return {name: renamed.get(name, name) for name in requirements(script)[0]}
 
 
 def faults(lesson: Lesson) -> Iterator[tuple[int, str]]:

@@ -64,13 +64,14 @@ def chart() -> str:
     for each, log in zip(ranked, logs, strict=True):
         (ours, theirs), factor, wins = each.figures(), math.exp(abs(log)), log >= 0
         verdict = f"{factor:.{0 if factor >= 10 else 1}f}\N{MULTIPLICATION SIGN}"
+        verdict += "" if wins or factor < 1.05 else " worse"
         figures = f"{ours} {each.unit} against {theirs} ({_brief(each.peer)})"
         bar = f"margin-left:{tie + min(log, 0) * per_log:.1f}%;width:{abs(log) * per_log:.1f}%"
         items.append(
             f'<li><a href="#results-{each.table}"><strong>{escape(each.measure)}</strong></a> '
             f'<span class="bar" style="--tie:{tie:.1f}%">'
             f'<span class="{"win" if wins else "loss"}" style="{bar}"></span>'
-            f'{verdict}{"" if wins else " worse"}</span> <span class="figures">{escape(figures)}</span></li>'
+            f'{verdict}</span> <span class="figures">{escape(figures)}</span></li>'
         )
     return f'<ul class="headlines">{"".join(items)}</ul>'
 
