@@ -176,7 +176,7 @@ from torchstow.quant import ops, packing
 
 tensors = packing.pack(torch.ones(1, 2, dtype=torch.int8), torch.ones(1, 1), None, 4, 32)
 for _ in range(2):
-    y = ops.linear(torch.tensor([55.0, 255.0]), *tensors, None, 4, 32, 1, 2)
+    y = ops.linear(torch.tensor([55.0, 127.0]), *tensors, None, 4, 32, 1, 2)
     row = ops.embedding(torch.tensor(0), *tensors, 4, 32, 1, 2)
 print(ops.kernel_path(), y.tolist(), row.tolist())
 """
@@ -185,5 +185,5 @@ print(ops.kernel_path(), y.tolist(), row.tolist())
 @pytest.mark.slow
 def test_without_kernels_the_reference_runs_and_warns_once():
     done = subprocess.run([sys.executable, "-c", WITHOUT_KERNELS], capture_output=True, text=True, check=True)
-    assert done.stdout.strip() == "reference [310.0] [1.0, 1.0]"
+    assert done.stdout.strip() == "reference [182.0] [1.0, 1.0]"
     assert done.stderr.count("native kernels did not load (wrong ELF class)") == 1
