@@ -145,3 +145,16 @@ def test_a_probe_measures_the_kl_divergence():
     along = probe(logits.expand(20_000, 6), True, torch.Generator().manual_seed(0)) @ change
     old, new = logits.double().log_softmax(0), (logits + change).double().log_softmax(0)
     assert float(along.square().mean() / 2) == pytest.approx(float(old.exp() @ (old - new)), rel=0.05)
+
+
+def test_the_pieces_of_a_split_tensor_are_batches_and_not_one_calls_arguments():
+    class Masked(nn.Linear):
+        def forward(self, x, mask=None):
+            seen.append(mask is not None)
+            return super().forward(x)
+
+    seen, model, x = [], Masked(4, 2), torch.randn(6, 4)
+    stow.compare(model, model, x.split(3))
+    assert seen == [False] * 4
+    stow.compare(model, model, (x, torch.ones(6, 4)))
+    assert seen[4:] == [True] * 2

@@ -15,9 +15,8 @@ def test_it_works_without_the_names_that_torch_means_to_remove(tmp_path):
         import torch, torch._dynamo
         for name in ("quint2x4", "quint4x2", "qint8", "quint8", "qint32", "QUInt2x4Storage", "QInt8Storage"):
             delattr(torch, name)
-        del torch._utils._rebuild_qtensor
-        if torch.__version__ >= "2.13":  # 2.11's own Tensor.set_ needs it
-            del torch.storage.TypedStorage
+        torch.empty(0).set_(torch.UntypedStorage())  # torch's own C++ looks TypedStorage up, once
+        del torch.storage.TypedStorage, torch._utils._rebuild_qtensor
         import torchstow as stow
         for name in ("x.pt", "x.safetensors"):
             stow.save({"w": torch.ones(2)}, name)

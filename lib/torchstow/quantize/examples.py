@@ -1,8 +1,8 @@
 """Example inputs, in whatever form a user has them, as calls of a model."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -127,7 +127,18 @@ def _is_one_call(examples: Any, parameters: list[inspect.Parameter]) -> bool:
         and len({each.shape[:1] for each in examples}) == 1
     ):
         return True
+    if len(_required(parameters)) < 2 and _are_pieces(examples):
+        return False
     return isinstance(examples, tuple) and 1 < len(examples) <= len(_positional(parameters))
+
+
+def _are_pieces(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are the tuple that ``split`` or ``chunk`` made of one tensor's rows."""
+    return all(each.layout is torch.strided and each.ndim for each in tensors) and all(
+        a.untyped_storage() is b.untyped_storage()
+        and b.storage_offset() == a.storage_offset() + len(a) * a.stride(0)
+        for a, b in pairwise(tensors)
+    )
 
 
 def _positional(parameters: list[inspect.Parameter]) -> list[inspect.Parameter]:
