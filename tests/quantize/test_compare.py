@@ -154,7 +154,7 @@ def test_the_pieces_of_a_split_tensor_are_batches_and_not_one_calls_arguments():
             return super().forward(x)
 
     seen, model, x = [], Masked(4, 2), torch.randn(6, 4)
-    stow.compare(model, model, x.split(3))
+    stow.compare(model, Masked(4, 2), x.split(3))
     assert seen == [False] * 4
-    stow.compare(model, model, (x, torch.ones(6, 4)))
+    stow.compare(model, Masked(4, 2), (x, torch.ones(6, 4)))
     assert seen[4:] == [True] * 2
