@@ -3,6 +3,7 @@
 import copy
 import threading
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -262,7 +263,7 @@ def test_without_the_kernels_it_runs_in_pytorch(monkeypatch):
     model = quantized()
     with monkeypatch.context() as patch:
         patch.setattr(native, "load", lambda: OSError("no compiler"))
-        with pytest.warns(stow.TorchstowWarning, match="kernels did not load"):
+        with warnings.catch_warnings(action="error", category=stow.TorchstowWarning):  # a layer says it, once
             decoder = Decoder(model)
     assert decoder.generate(PROMPT, 6) == generated(model, 6)
     assert not decoder.native

@@ -16,6 +16,7 @@ from torchstow.errors import warn
 from torchstow.llm.architectures.registry import UnsupportedModel
 from torchstow.llm.eager_engine import EagerEngine
 from torchstow.llm.native_engine import NativeEngine, NativeModel, Reading
+from torchstow.quant.backends import native
 
 #: What runs the model on one text, and holds that text's cache. A runner keeps its list of ``tokens``.
 Engine = NativeEngine | EagerEngine
@@ -151,7 +152,8 @@ class Runner:
                 new_engine, self.native = partial(NativeEngine, NativeModel(self._model)), True
             except UnsupportedModel as reason:
                 was_native, new_engine, self.native = self.native, partial(EagerEngine, self._model), False
-                if was_native:
+                # Without the kernels, the first quantized layer says how to get them, and once is enough.
+                if was_native and not isinstance(native.load(), OSError):
                     warn(f"Decoder runs this model in PyTorch, no faster than model.generate(), as {reason}.")
         self._new_engine = new_engine
 
