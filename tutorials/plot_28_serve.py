@@ -107,6 +107,16 @@ print(for_vllm)
 scheme = json.loads((for_vllm.path / "config.json").read_text())["quantization_config"]
 print(json.dumps(scheme["config_groups"]["group_0"]["weights"]))
 
+# %% plot
+
+fig, ax = lab.figure("Both files are smaller than the model in bfloat16, and the GGUF file most.", height=2.2)
+sizes = {
+    "in bfloat16": 2 * sum(weight.numel() for weight in model.parameters()),
+    "for vLLM": for_vllm.nbytes,
+    "for Ollama": for_ollama.nbytes,
+}
+lab.bars(ax, {name: size / 1e6 for name, size in sizes.items()}, xlabel="MB", title="What each server gets")
+
 # %%
 # The embedding, which this model also uses as its output head, is in float there. That is why the folder is
 # larger than the GGUF file. On a machine with a GPU:

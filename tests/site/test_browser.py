@@ -74,7 +74,9 @@ def test_downloads_work(site_url, page):
             page.locator(".tutorial-links a", has_text=label).click()
         texts.append(Path(download.value.path()).read_text())
     assert nbformat.reads(texts[0], 4).cells[0].source.startswith("# Views and storages")
-    assert texts[1] == (Path(__file__).parents[2] / "tutorials/plot_03_views.py").read_text()
+    assert texts[1].startswith('"""\nViews and storages')
+    assert "stow.save(" in texts[1]
+    assert "\nassert " not in texts[1]  # a check of our values would stop a learner who changes them
 
 
 def test_copying_a_doctest_gives_code_that_runs(site_url, page):
