@@ -203,7 +203,8 @@ outputs = model(examples)
 squared = {name: torch.zeros_like(weight) for name, weight in weights.items()}
 for _ in range(8):
     direction = torch.randn_like(outputs) / outputs.detach().norm()
-    for name, gradient in torch.autograd.grad(outputs, weights, direction, retain_graph=True).items():
+    gradients = torch.autograd.grad(outputs, list(weights.values()), direction, retain_graph=True)
+    for name, gradient in zip(weights, gradients, strict=True):
         squared[name] += gradient**2 / 8
 
 estimates = {}

@@ -75,7 +75,7 @@ def test_downloads_work(site_url, page):
         texts.append(Path(download.value.path()).read_text())
     assert nbformat.reads(texts[0], 4).cells[0].source.startswith("# Views and storages")
     assert texts[1].startswith('"""\nViews and storages')
-    assert "stow.save(" in texts[1]
+    assert "torch.save(" in texts[1]
     assert "\nassert " not in texts[1]  # a check of our values would stop a learner who changes them
 
 
