@@ -141,14 +141,20 @@ message too, and so do a few safetensors files.
 **Fix:** if you made the file, read it with ``pickle`` and save it again with ``torch.save``. ``pickle`` runs any code
 in a file, so ask a stranger for safetensors instead.
 
-``A load persistent id instruction was encountered``
-~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+``UnpicklingError: ... persistent id``
+~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
+
+.. wordings::
+   :elsewhere: some releases of Python
+
+   A load persistent id instruction was encountered
+   persistent IDs in protocol 0 must be ASCII strings
 
 .. claim:: The file was written by ``torch.save``, and you gave it to ``pickle``.
 
    >>> pickle.loads(Path("good.pt").read_bytes())
    Traceback (most recent call last):
-   _pickle.UnpicklingError: A load persistent id instruction was encountered, ...
+   _pickle.UnpicklingError: ...persistent ...
    >>> list(torch.load("good.pt"))
    ['weight', 'bias']
 

@@ -37,7 +37,8 @@ class Wordings(SphinxDirective):
 
 
 def _shows(text: str, message: str) -> bool:
-    return all(" ".join(part.split()) in " ".join(text.split()) for part in message.split("..."))
+    text = " ".join(text.lower().split())
+    return all(" ".join(part.split()) in text for part in message.lower().split("..."))
 
 
 def _check(section: nodes.section, messages: list[str]) -> None:
