@@ -218,3 +218,13 @@ def test_bands_that_do_not_divide_the_rows_keep_each_row_in_its_place(config):
         for seen in ({0: gptq.Statistics(inputs, outputs)}, {0: gptq.Statistics(inputs, None)})
     ]
     assert errors[0] < errors[1]
+
+
+def test_an_embedding_is_rounded_to_keep_the_outputs():
+    model = nn.Sequential(nn.Embedding(500, 64), nn.Linear(64, 8))  # only 8 of a row's 64 directions matter
+    seen, fresh = torch.randint(250, (8, 64)), torch.arange(250, 500)
+    plain, fitted = copy.deepcopy(model), copy.deepcopy(model)
+    stow.quantize_(plain, {"0": PLAIN})
+    assert stow.quantize_(fitted, {"0": PLAIN}, calibration=[seen])["0"].calibrated
+    assert error(fitted(fresh), model(fresh)) < 0.7 * error(plain(fresh), model(fresh))
+    assert not any(layer._forward_hooks for layer in fitted)

@@ -22,6 +22,7 @@ from torchstow.progress import counting, track
 from torchstow.quant.tensor import IntxTensor, matrix_shape
 from torchstow.quantize import gptq, pieces
 from torchstow.quantize.examples import Batch, batches_of
+from torchstow.quantize.lookups import Lookups
 from torchstow.quantize.observer import (
     Observer,
     Product,
@@ -98,6 +99,7 @@ class _Calibrator:
         }
         self._exact = exact_parameters(model, sources)
         self.outputs: dict[str, OutputStatistics] = {}
+        self.lookups = Lookups(model, choices)
         heights = {
             name: shape[0]
             for name, shape in self._shapes.items()
@@ -151,7 +153,8 @@ class _Calibrator:
                     result.register_hook(partial(self._take_gradient, use, product.outputs))
             return result
 
-        output = self._run(batch, Recording(Keep.NOTHING), watch, finish)
+        with self.lookups.watching(anchor):
+            output = self._run(batch, Recording(Keep.NOTHING), watch, finish)
         if anchor is not None:
             self._probe(output, batch, anchor)
         del output
@@ -302,6 +305,10 @@ def calibrate(
                                 weight, *choices[name], statistics, looked_up=name in tables
                             )
                         advance(1)
+    with torch.inference_mode(False), torch.no_grad():
+        for name, seen in calibrator.lookups.statistics():
+            if name not in made and seen.inputs.is_known:  # one that is also a head was rounded as that
+                made[name] = gptq.quantize(sources[name].float(), *choices[name], {0: seen})
     recurrent = _weights_of(model, nn.RNNBase)
     plain_products = [name for name, choice in choices.items() if not (choice.flattened or name in recurrent)]
     if plain_products and not made:
