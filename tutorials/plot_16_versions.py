@@ -45,6 +45,7 @@ folder.mkdir(parents=True, exist_ok=True)
 has_torchscript = hasattr(torch.jit, "load")
 not_run = f"Not run: torch {torch.__version__} has no TorchScript."
 warnings.filterwarnings("ignore", message=".*torch.jit.* is deprecated")
+warnings.filterwarnings("ignore", message="The given buffer is not writable")  # from torch 2.11's loader
 
 
 def magnitude(x):
@@ -254,7 +255,7 @@ class Affine(nn.Module):
 
 
 weights = stow.load(old["affine"])
-model = stow.load_model(lambda: Affine(*weights["weight"].shape), old["affine"])
+model = stow.load_model(lambda: Affine(*weights["weight"].shape), old["affine"]).eval()
 
 x = torch.randn(4, model.weight.shape[1])
 if has_torchscript:  # while you still can, compare with the original
