@@ -77,7 +77,7 @@ assert default.weight.is_meta and not explicit.weight.is_meta, (
 # ------------------
 # ``load_state_dict`` normally copies values into the model's tensors, and a meta tensor has nowhere to put
 # them. With ``assign=True`` the model takes the checkpoint's tensors themselves, so the weights are in memory
-# once. If those tensors are mapped (:doc:`plot_01_mmap`), nothing is allocated at all.
+# once. If those tensors are mapped (:doc:`plot_01_mmap`), almost nothing is allocated.
 #
 # .. diagram:: meta
 

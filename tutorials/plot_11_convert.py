@@ -156,7 +156,7 @@ config = stow.IntxConfig(bits=4)  # try stow.IntxConfig(bits=8) or stow.IntxConf
 largest = "2MB"  # try "1MB" or "5GB"
 stow.convert(folder / "32MB.pt", folder / "small", quantize=config, max_shard_size=largest, progress=True)
 for file in sorted((folder / "small").iterdir()):
-    print(f"{file.name:<36}{lab.human(file.stat().st_size):>10}")
+    print(f"{file.name:<32}{lab.human(file.stat().st_size):>7}")
 
 # %% checks
 

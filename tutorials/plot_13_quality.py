@@ -89,9 +89,9 @@ assert abs(results["4 bits"][1].kl / by_hand - 1) < 0.01, "compare should give t
 # %%
 # Bits
 # ----
-# Each bit halves the step between codes, and so cuts the divergence about fourfold. At 8 bits the model is
-# very close. At 4 it picks another token about one time in four. At 3 it is a different and much worse
-# model. Larger models bear rounding better than this one does.
+# Each bit halves the step between codes, and so cuts the divergence about fourfold at first, then less. At 8
+# bits the model is very close. At 4 it picks another token about one time in four. At 3 it is a
+# different and much worse model. Larger models bear rounding better than this one does.
 
 
 def trial(config):
@@ -140,7 +140,7 @@ for label, point in points.items():
     ax.plot(*point, "o", color=color)
     ax.annotate(label, point, offset, textcoords="offset points", ha=side, color=color)
 ax.set(title="SmolLM2-135M, with no examples", xlabel="size (MB)", ylabel="KL divergence", yscale="log")
-ax.set(xlim=(55, 160))
+ax.set(xlim=(35, 165))
 plt.show()
 
 

@@ -2,7 +2,7 @@
 Outliers, and how to rotate them away
 =====================================
 
-A few huge activations cause most of a quantized model's error. Balance them, and spread what is left.
+A few huge activations cause much of a quantized model's error. Balance them, and spread what is left.
 
 **tl;dr** ``IntxConfig(rotate=True)`` rescales each of a layer's inputs and mixes them before rounding, and
 gives the weight the opposite change. The layer computes the same thing, but both sides are far easier to

@@ -274,7 +274,7 @@ for label, found, color in [
 ]:
     ax.plot([size(each) for each in found], [error(each, fresh) for each in found], color=color, label=label)
 ax.set(title="shrink_, and the search by hand")
-ax.legend()
+ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2))
 plt.show()
 
 # %%

@@ -123,12 +123,12 @@ assert intensities[f"{bits} bits"][0] == 16 / (bits + 0.5), "fewer bits should r
 # %%
 # Writing is the left end of each line: one token at a time, on the slope. Fewer bits move that point to the
 # right, and so up. A prompt is the right end, under a flat roof, where moving right gains nothing. The
-# ``weight_only`` line shows that: it has the same few bytes, and ends near float32. The other packed line
-# ends higher for another reason. It rounds its inputs to int8, and that arithmetic has a higher roof.
+# ``weight_only`` line shows that: it has the same few bytes, and ends near float32's roof. The other
+# packed line ends higher for another reason: it rounds its inputs to int8, which has a higher roof.
 #
 # A second token is nearly free
 # -----------------------------
-# On the slope, two tokens take hardly longer than one. But a model can't start on its next token before it
+# On the slope, two tokens need take no longer than one. But a model can't start on its next token before it
 # has chosen this one. The way out is to *guess*. A pass gives the model's choice after every position, so it
 # checks a whole run of guesses. Those that it agrees with are tokens that it would have written anyway.
 
