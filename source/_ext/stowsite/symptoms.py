@@ -44,7 +44,8 @@ def _shows(text: str, message: str) -> bool:
 def _check(section: nodes.section, messages: list[str]) -> None:
     """The entry's code must give each message, and each claim must go on to something that works."""
     code = blocks.all_blocks(section)
-    shown = " ".join(text for block in code for text in (block.astext(), *block.get("tracebacks", ())))
+    expected = [example.want for block in code for example in blocks.examples(block)]
+    shown = " ".join([*expected, *(text for block in code for text in block.get("tracebacks", ()))])
     for message in messages:
         if not _shows(shown, message) and any(block.get("session") for block in code):
             logger.warning("no doctest in this section reproduces %r", message, location=section)
