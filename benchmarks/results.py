@@ -33,15 +33,12 @@ class Headline(NamedTuple):
     higher_wins: bool = False
     in_readme: bool = False
 
-    def _rows(self) -> dict[str, dict[str, str]]:
-        return {next(iter(row.values())): row for row in read(self.table)}
-
     def figures(self) -> list[str]:
-        return [self._rows()[label][column] for label, column in (self.ours, self.theirs)]
+        return [_by_label(self.table)[label][column] for label, column in (self.ours, self.theirs)]
 
     def lead(self) -> float:
         """Above 1 where Torchstow wins. A row's own "Lead", the median of its rounds' ratios, comes first."""
-        row = self._rows()[self.ours[0]]
+        row = _by_label(self.table)[self.ours[0]]
         if "Lead" in row:
             return float(row["Lead"].split()[0])
         ours, theirs = (float(figure.replace(",", "")) for figure in self.figures())
@@ -157,10 +154,14 @@ def read(table: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+def _by_label(table: str) -> dict[str, dict[str, str]]:
+    return {next(iter(row.values())): row for row in read(table)}
+
+
 def record(table: str, cells: dict[str, str], gpu: str | None = None) -> None:
     """Print a row and keep it. Its first cell is its label. Cells that it doesn't have keep their values."""
     print("  " + "; ".join(f"{column}: {text}" for column, text in cells.items()), flush=True)
-    rows = {next(iter(row.values())): row for row in read(table)}
+    rows = _by_label(table)
     label = next(iter(cells.values()))
     rows[label] = rows.get(label, {}) | cells | {MACHINE: _machine(gpu)}
     columns = [*dict.fromkeys(name for row in rows.values() for name in row if name != MACHINE), MACHINE]
