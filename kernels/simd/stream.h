@@ -10,7 +10,7 @@ namespace {
 constexpr int kCodesAhead = 256, kScalesAhead = 128;  // bytes
 
 // The tokens are one tile, or two of one size. If their number is odd, those two have a token in common.
-constexpr int kStreamTile = 4, kFewTokens = 2 * kStreamTile;
+constexpr int kStreamTile = Isa::kTileTokens > 4 ? 5 : 4, kFewTokens = 2 * kStreamTile;
 
 // Adds up `count` blocks that lie `gap` blocks apart, a chunk of each in turn. The second tile's codes are
 // `second` bytes after the first's, or that is 0. `totals` is [count][tiles][Tile].
@@ -69,7 +69,8 @@ void stream(const Job& job, int64_t first_block, int64_t end_block, int64_t firs
   choose_bits(job.weight.bits, [&](auto bits) {
     constexpr int kBits = bits;
     choose<8, 16>(job.weight.span, [&](auto span) { kernel = stream_blocks<kBits, span, 1>; });
-    if (!kernel) choose<1, 2, 3, 4>(int(tile), [&](auto size) { kernel = stream_blocks<kBits, 32, size>; });
+    if (kernel) return;
+    choose<1, 2, 3, 4, kStreamTile>(int(tile), [&](auto size) { kernel = stream_blocks<kBits, 32, size>; });
   });
   const int64_t gap = ceil_div(end_block - first_block, kStreams);
   for (int64_t block = first_block; block < first_block + gap; ++block) {

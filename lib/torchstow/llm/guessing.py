@@ -4,19 +4,23 @@ The model still chooses every token, from the logits that it would have had anyw
 whether those are ready. So guessing can't change a text, even a sampled one: a wrong guess just costs time.
 """
 
-import itertools
 import math
+import operator
 import sys
+from itertools import accumulate, cycle
 
 from torchstow.llm.runner import Runner, Text, shared_length
 
-_MOST = 7  # tokens in a guess. A longer pass is hardly cheaper for each token.
-#: The chance to count that makes a token worth its place in a pass. The first one costs least.
-_WORTHWHILE = (0.3, *[0.5] * (_MOST - 1))
+#: What guessing 1, 2, 3 ... tokens adds to a pass, in steps of one token. The kernels work in tiles, so some
+#: counts are bargains. These are AVX2's, the dearest. A longer pass is hardly cheaper for each token.
+_COSTS = (0.15, 0.3, 0.46, 0.75, 1.0, 1.5, 1.55)
+_MOST = len(_COSTS)
+_SAVING = 0.75  # the steps that a right guess saves: less than one, as a later guess might have had that token
 #: The odds that a text goes on as it did before, by how many of its last tokens match that earlier place.
-_ODDS = {1: 0.18, 2: 0.5, 3: 0.8, 4: 1.2, 6: 2.3, 8: 4, 12: 7, 16: 13, 24: 24}
+_ODDS = {1: 0.22, 2: 1, 3: 2.5, 4: 5, 6: 8, 8: 14, 16: 20}
 _LEARNING_RATE = 0.3
-_SKIP = 16  # tokens that an edit may leave out, for a copy to be taken up again where it was
+_SKIP = 16  # tokens that an edit may leave out or put in, for a copy to be taken up again where it was
+_SURE = 0.5  # the chance that a draft model must give to its whole guess
 
 
 class Guesser:
@@ -27,7 +31,7 @@ class Guesser:
         self._letters = ""  # a character for each token, as Python searches a string quickly
         self._trust = 0.0  # the logarithm of how much better this text's odds have been than the usual ones
         self._foreseen: list[tuple[int, int]] = []  # for each token of the last lookup: its place and match
-        self._copied = 0  # the place in the text up to which it has last been copying
+        self._copied, self._copy_end = 0, -_SKIP  # the places where the last copy ended: its source, and itself
 
     def __call__(self, tokens: list[int], most: int) -> list[int]:
         """At most ``most`` tokens that are likely to come next. ``tokens`` only ever grows."""
@@ -35,11 +39,9 @@ class Guesser:
         self._learn(tokens, new)
         self._letters += "".join(chr(token % sys.maxunicode) for token in new)
         self._foreseen = self._look_up()
-        guessed, chance = [], 1.0
-        for (place, match), least in zip(self._foreseen[:most], _WORTHWHILE, strict=False):
-            if (chance := chance * self._chance(match)) < least:
-                break
-            guessed.append(tokens[place])
+        chances = accumulate((self._chance(match) for _, match in self._foreseen[:most]), operator.mul)
+        gains = [0.0, *(_SAVING * hits - cost for hits, cost in zip(accumulate(chances), _COSTS, strict=False))]
+        guessed = [tokens[place] for place, _ in self._foreseen[: gains.index(max(gains))]]
         return guessed or self._ask_the_draft(tokens, most)
 
     def finish(self) -> None:
@@ -52,23 +54,30 @@ class Guesser:
 
     def _learn(self, tokens: list[int], new: list[int]) -> None:
         """See how the last lookup fared. That is known even if it seemed too unlikely to try."""
-        for (place, match), token in zip(self._foreseen, new, strict=False):
+        for at, ((place, match), token) in enumerate(zip(self._foreseen, new, strict=False), len(self._letters)):
             self._trust += _LEARNING_RATE * ((token == tokens[place]) - self._chance(match))
             if token != tokens[place]:
                 return
             if match > 2:
-                self._copied = place + 1
+                self._copied, self._copy_end = place + 1, at + 1
 
     def _look_up(self) -> list[tuple[int, int]]:
-        """The places after the longest earlier match of the text's end: near the last copy, or the latest."""
-        letters, match, start = self._letters, 0, len(self._letters)
+        """The places after the longest earlier match of the text's end: near the last copy, or the latest.
+
+        Just after an edit, a match where the copy broke off counts as a token longer. If there is none
+        at all, the edit may have put one token in another's place.
+        """
+        letters, edited = self._letters, len(self._letters) - self._copy_end
+        match, start = (1, self._copied + 1) if edited == 1 else (0, len(letters))
         near_end = min(self._copied + _SKIP, len(letters) - 1)
         for length in _ODDS:
-            found = letters.find(letters[-length:], max(self._copied - length, 0), near_end)
-            if found < 0 and (found := letters.rfind(letters[-length:], 0, -1)) < 0:
+            if (found := letters.find(letters[-length:], max(self._copied - length, 0), near_end)) >= 0:
+                match, start = length + (edited < _SKIP), found + length
+            elif (found := letters.rfind(letters[-length:], 0, -1)) < 0:
                 break
-            match, start = length, found + length
-        places = itertools.cycle(range(start, len(letters))[:_MOST])  # a short repeat may go on repeating
+            elif length > match:
+                match, start = length, found + length
+        places = cycle(range(start, len(letters))[:_MOST])  # a short repeat may go on repeating
         return list(zip(places, range(match, match + _MOST), strict=False))
 
     def _ask_the_draft(self, tokens: list[int], most: int) -> list[int]:
@@ -80,7 +89,7 @@ class Guesser:
         text.tokens, chance = [*tokens], 1.0
         while len(text.tokens) < len(tokens) + most:
             likeliest = draft.step(text, draft.may_have_changed, new=new).softmax(-1).max(-1)
-            if not (chance := chance * float(likeliest.values)) >= _WORTHWHILE[-1]:
+            if not (chance := chance * float(likeliest.values)) >= _SURE:
                 break
             text.tokens.append(int(likeliest.indices))
             new = 1
