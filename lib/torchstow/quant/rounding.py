@@ -13,7 +13,7 @@ from torchstow.quant.config import IntxConfig
 from torchstow.quant.packing import row_slices
 
 _TINY = torch.finfo(torch.float32).tiny
-_MORE_SPARES = [step / 5 for step in range(-4, 9)]
+_SPARES = 13  # the candidates of `fit_grid`
 
 
 class Grid(NamedTuple):
@@ -94,7 +94,9 @@ def fit_grid(group: Tensor, importance: Tensor, config: IntxConfig) -> Grid:
         return Grid(*map(torch.cat, zip(*grids, strict=True)))
     peak = group.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
     unit = (group / peak).contiguous()
-    spares = unit.new_tensor(_MORE_SPARES)[:, None, None]
+    # Wide codes gain from scales up to a tenth too large, as some happen to put more values near a code.
+    least = min(-0.8, -0.09 * code_range(config.bits)[1])
+    spares = torch.linspace(least, 1.6, _SPARES, dtype=unit.dtype, device=unit.device)[:, None, None]
     each = [torch.broadcast_tensors(*grid) for grid in _candidates(unit[None], config, spares)]
     tried = Grid(*map(torch.cat, zip(*each, strict=True)))  # [candidates, rows, 1]
     scales, gain = _refitted(unit, importance, tried, config.bits)

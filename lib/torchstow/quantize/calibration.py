@@ -45,6 +45,9 @@ MEMORY = 256 << 20
 #: Those of all layers' outputs stay under this many, unless the narrowest bands need more.
 OUTPUT_MEMORY = 384 << 20
 _BULKIEST = 4  # in pieces. A longer example's backward pass could take more memory than there is.
+# A probe tries one random direction for each row of the answers. A classifier has only a row for each example,
+# so it is probed again, until a piece has had about so many directions.
+_DIRECTIONS, _MOST_PROBES = 128, 4
 _BANDS = (512, 256, 128, 64)  # whole attention heads, whose outputs are the most alike
 _VOCABULARY = 16  # A matrix with so many outputs for each input scores tokens, and neighbours are unrelated.
 # What PyTorch says of a model that calls numpy, writes into a saved tensor, or has an op with no backward.
@@ -171,15 +174,18 @@ class _Calibrator:
             return
         logits = [each for name, each in found.items() if name.endswith("logits") and each.shape[-1] > 1]
         if probed := logits or list(found.values()):
-            directions = [probe(each, bool(logits), self._generator) for each in probed]
-            torch.autograd.grad(probed, anchor, directions, allow_unused=True)
+            rows = sum(torch.atleast_1d(each)[..., 0].numel() for each in probed)
+            for left in reversed(range(min(_MOST_PROBES, math.ceil(_DIRECTIONS / rows)))):
+                directions = [probe(each, bool(logits), self._generator) for each in probed]
+                torch.autograd.grad(probed, anchor, directions, retain_graph=left > 0, allow_unused=True)
 
     def _take_gradient(self, use: _Use, as_rows: Any, gradient: Tensor) -> None:
         g, name = as_rows(gradient).float(), use.site.name
         loudness = g.square().sum(1)
         if not (loudness.any() and loudness.isfinite().all()):
             return
-        use.weights, use.has_gradient = loudness, True
+        use.weights = use.weights + loudness if use.has_gradient else loudness
+        use.has_gradient = True
         if name in self._new_outputs:
             if name not in self.outputs:
                 self.outputs[name] = self._new_outputs[name](g.device)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchstow.quantize.statistics import InputStatistics, Statistics
 from torchstow.tensors import slots
 
-_MOST_VALUES = 4 << 20  # of the gradients that are kept for one table
+_MOST_VALUES = 8 << 20  # of the gradients that are kept for one table
 
 
 class Lookups:
