@@ -54,4 +54,4 @@ struct Isa {
 
 #include "simd/definitions.h"
 
-const stow::Path stow::kAvx2 = {"avx2", quantize, multiply, kSteps};
+const stow::Path stow::kAvx2 = {"avx2", quantize, multiply, kFloatRows, kSteps};

@@ -25,4 +25,4 @@ struct Isa : Avx512 {
 
 #include "simd/definitions.h"
 
-const stow::Path stow::kAvx512 = {"avx512", quantize, multiply, kSteps};
+const stow::Path stow::kAvx512 = {"avx512", quantize, multiply, kFloatRows, kSteps};

@@ -2,4 +2,4 @@
 #include "avx512_vnni.h"
 #include "simd/definitions.h"
 
-const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply, kSteps};
+const stow::Path stow::kAvx512Vnni = {"avx512_vnni", quantize, multiply, kFloatRows, kSteps};

@@ -43,7 +43,7 @@ void expect(const char* name, const Array& array, bool type_fits, const char* ty
 }
 
 void check_weight(const Packed& p) {
-  if (p.bits < 1 || p.bits > 8) refuse("bits must be from 1 to 8, not " + to_string(p.bits));
+  if (p.bits < 1 || p.bits > 16) refuse("bits must be from 1 to 16, not " + to_string(p.bits));
   if (p.group_size < 0 || p.group_size % 8) {
     refuse("group_size must be a multiple of 8, or 0 for per channel, not " + to_string(p.group_size));
   }

@@ -1,7 +1,7 @@
 // Embedding: unpack and scale the rows that are asked for.
 #include <stdexcept>
 
-#include "rotation.h"
+#include "path.h"
 #include "tasks.h"
 
 namespace stow {
@@ -20,20 +20,6 @@ std::vector<int64_t> checked_rows(const Array& indices, int64_t rows) {
   return wanted;
 }
 
-void dequantize_row(const Weight& w, int64_t row, uint8_t* __restrict codes, float* __restrict out) {
-  unpack_row(w, row, codes);
-  for (int64_t g = 0; g < w.groups; ++g) {
-    const Group group = group_at(w, row, g);
-    const int64_t first = g * w.group_size, end = first + std::min(w.group_size, w.columns - first);
-    for (int64_t k = first; k < end; ++k) out[k] = group.scale * (float(codes[k]) - group.origin);
-  }
-  if (w.input_scales) {
-    asm("" ::: "memory");  // the products above are rounded before they are added
-    hadamard(out, w.columns);
-    scale_inputs(w, out);
-  }
-}
-
 }  // namespace
 
 void embedding(const Array& indices, const Packed& weight, float* out, const Pool& pool) {
@@ -43,12 +29,13 @@ void embedding(const Array& indices, const Packed& weight, float* out, const Poo
   if (count == 0 || padded == 0) return;
 
   const int64_t workers = workers_for(pool, double(count) * double(padded), 1 << 13);
-  const int64_t stride = padded + kLineBytes;  // threads must not share a cache line
-  std::vector<uint8_t> scratch(workers * stride);
-  run_tasks(pool, workers, workers, [&](int64_t task, int64_t worker) {
-    for (int64_t i = count * task / workers; i < count * (task + 1) / workers; ++i) {
-      dequantize_row(w, wanted[i], scratch.data() + worker * stride, out + i * w.columns);
-    }
+  const FloatRows& rows = current_path().rows;
+  run_each(pool, workers, ceil_div(count, kBlockRows), [&](int64_t run, int64_t) {
+    const int64_t first = run * kBlockRows, end = smaller(first + kBlockRows, count);
+    bool is_a_block = end - first == kBlockRows && wanted[first] % kBlockRows == 0;
+    for (int64_t i = first + 1; i < end; ++i) is_a_block &= wanted[i] == wanted[i - 1] + 1;
+    if (is_a_block) return rows.block(w, wanted[first], out + first * w.columns);
+    for (int64_t i = first; i < end; ++i) rows.one(w, wanted[i], out + i * w.columns);
   });
 }
 

@@ -1,5 +1,5 @@
-// Int8 activations times packed 1- to 8-bit weights. Nothing here knows about PyTorch.
-// The layout is drawn in lib/torchstow/quant/packing.py.
+// Int8 activations times packed 1- to 8-bit weights, and floats times wider ones.
+// Nothing here knows about PyTorch. The layout is drawn in lib/torchstow/quant/packing.py.
 #pragma once
 
 #include <cstdint>

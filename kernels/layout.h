@@ -97,20 +97,39 @@ template <int First, int Count, class Lanes>
 static STOW_INLINE Lanes extract(const uint8_t* chunk) {
   constexpr int line = First / 8, shift = First % 8;
   constexpr int low = Count < 8 - shift ? Count : 8 - shift;  // bits in the first line
-  Lanes field = (load<Lanes>(chunk + line * kLineBytes) >> shift) & load<Lanes>(&kLowBits.mask[low]);
+  const auto mask = [](int count) STOW_LAMBDA {
+    if constexpr (std::is_scalar_v<Lanes>) {
+      return each_byte((1 << count) - 1);
+    } else {
+      return load<Lanes>(&kLowBits.mask[count]);
+    }
+  };
+  Lanes field = (load<Lanes>(chunk + line * kLineBytes) >> shift) & mask(low);
   if constexpr (low < Count) {
-    field |= (load<Lanes>(chunk + (line + 1) * kLineBytes) & load<Lanes>(&kLowBits.mask[Count - low])) << low;
+    field |= (load<Lanes>(chunk + (line + 1) * kLineBytes) & mask(Count - low)) << low;
   }
   return field;
 }
 
-// The unsigned codes of one row: chunks * 32 bytes.
-static inline void unpack_row(const Weight& w, int64_t row, uint8_t* out) {
-  choose_bits(w.bits, [&](auto bits) {
-    constexpr int kBits = bits;
-    const uint8_t* chunk = w.codes + row / kBlockRows * w.chunks * kBits * kLineBytes + row % kBlockRows * 4;
-    for (int64_t c = 0; c < w.chunks; ++c, chunk += kBits * kLineBytes, out += kChunkColumns) {
-      unroll<kChunkQuads>([&](auto j) { store(out + 4 * j, extract<j * kBits, kBits, uint32_t>(chunk)); });
+// Codes of more than a byte have no integer product.
+static STOW_INLINE bool is_wide(const Weight& w) { return w.bits > 8; }
+
+// Where a row's bytes begin in its first chunk.
+static STOW_INLINE const uint8_t* codes_of_row(const Weight& w, int64_t row) {
+  return w.codes + row / kBlockRows * w.chunks * w.bits * kLineBytes + row % kBlockRows * 4;
+}
+
+// A chunk's unsigned codes, for Rows rows from where `chunk` points: [Rows][32] bytes. Wide codes give their
+// low bytes, and then their high ones.
+template <int Bits, int Rows>
+static void unpack_chunk(const uint8_t* __restrict chunk, uint8_t* __restrict out) {
+  unroll<(Bits + 7) / 8>([&](auto byte) STOW_LAMBDA {
+    constexpr int kFirst = 8 * byte, kCount = Bits - kFirst < 8 ? Bits - kFirst : 8;
+#pragma GCC unroll 1  // or it is unrolled before it can be vectorized
+    for (int r = 0; r < Rows; ++r, out += kChunkColumns) {
+      unroll<kChunkQuads>([&](auto j) STOW_LAMBDA {
+        store(out + 4 * j, extract<j * Bits + kFirst, kCount, uint32_t>(chunk + 4 * r));
+      });
     }
   });
 }
@@ -123,8 +142,9 @@ struct Group {
   float scale, origin;
 };
 
-static inline Group group_at(const Weight& w, int64_t row, int64_t group) {
-  const int64_t i = (row / kBlockRows * w.groups + group) * kBlockRows + row % kBlockRows;
+// That of a row, or of one that lies `below` it in the same block.
+static STOW_INLINE Group group_at(const Weight& w, int64_t row, int64_t group, int below = 0) {
+  const int64_t i = (row / kBlockRows * w.groups + group) * kBlockRows + row % kBlockRows + below;
   const uint32_t scale =
       w.wide_scales ? load<uint32_t>(w.scales + 4 * i) : uint32_t{load<uint16_t>(w.scales + 2 * i)} << 16;
   return {load<float>(&scale), w.zeros ? float((1 << (w.bits - 1)) + w.zeros[i]) : default_origin(w.bits)};

@@ -1,6 +1,7 @@
 // Linear: quantize every token, then share blocks of rows among the threads.
 #include <optional>
 
+#include "floats.h"
 #include "product.h"
 #include "scratch.h"
 #include "tasks.h"
@@ -66,6 +67,33 @@ class RoundedTokens {
   Weight last_;
 };
 
+// Unpacks each block, and multiplies the tokens by it as they are.
+void multiply_wide(const Path& path, const Job& job, const Pool& pool) {
+  const Weight& w = job.weight;
+  std::vector<float> x(job.tokens * w.columns);
+  read_floats(job.x, job.type, 0, int64_t(x.size()), x.data());
+  const int64_t workers = workers_for(pool, double(w.rows) * double(x.size()), 1 << 14);
+  Scratch<float, 16> scratch(workers * kBlockRows * w.columns);
+  run_each(pool, workers, w.blocks, [&](int64_t block, int64_t worker) {
+    float* values = scratch.get() + worker * kBlockRows * w.columns;
+    const int64_t first = block * kBlockRows;
+    path.rows.block(w, first, values);
+    for (int64_t row = first; row < smaller(first + kBlockRows, w.rows); ++row, values += w.columns) {
+      float bias = 0;
+      if (job.bias) read_floats(job.bias, job.bias_type, row, 1, &bias);
+      for (int64_t t = 0; t < job.tokens; ++t) {
+        const float y = path.rows.dot(values, x.data() + t * w.columns, w.columns) + bias;
+        write_floats(job.out, job.type, t * w.rows + row, 1, &y);
+      }
+    }
+  });
+}
+
+void multiply(const Path& path, const Job& job, RoundedTokens& rounded, const Pool& pool) {
+  if (is_wide(job.weight)) return multiply_wide(path, job, pool);
+  multiply_blocks(path, rounded.fill(job, path, pool), pool);
+}
+
 Job job_for(const float* x, int64_t tokens, const Product& product) {
   return {product.weight, x, product.out, Type::kFloat32, product.bias, Type::kFloat32, tokens};
 }
@@ -109,11 +137,12 @@ void multiply_token(const float* x, std::initializer_list<Product> products, con
 
 void multiply_all(const float* x, int64_t tokens, std::initializer_list<Product> products, const Path& path,
                   const Pool& pool) {
-  if (tokens == 1) return multiply_token(x, products, path, pool);
-  RoundedTokens rounded;
-  for (const Product& product : products) {
-    multiply_blocks(path, rounded.fill(job_for(x, tokens, product), path, pool), pool);
+  const auto has_wide_codes = [](const Product& product) { return is_wide(product.weight); };
+  if (tokens == 1 && std::none_of(products.begin(), products.end(), has_wide_codes)) {
+    return multiply_token(x, products, path, pool);
   }
+  RoundedTokens rounded;
+  for (const Product& product : products) multiply(path, job_for(x, tokens, product), rounded, pool);
 }
 
 void linear(const Array& x, const Packed& weight, const Array& bias, void* out, const Pool& pool) {
@@ -126,7 +155,7 @@ void linear(const Array& x, const Packed& weight, const Array& bias, void* out, 
   if (tokens == 0 || weight.rows == 0) return;
   RoundedTokens rounded;
   const Job job = {describe(weight), x.data, out, x.type, bias.data, bias.type, tokens};
-  multiply_blocks(path, rounded.fill(job, path, pool), pool);
+  multiply(path, job, rounded, pool);
 }
 
 }  // namespace stow

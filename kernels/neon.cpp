@@ -2,4 +2,4 @@
 #include "neon.h"
 #include "simd/definitions.h"
 
-const stow::Path stow::kNeonDot = {"neon_dot", quantize, multiply, kSteps};
+const stow::Path stow::kNeonDot = {"neon_dot", quantize, multiply, kFloatRows, kSteps};

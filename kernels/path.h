@@ -67,6 +67,13 @@ struct Steps {
   void (*join)(Softmax& all, const Softmax& page, int64_t size);
 };
 
+// For lookups, convolutions, and the products of wide codes.
+struct FloatRows {
+  void (*one)(const Weight& w, int64_t row, float* out);
+  void (*block)(const Weight& w, int64_t first_row, float* out);  // all 16 rows, and several times as fast
+  float (*dot)(const float* a, const float* b, int64_t count);
+};
+
 using Multiply = void(const Job& job, int64_t first_block, int64_t end_block, int64_t first_token,
                       int64_t end_token);
 
@@ -75,6 +82,7 @@ struct Path {
   // `scratch` has room for a token in float32, padded to whole chunks.
   void (*quantize)(const Job& job, int64_t token, float* scratch);
   Multiply* multiply;
+  FloatRows rows;
   Steps steps;
   // A matrix instruction's form of `multiply`, for at least kMatrixTokens tokens and spans of a whole chunk.
   Multiply* multiply_many = nullptr;

@@ -28,7 +28,7 @@ namespace {
 // agree to the last bit, a short race can decide which comes first: not every CPU gains by the instruction.
 [[maybe_unused]] void add_matrix_path(std::vector<const Path*>& paths, const char* name, Multiply* multiply) {
   const Path& base = *paths.front();
-  static const Path path = {name, base.quantize, base.multiply, base.steps, multiply};
+  static const Path path = {name, base.quantize, base.multiply, base.rows, base.steps, multiply};
   constexpr int64_t kTokens = 3 * kMatrixTokens + 1, kRows = 4 * kBlockRows, kColumns = 15 * kChunkColumns;
   const int64_t shape[] = {kTokens, kColumns};
   std::vector<uint8_t> codes(kRows * kColumns);

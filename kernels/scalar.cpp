@@ -62,7 +62,11 @@ void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t fi
   const Weight& w = job.weight;
   std::vector<uint8_t> u(w.chunks * kChunkColumns);
   for (int64_t row = first_block * kBlockRows; row < std::min(end_block * kBlockRows, w.rows); ++row) {
-    unpack_row(w, row, u.data());
+    choose_bits(w.bits, [&](auto bits) {
+      for (int64_t c = 0; c < w.chunks; ++c) {
+        unpack_chunk<bits, 1>(codes_of_row(w, row) + c * bits * kLineBytes, u.data() + c * kChunkColumns);
+      }
+    });
     float bias = 0;
     if (job.bias) read_floats(job.bias, job.bias_type, row, 1, &bias);
     for (int64_t token = first_token; token < end_token; ++token) {
@@ -73,7 +77,7 @@ void multiply(const Job& job, int64_t first_block, int64_t end_block, int64_t fi
   }
 }
 
-// What simd/transformer.h needs. The compiler builds these vectors from whatever the CPU has.
+// What the two headers below need. The compiler builds these vectors from whatever the CPU has.
 struct Isa {
   static constexpr int kLanes = 4;
   typedef int32_t Ints __attribute__((vector_size(16)));
@@ -87,6 +91,7 @@ struct Isa {
 }  // namespace
 }  // namespace stow
 
+#include "simd/dequantize.h"
 #include "simd/transformer.h"
 
-const stow::Path stow::kScalar = {"scalar", quantize, multiply, kSteps};
+const stow::Path stow::kScalar = {"scalar", quantize, multiply, kFloatRows, kSteps};

@@ -10,7 +10,9 @@ from torchstow.quant import ops, packing, rotation
 def random_parts(rows, columns, bits, group_size, *, zeros=False, scale_dtype=torch.bfloat16):
     """Unpacked codes, scales of both signs, and zeros over the whole range of int8."""
     groups = (rows, packing.group_count(columns, group_size))
-    codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=torch.int8)
+    codes = torch.randint(
+        -(2 ** (bits - 1)), 2 ** (bits - 1), (rows, columns), dtype=packing.code_dtype(bits)
+    )
     zero_points = torch.randint(-128, 128, groups, dtype=torch.int8) if zeros else None
     return codes, torch.randn(groups).to(scale_dtype), zero_points
 

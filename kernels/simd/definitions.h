@@ -1,7 +1,8 @@
-// Defines `quantize`, `multiply` and `kSteps` for the including file's `Isa`. common.h says what that holds.
+// Defines the parts of a Path for the including file's `Isa`. common.h says what that holds.
 #pragma once
 
 #include "blocked.h"
+#include "dequantize.h"
 #include "quantize.h"
 #include "stream.h"
 #include "transformer.h"

@@ -118,14 +118,16 @@ std::vector<double> rounded_token(Buffer& x, int64_t token, int64_t columns, int
 
 void test_linear(Sample& layer, const std::vector<double>& weights, int64_t tokens) {
   const int64_t rows = layer.rows, columns = layer.columns;
-  const Type type = draw({Type::kFloat32, Type::kFloat32, Type::kBfloat16, Type::kFloat16, Type::kFloat64});
+  const bool is_wide = layer.bits > 8;  // then nothing is rounded, and the sums are too large for float16
+  const Type half = is_wide ? Type::kBfloat16 : Type::kFloat16;
+  const Type type = draw({Type::kFloat32, Type::kFloat32, Type::kBfloat16, half, Type::kFloat64});
   const double epsilon = type == Type::kBfloat16 ? 0x1p-8 : type == Type::kFloat16 ? 0x1p-11 : 0x1p-22;
   Buffer x(type, {tokens, columns}), bias(draw({Type::kFloat32, Type::kFloat16}), {rows});
-  const int64_t nan_token = tokens && columns && generator() % 5 == 0 ? generator() % tokens : -1;
+  const int64_t nan_token = tokens && columns && !is_wide && generator() % 5 == 0 ? generator() % tokens : -1;
   if (nan_token >= 0) x.set(nan_token * columns + generator() % columns, draw({NAN, INFINITY, -INFINITY}));
   const bool has_bias = generator() % 2;
   Packed packed = layer.packed();
-  packed.terms = draw({1, 1, 3});
+  packed.terms = is_wide ? 3 : draw({1, 1, 3});
 
   std::vector<double> expected, budget;
   for (int64_t t = 0; t < tokens; ++t) {
@@ -165,13 +167,20 @@ bool throws(F f) {
 
 void test_embedding(Sample& layer, const std::vector<double>& weights) {
   Buffer indices(Type::kInt64, {layer.rows});
-  for (int64_t i = 0; i < layer.rows; ++i) store(indices.data() + 8 * i, layer.rows - 1 - i);
   std::vector<float> out(layer.rows * layer.columns);
-  check_embedding(indices.array(), layer.packed());
-  embedding(indices.array(), layer.packed(), out.data(), kPool);
-  for (int64_t i = 0; i < int64_t(out.size()); ++i) {
-    const int64_t row = layer.rows - 1 - i / layer.columns;
-    require(out[i] == float(weights[row * layer.columns + i % layer.columns]), "embedding", layer);
+  for (const bool backwards : {false, true}) {  // rows in order are unpacked a block at a time
+    const auto row = [&](int64_t i) { return backwards ? layer.rows - 1 - i : i; };
+    for (int64_t i = 0; i < layer.rows; ++i) store(indices.data() + 8 * i, row(i));
+    check_embedding(indices.array(), layer.packed());
+    for (const char* path : path_names()) {
+      use_path(path);
+      std::fill(out.begin(), out.end(), NAN);
+      embedding(indices.array(), layer.packed(), out.data(), kPool);
+      for (int64_t i = 0; i < int64_t(out.size()); ++i) {
+        const double expected = weights[row(i / layer.columns) * layer.columns + i % layer.columns];
+        require(out[i] == float(expected), "embedding", layer);
+      }
+    }
   }
   if (layer.rows == 0) return;
   store(indices.data(), draw<int64_t>({-1, layer.rows, INT64_MIN}));
@@ -299,8 +308,8 @@ int test_wrong_sizes(Sample& layer) {
 int main(int argc, char** argv) {
   const int cases = argc > 1 ? std::atoi(argv[1]) : 40;
   int refused = 0;
-  for (int bits = 1; bits <= 8; ++bits) {
-    for (int i = 0; i < cases; ++i) {
+  for (int bits = 1; bits <= 16; ++bits) {
+    for (int i = 0; i < (bits <= 8 ? cases : 8); ++i) {
       const int64_t group_sizes[] = {32, 0, 8, 16, 24, 96, 48, 4096};
       Sample layer(bits, group_sizes[i % 8], draw({0, 1, 16, 17, 33, 90}),
                   draw({0, 1, 8, 32, 45, 200, 200, 1100}));
@@ -311,6 +320,7 @@ int main(int argc, char** argv) {
       test_linear(layer, weights, 1);
       test_linear(layer, weights, draw({0, 2, 3, 5, 8, 11, 17, 35, weights.size() < 4000 ? 259 : 5}));
       test_embedding(layer, weights);
+      if (bits > 8) continue;
       test_rotation(layer, draw({1, 3}));
       test_search(layer, draw({1, 13, 32, 500}));
       refused += test_wrong_sizes(layer);

@@ -88,6 +88,14 @@ def test_a_copy_is_taken_up_again_where_an_edit_broke_it_off():
     assert guessed == [140]
 
 
+def test_just_after_an_edit_one_matching_token_is_enough_to_guess_on():
+    original = list(range(100, 160))
+    guesser, text = Guesser(None), [*original, 0]
+    for token in [*original[:20], 9, 120]:
+        guessed = guesser(text := [*text, token], most=99)
+    assert guessed[:3] == [121, 122, 123]
+
+
 def test_guesses_that_keep_failing_stop():
     guesser, text, lengths = Guesser(None), [], []
     for other in range(100, 130):

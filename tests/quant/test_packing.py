@@ -7,7 +7,7 @@ import torch
 from packed_weights import random_parts
 from torchstow.quant import packing
 
-WIDTHS = range(1, 9)
+WIDTHS = range(1, 17)
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +42,7 @@ def test_bytes_are_as_documented(bits):
 def test_layout_is_frozen():
     """Saved files hold these bytes, so this digest may never change."""
     digest = hashlib.sha256()
-    for bits in WIDTHS:
+    for bits in range(1, 9):
         q = (torch.arange(20 * 70) ** 2 // 7 % 2**bits - 2 ** (bits - 1)).to(torch.int8).view(20, 70)
         per_group = torch.arange(20 * 3).view(20, 3)
         for tensor in packing.pack(q, per_group.bfloat16(), per_group.to(torch.int8), bits, 32):

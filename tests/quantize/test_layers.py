@@ -23,7 +23,9 @@ def quantized(kind, recipe=EVERYTHING):
     return model, x
 
 
-@pytest.mark.parametrize("config", [IntxConfig(4), IntxConfig(8, None, zero_point=True)], ids=str)
+@pytest.mark.parametrize(
+    "config", [IntxConfig(4), IntxConfig(8, None, zero_point=True), IntxConfig(12, weight_only=True)], ids=str
+)
 @pytest.mark.parametrize("kind", [*CONVOLUTIONS, *RECURRENT])
 def test_a_layer_computes_with_exactly_its_rounded_values(kind, config):
     original, x = built(kind)
@@ -55,6 +57,19 @@ def test_a_weight_that_is_larger_than_its_input_is_never_unpacked_whole(shape, p
     wanted = stow.dequantize_(copy.deepcopy(layer))(x)
     monkeypatch.setattr(IntxTensor, "dequantize", lambda self: pytest.fail("it was unpacked"))
     torch.testing.assert_close(layer(x), wanted)
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.Conv2d, nn.Conv3d])
+@pytest.mark.parametrize(
+    "how", [{"stride": 2, "padding": 1}, {"padding": "same", "dilation": 2}, {"kernel_size": 2, "padding": 2}]
+)
+def test_a_convolution_at_a_few_places_is_a_product_with_the_packed_weight(kind, how, monkeypatch):
+    layer = kind(40, 48, **{"kernel_size": 3} | how)
+    x = torch.randn(1, 40, *[3] * len(layer.stride))
+    stow.quantize_(layer, EVERYTHING)
+    wanted = stow.dequantize_(copy.deepcopy(layer))(x)
+    monkeypatch.setattr(IntxTensor, "look_up", lambda *_: pytest.fail("it was unpacked"))
+    torch.testing.assert_close(layer(x), wanted, check_stride=True)
 
 
 @pytest.mark.cuda

@@ -52,10 +52,11 @@ def assert_unchanged(model, before):
 
 
 @pytest.mark.parametrize(
-    ("kind", "share"), [("convolutions", 0.2), ("recurrent", 0.15), ("tied", 0.17), ("deep", 0.6)]
+    ("kind", "share"),
+    [("convolutions", 0.2), ("recurrent", 0.15), ("tied", 0.17), ("tied", 0.4), ("one layer", 0.45)],
 )
 def test_the_saved_file_is_just_under_the_size(kind, share, tmp_path):
-    build, examples = KINDS.get(kind, (lambda: mlp(10), vectors))
+    build, examples = KINDS.get(kind, (lambda: mlp(1), vectors))
     stow.save(model := build(), tmp_path / "float.pt")
     budget = int(share * (tmp_path / "float.pt").stat().st_size)
     report = stow.shrink_(model, examples(), size=budget)
@@ -66,6 +67,23 @@ def test_the_saved_file_is_just_under_the_size(kind, share, tmp_path):
     sizes = [path.stat().st_size for path in paths]
     assert 0.95 * budget <= report.size == max(sizes[:2]) <= max(sizes) <= budget
     assert stow.compare(model, stow.load_model(build, paths[1]), examples()).error == 0
+
+
+@pytest.mark.parametrize("share", [0.6, 0.8])
+def test_a_size_is_left_unused_only_if_the_model_is_as_good_as_exact(share):
+    build, examples = KINDS["tied"]
+    budget = int(share * Target().file_size(build()))
+    report = stow.shrink_(build(), examples(), size=budget)
+    assert report.size <= budget
+    assert all(config is None or config.bits == 16 for config in report.recipe.values())
+    assert report.error < 1e-4
+
+
+def test_at_the_size_or_the_error_of_float16_it_beats_float16():
+    halved = stow.compare(mlp(), mlp().half().float(), x := vectors()).error
+    size = Target().file_size(mlp().half())
+    assert stow.shrink_(mlp(), x, size=size).error < halved / 2
+    assert stow.shrink_(mlp(), x, error=halved).size < 0.9 * size
 
 
 @pytest.mark.parametrize("kind", KINDS)

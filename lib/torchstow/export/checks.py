@@ -192,13 +192,14 @@ def _disturbing(seed: int, rounding: Rounding) -> Callable[[Any, tuple[Any, ...]
 
     def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         nonlocal unpacked
-        # A convolution with one output for each filter runs as a weight-only product.
+        # A convolution at a few places runs as a weight-only product, with [images, *places, inputs].
         images = rounding is Rounding.TOKENS_AND_IMAGES
         quantized = op is ops.linear_op or (images and op is ops.weight_only_linear)
         if quantized and len(args) > 9 and args[9] is not None:  # it is the rotated inputs that are rounded
             return run(op, (rotation.rotate_inputs(args[0], args[9]), *args[1:9]), kwargs).to(args[0].dtype)
         if quantized and (x := args[0]).numel():  # move each activation by up to half an int8 step
-            steps = reference.activation_steps(x) if rounding is Rounding.GROUPS else _steps(x, [-1])
+            shared = [-1] if op is ops.linear_op or x.ndim < 2 else [*range(1, x.ndim)]
+            steps = reference.activation_steps(x) if rounding is Rounding.GROUPS else _steps(x, shared)
             args = ((x + noise(x) * steps).to(x.dtype), *args[1:])
         if images and op is aten.convolution.default:
             if (x := args[0]).numel() and args[1].numel() == unpacked:  # zeros stay exact

@@ -174,6 +174,8 @@ def _write_program(
             f"Each call unpacks {listing(unpacked)} to float, which is slow. Only lookups, and linear "
             f"layers that are not weight_only, run on packed weights."
         )
+    if traced.as_floats:
+        notes.append(f"{listing(traced.as_floats, 2)} have more than 8 bits, so they went in as floats.")
     with _failing_as(f"The model could not be written for target {target!r}"):
         notes += (write or backend.write)(traced, path)
     return _Written(lambda: backend.load(path), model, [inputs] if other is None else [inputs, other], notes)

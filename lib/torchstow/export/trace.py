@@ -193,6 +193,7 @@ class Traced:
 
     program: ExportedProgram
     weights: list[Weight]
+    as_floats: list[str]  # the names of weights whose codes are too wide for any runtime
 
     def inputs(self) -> list[Node]:
         """The graph's nodes for what the caller passes."""
@@ -203,14 +204,20 @@ def trace(model: nn.Module, inputs: Inputs, dynamic_shapes: Any, lowering: Lower
     """Export ``model`` with its quantized weights in the form that ``lowering`` gives them."""
     weights: dict[int, Weight] = {}
     stand_ins: dict[int, Tensor] = {}
+    as_floats = []
     for name, tensor in held_tensors(model):
-        if isinstance(tensor, IntxTensor) and id(tensor) not in weights:
+        if not isinstance(tensor, IntxTensor) or id(tensor) in stand_ins:
+            continue
+        if tensor.config.is_wide:
+            as_floats.append(name)
+            plain = tensor.dequantize()
+        else:
             weights[id(tensor)] = Weight(name, tensor)
-            empty = torch.empty_strided(
+            plain = torch.empty_strided(
                 tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
             )
-            empty.untyped_storage().resize_(0)  # it is never read
-            stand_ins[id(tensor)] = nn.Parameter(empty, False) if isinstance(tensor, nn.Parameter) else empty
+            plain.untyped_storage().resize_(0)  # it is never read
+        stand_ins[id(tensor)] = nn.Parameter(plain, False) if isinstance(tensor, nn.Parameter) else plain
     copy = twin(model, stand_ins)
     copy.register_forward_hook(lambda module, args, output: plain_outputs(output, []))
     with nullcontext() if dynamic_shapes is None else export.recurrent_layers_as_loops():
@@ -240,7 +247,7 @@ def trace(model: nn.Module, inputs: Inputs, dynamic_shapes: Any, lowering: Lower
                 node.meta.pop("stack_trace", None)
             module.recompile()
     program.validate()
-    return Traced(program, list(weights.values()))
+    return Traced(program, list(weights.values()), as_floats)
 
 
 def _placeholders(program: ExportedProgram) -> list[tuple[Node, InputSpec]]:

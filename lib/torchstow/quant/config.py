@@ -28,7 +28,8 @@ class IntxConfig:
     at 1 bit, where it is -0.5 so that the two codes mean plus and minus half a scale.
 
     Args:
-        bits: The width of a code, 1 to 8.
+        bits: The width of a code, 1 to 8. Codes of 9 to 16 bits need ``weight_only``, and take neither zero
+            points nor rotation. They save space where 8 bits lose too much, but are multiplied as floats.
         group_size: How many consecutive inputs share a scale: a multiple of 8 (multiples of 32 run
             fastest), or ``None`` for one scale per output channel. It need not divide the layer's width.
         zero_point: Also store an int8 zero point per group, which fits lopsided groups better.
@@ -59,8 +60,12 @@ class IntxConfig:
     rotate: bool = False
 
     def __post_init__(self) -> None:
-        if type(self.bits) is not int or not 1 <= self.bits <= 8:
-            raise ValueError(f"bits must be an integer from 1 to 8, not {self.bits!r}")
+        if type(self.bits) is not int or not 1 <= self.bits <= (16 if self.weight_only else 8):
+            raise ValueError(
+                f"bits must be an integer from 1 to 8, or up to 16 with weight_only=True, not {self.bits!r}"
+            )
+        if self.is_wide and (self.zero_point or self.rotate):
+            raise ValueError(f"{self.bits} bits take no zero points or rotation. Use one more bit instead.")
         size = self.group_size
         if size is not None and (type(size) is not int or not 0 < size < 2**31 or size % 8):
             raise ValueError(
@@ -72,6 +77,11 @@ class IntxConfig:
         for name in ("zero_point", "positive_scales", "weight_only", "rotate"):
             if type(getattr(self, name)) is not bool:
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether a code has more than 8 bits."""
+        return self.bits > 8
 
     @classmethod
     def for_executorch(cls, bits: int = 4, group_size: int | None = 32) -> "IntxConfig":

@@ -178,7 +178,7 @@ def smallest_type(weight: IntxTensor) -> BlockType | None:
 
 def _holds(kind: BlockType, weight: IntxTensor) -> bool:
     config = weight.config
-    if config.rotate or weight.transposed or weight.shape[-1] % kind.width:
+    if config.rotate or config.is_wide or weight.transposed or weight.shape[-1] % kind.width:
         return False
     if config.group_size and config.group_size % kind.group_size:
         return False

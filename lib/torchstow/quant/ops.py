@@ -4,7 +4,7 @@ Exported programs name an operator and its arguments, so a schema may only gain 
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -94,20 +94,46 @@ def _weight_only_linear(
     columns: int,
     input_scales: Tensor | None = None,
 ) -> Tensor:
+    bands = reference.bands(codes, scales, zeros, bits, group_size, rows, columns)
+    if input_scales is not None:
+        bands = ((band, rotation.restore_weight(values, input_scales)) for band, values in bands)
+    return _times_bands(x, bands, bias, rows, columns)
+
+
+def _times_bands(
+    x: Tensor, bands: Iterator[tuple[slice, Tensor]], bias: Tensor | None, rows: int, columns: int
+) -> Tensor:
     reference.check_linear(x, bias, rows, columns)
     products = [x.new_empty((*x.shape[:-1], 0))]
     with _no_autocast(x):
-        for band, values in reference.bands(codes, scales, zeros, bits, group_size, rows, columns):
-            if input_scales is not None:
-                values = rotation.restore_weight(values, input_scales)
+        for band, values in bands:
             products.append(F.linear(x, values.to(x.dtype), None if bias is None else bias[band].to(x.dtype)))
         return torch.cat(products, -1)
 
 
-def _weight_only_on_the_cpu(x: Tensor, *weight: Any) -> Tensor:
-    # With hundreds of tokens, unpacking hardly counts, and three int8 products cost more than one in float32.
-    is_many = x.dtype == torch.float32 and x.shape[:-1].numel() > 256
-    return (refined_linear if x.dtype in COMPUTE_DTYPES and not is_many else _weight_only_linear)(x, *weight)
+def are_few(tokens: int, bits: int) -> bool:
+    """Whether the CPU's kernels multiply so many float32 tokens faster than unpacking the weight would."""
+    if tokens <= 16 or bits > 8:
+        return tokens <= 16
+    if native.current_path() in ("avx2", "avx512"):  # which have no dot product of bytes
+        return tokens <= (128 if bits <= 6 else 32)
+    return tokens <= 256
+
+
+def _weight_only_on_the_cpu(
+    x: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor | None, bias: Tensor | None, bits: int, *rest: Any
+) -> Tensor:
+    if x.dtype in COMPUTE_DTYPES and (x.dtype != torch.float32 or are_few(x.shape[:-1].numel(), bits)):
+        return refined_linear(x, codes, scales, zeros, bias, bits, *rest)
+    rows, columns = rest[1:3]
+    bands = (
+        (
+            band,
+            embedding(torch.arange(band.start, band.stop, device="cpu"), codes, scales, zeros, bits, *rest),
+        )
+        for band in packing.row_slices(rows, columns, reference.BAND)
+    )
+    return _times_bands(x, bands, bias, rows, columns)
 
 
 def _linear_backward(

@@ -22,7 +22,8 @@ bits. It holds eight unsigned codes ``u = q + 2 ** (bits - 1)``: code ``j`` star
     line 3  77776666
 
 So a shift and a mask turn a line into four consecutive columns of 16 rows, which is the operand of
-one AVX-512 VNNI instruction, two AVX2 ones or four NEON ones, and no sum ever crosses lanes.
+one AVX-512 VNNI instruction, two AVX2 ones or four NEON ones, and no sum ever crosses lanes. *Wide* codes,
+of 9 to 16 bits, lie the same way. They don't fit in a byte, so they are multiplied as floats.
 
 ``scales`` and ``zeros`` have the shape ``(blocks, groups, 16)``. Rows and columns are padded to whole
 blocks and chunks with zero bytes; no result depends on the padding.
@@ -61,6 +62,11 @@ def group_count(columns: int, group_size: int) -> int:
     return -(-columns // group_size) if group_size else 1
 
 
+def code_dtype(bits: int) -> torch.dtype:
+    """The dtype of unpacked codes."""
+    return torch.int8 if bits <= 8 else torch.int16
+
+
 def packed_shapes(
     rows: int, columns: int, bits: int, group_size: int
 ) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
@@ -69,8 +75,8 @@ def packed_shapes(
     >>> packed_shapes(40, 100, bits=3, group_size=64)
     ((3, 4, 192), (3, 2, 16))
     """
-    if not 1 <= bits <= 8:
-        raise ValueError(f"bits must be from 1 to 8, not {bits}")
+    if not 1 <= bits <= 16:
+        raise ValueError(f"bits must be from 1 to 16, not {bits}")
     if group_size < 0 or group_size % 8:
         raise ValueError(f"group_size must be a multiple of 8, or 0 for per channel, not {group_size}")
     if rows < 0 or columns < 0:
@@ -97,7 +103,7 @@ def check_input_scales(input_scales: Tensor | None, columns: int) -> None:
 def pack(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Pack int8 ``codes`` (rows, columns) with their ``scales`` and ``zeros`` (rows, groups).
+    """Pack signed ``codes`` (rows, columns) with their ``scales`` and ``zeros`` (rows, groups).
 
     Packing slices of a multiple of ``BLOCK_ROWS`` rows and concatenating gives the same result.
 
@@ -108,46 +114,60 @@ def pack(
     """
     rows, columns = codes.shape
     shape, (blocks, groups, _) = packed_shapes(rows, columns, bits, group_size)
-    _expect("codes", codes, (rows, columns), torch.int8)
+    _expect("codes", codes, (rows, columns), code_dtype(bits))
     _expect("scales", scales, (rows, groups), torch.bfloat16, torch.float32)
     _expect("zeros", zeros, (rows, groups), torch.int8)
     chunks, offset = shape[1], 1 << (bits - 1)
-
-    unsigned = codes.new_zeros((blocks * BLOCK_ROWS, chunks * CHUNK_COLUMNS), dtype=torch.uint8)
-    unsigned[:rows, :columns] = codes.view(torch.uint8) + offset  # wraps around, as intended
-    if unsigned.numel() and not unsigned.is_meta and int(unsigned.max()) >= 2 * offset:
+    if codes.numel() and not codes.is_meta and not -offset <= int(codes.min()) <= int(codes.max()) < offset:
         raise ValueError(f"{bits}-bit codes must be from {-offset} to {offset - 1}; clamp them first")
-    quads = _permute_quads(unsigned.view(blocks, BLOCK_ROWS, chunks, 8, 4), (3, 0, 2, 1))
-    lines = quads.new_zeros((blocks, chunks, bits, BLOCK_ROWS, 4))
-    for j, quad in enumerate(quads):
-        line, shift = divmod(j * bits, 8)
-        lines[:, :, line] |= quad << shift
-        if shift + bits > 8:
-            lines[:, :, line + 1] |= quad >> (8 - shift)
+
+    lines = codes.new_zeros((blocks, chunks, bits, BLOCK_ROWS, 4), dtype=torch.uint8)
+    padded = lines.new_zeros((blocks * BLOCK_ROWS, chunks * CHUNK_COLUMNS))
+    unsigned = codes.view(torch.uint8) + offset if bits <= 8 else codes.int() + offset  # a byte wraps around
+    for first, count in _bytes_of_a_code(bits):
+        padded[:rows, :columns] = unsigned if bits <= 8 else unsigned >> first & 0xFF
+        for j, quad in enumerate(_permute_quads(padded.view(blocks, BLOCK_ROWS, chunks, 8, 4), (3, 0, 2, 1))):
+            line, shift = divmod(j * bits + first, 8)
+            lines[:, :, line] |= quad << shift
+            if shift + count > 8:
+                lines[:, :, line + 1] |= quad >> (8 - shift)
     return lines.view(shape), _interleave(scales), None if zeros is None else _interleave(zeros)
 
 
 def unpack(
     codes: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, group_size: int, rows: int, columns: int
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The inverse of :func:`pack`: int8 codes (rows, columns), and scales and zeros (rows, groups)."""
+    """The inverse of :func:`pack`: signed codes (rows, columns), and scales and zeros (rows, groups)."""
     check(codes, scales, zeros, bits, group_size, rows, columns)
     blocks, chunks, _ = codes.shape
     # Shifting and moving words of four bytes is much faster than doing so byte by byte.
     words = (codes.clone() if codes.storage_offset() % 4 else codes).flatten().contiguous().view(torch.int32)
     repeats = math.gcd(bits, 8)  # how often in a chunk a code starts at the beginning of a line
     lines = words.view(blocks, chunks * repeats, bits // repeats, BLOCK_ROWS)
-    quads = []
-    for j in range(8 // repeats):
-        line, shift = divmod(j * bits, 8)
-        here = min(bits, 8 - shift)  # how many of the code's bits are in this line
-        quads.append((lines[:, :, line] >> shift if shift else lines[:, :, line]) & _low_bits(here))
-        if here < bits:
-            quads[-1] |= (lines[:, :, line + 1] & _low_bits(bits - here)) << here
-    unsigned = torch.stack(quads, 2).flatten(1, 2).mT.flatten().view(torch.uint8)
-    signed = unsigned.sub_(1 << (bits - 1)).view(torch.int8).view(blocks * BLOCK_ROWS, chunks * CHUNK_COLUMNS)
+
+    def field(first: int, count: int) -> Tensor:
+        """Those bits of each code, as bytes."""
+        quads = []
+        for j in range(8 // repeats):
+            line, shift = divmod(j * bits + first, 8)
+            here = min(count, 8 - shift)  # how many of them are in this line
+            quads.append((lines[:, :, line] >> shift if shift else lines[:, :, line]) & _low_bits(here))
+            if here < count:
+                quads[-1] |= (lines[:, :, line + 1] & _low_bits(count - here)) << here
+        values = torch.stack(quads, 2).flatten(1, 2).mT.flatten().view(torch.uint8)
+        return values.view(blocks * BLOCK_ROWS, chunks * CHUNK_COLUMNS)
+
+    *low, high = (field(*each) for each in _bytes_of_a_code(bits))
+    signed = high.sub_(1 << (bits - 1) % 8).view(torch.int8)
+    if low:
+        signed = signed.short() * 256 + low[0]
     scales, zeros = _deinterleave(scales, rows), None if zeros is None else _deinterleave(zeros, rows)
     return signed[:rows, :columns], scales, zeros
+
+
+def _bytes_of_a_code(bits: int) -> list[tuple[int, int]]:
+    """For each byte that a code needs, the lowest first: its first bit, and how many it has."""
+    return [(first, min(8, bits - first)) for first in range(0, bits, 8)]
 
 
 def _low_bits(count: int) -> int:

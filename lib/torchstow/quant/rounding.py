@@ -10,7 +10,7 @@ from torch import Tensor
 from torchstow.quant import ops
 from torchstow.quant.backends import native
 from torchstow.quant.config import IntxConfig
-from torchstow.quant.packing import row_slices
+from torchstow.quant.packing import code_dtype, row_slices
 
 _TINY = torch.finfo(torch.float32).tiny
 _SPARES = 13  # the candidates of `fit_grid`
@@ -60,6 +60,10 @@ def choose_grid(groups: Tensor, config: IntxConfig) -> Grid:
     Large weights count most. Plain least squares clips them to serve the many small ones, which gives a
     smaller error in the weights and a larger one in the model's outputs.
     """
+    if config.is_wide:  # clipping would cost far more than rounding, so a scale must not be stored too small
+        scales = groups.abs().amax(-1, keepdim=True) / code_range(config.bits)[1]
+        scales *= 1 + torch.finfo(config.scale_dtype).eps
+        return _storable(Grid(scales, torch.zeros_like(scales)), config)
     if groups.is_cpu and native.available_paths():
         found = ops.search_grids(groups, config.bits, config.zero_point, config.positive_scales)
         return _storable(Grid(*found.split(1, -1)), config)
@@ -94,7 +98,7 @@ def fit_grid(group: Tensor, importance: Tensor, config: IntxConfig) -> Grid:
         return Grid(*map(torch.cat, zip(*grids, strict=True)))
     peak = group.abs().amax(-1, keepdim=True).clamp_(min=_TINY)
     unit = (group / peak).contiguous()
-    # Wide codes gain from scales up to a tenth too large, as some happen to put more values near a code.
+    # Fine grids gain from scales up to a tenth too large, as some happen to put more values near a code.
     least = min(-0.8, -0.09 * code_range(config.bits)[1])
     spares = torch.linspace(least, 1.6, _SPARES, dtype=unit.dtype, device=unit.device)[:, None, None]
     each = [torch.broadcast_tensors(*grid) for grid in _candidates(unit[None], config, spares)]
@@ -139,8 +143,8 @@ def _candidates(unit: Tensor, config: IntxConfig, spares: Tensor | None = None) 
 
 
 def round_rows(matrix: Tensor, config: IntxConfig) -> tuple[Tensor, Grid]:
-    """Round float32 [rows, columns] to int8 codes of that shape and a [rows, groups] grid."""
+    """Round float32 [rows, columns] to signed codes of that shape and a [rows, groups] grid."""
     groups = grouped(matrix, config)
     grid = choose_grid(groups, config)
     codes = nearest_codes(groups, grid, config.bits).flatten(1)[:, : matrix.shape[1]]
-    return codes.to(torch.int8), Grid(grid.scales.squeeze(-1), grid.zeros.squeeze(-1))
+    return codes.to(code_dtype(config.bits)), Grid(grid.scales.squeeze(-1), grid.zeros.squeeze(-1))

@@ -12,7 +12,7 @@ from torchstow.quant.tensor import PARTS, IntxTensor, describe_parts, is_packabl
 
 #: The key that marks the dict. Its value is the format's version.
 MARKER = QUANTIZED_MARKER
-#: Version 2 is the same without convolutions, and version 1 also lacks rotated weights and stacks.
+#: Version 2 has no convolutions or wide codes, and version 1 also lacks rotated weights and stacks.
 VERSION = 3
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}

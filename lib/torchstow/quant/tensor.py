@@ -9,6 +9,7 @@ A call goes down through three levels, and stops at the first that answers. A ha
 
 import copy
 import math
+import operator
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
@@ -23,6 +24,7 @@ from torchstow.errors import PrecisionError, warn
 from torchstow.quant import ops, packing, rotation, rounding
 from torchstow.quant.backends import reference
 from torchstow.quant.config import COMPUTE_DTYPES, FLOAT_DTYPES, IntxConfig, needs_calibration
+from torchstow.quant.windows import windows
 from torchstow.tensors.kinds import identity
 from torchstow.tensors.snapshots import guarded, mark_copy, read_only
 
@@ -222,7 +224,7 @@ class IntxTensor(Tensor):
         self.fill_rows(rows, *rounding.round_rows(values, self.config))
 
     def fill_rows(self, rows: slice, codes: Tensor, grid: rounding.Grid) -> None:
-        """Pack int8 codes and their grid into output rows that start at a block boundary."""
+        """Pack signed codes and their grid into output rows that start at a block boundary."""
         zeros = grid.zeros.to(torch.int8) if self.config.zero_point else None
         packed = packing.pack(codes, grid.scales.to(self.config.scale_dtype), zeros, *self._geometry[:2])
         first = rows.start // packing.BLOCK_ROWS
@@ -251,7 +253,7 @@ class IntxTensor(Tensor):
         return IntxTensor(*parts, self.config, shape, self.dtype, self.transposed, self.input_scales)
 
     def unpack(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The int8 codes as [outputs, inputs], and the scales and zero points as [outputs, groups]."""
+        """The signed codes as [outputs, inputs], and the scales and zero points as [outputs, groups]."""
         return packing.unpack(self.codes, self.scales, self.zeros, *self._geometry)
 
     def dequantize(self) -> Tensor:
@@ -478,18 +480,19 @@ def _convolve_small_input(
     convolution: Callable[..., Tensor], x: Tensor, weight: IntxTensor, bias: Tensor | None, *how: Any
 ) -> Tensor:
     """Where the weight is larger than the input, writing it all to memory would take much of the time."""
-    (rows, *filter_shape), (_, padding, dilation, _) = weight.shape, how
-    dims = weight.ndim - 2
-    one_place = [*x.shape[1:]] == filter_shape and padding == (0,) * dims and dilation == (1,) * dims
-    if one_place and x.dtype == weight.dtype and not ops.autocasts(x):
-        packed, sizes = (weight.codes, weight.scales, weight.zeros), weight._geometry
-        y = ops.linear(x.flatten(1), *packed, bias, *sizes, weight.input_scales, weight_only=True)
-        return y.view(*y.shape, *[1] * dims)
+    (rows, channels, *kernel), sizes = weight.shape, weight._geometry
+    fits = x.ndim == weight.ndim and x.shape[1] == channels and x.dtype == weight.dtype
+    fits = fits and all(map(operator.ge, x.shape[2:], kernel)) and not ops.autocasts(x)
+    if fits and ops.are_few(x.numel() // channels, weight.config.bits):
+        inputs = windows(x, kernel, *how[:-1]).flatten(1 + len(kernel))  # [examples, *places, columns]
+        packed = (weight.codes, weight.scales, weight.zeros)
+        y = ops.linear(inputs, *packed, bias, *sizes, weight.input_scales, weight_only=True)
+        return y.movedim(-1, 1).contiguous()
     outputs = []
-    for band in packing.row_slices(rows, weight._geometry[3], _CACHED):
-        filters = weight.dequantize_rows(band).view(-1, *filter_shape).to(weight.dtype)
+    for band in packing.row_slices(rows, sizes[3], _CACHED):
+        filters = weight.dequantize_rows(band).view(-1, channels, *kernel).to(weight.dtype)
         outputs.append(convolution(x, filters, None if bias is None else bias[band], *how))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -dims - 1)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -len(kernel) - 1)
 
 
 def _recur(layer: Callable[..., Any], *args: Any, **options: Any) -> Any:

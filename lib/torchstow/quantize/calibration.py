@@ -45,8 +45,8 @@ MEMORY = 256 << 20
 #: Those of all layers' outputs stay under this many, unless the narrowest bands need more.
 OUTPUT_MEMORY = 384 << 20
 _BULKIEST = 4  # in pieces. A longer example's backward pass could take more memory than there is.
-# A probe tries one random direction for each row of the answers. A classifier has only a row for each example,
-# so it is probed again, until a piece has had about so many directions.
+# A probe tries one random direction for each row of the answers. A classifier has only a row for each
+# example, so it is probed again, until a piece has had about so many directions.
 _DIRECTIONS, _MOST_PROBES = 128, 4
 _BANDS = (512, 256, 128, 64)  # whole attention heads, whose outputs are the most alike
 _VOCABULARY = 16  # A matrix with so many outputs for each input scores tokens, and neighbours are unrelated.

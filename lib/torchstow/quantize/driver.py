@@ -78,7 +78,8 @@ def quantize_weights(
     if calibration is not None:
         for name, source in sources.items():  # refuse now, by name, rather than after minutes of work
             finite_float32(source, name)
-        calibrated = calibrate(model, {name: plan[name] for name in chosen}, sources, calibration)
+        narrow = {name: plan[name] for name in chosen if not plan[name].config.is_wide}
+        calibrated = calibrate(model, narrow, sources, calibration) if narrow else {}
     made = {}
     for name, held in track(chosen.items(), "Quantizing"):
         weight = calibrated[name] if name in calibrated else quantize_weight(name, sources[name], plan[name])

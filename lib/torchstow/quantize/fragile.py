@@ -31,6 +31,8 @@ def protect(
     """
     if is_convolution and shape[1] <= _FEW_CHANNELS and math.prod(shape[1:]) <= _SHORT_FILTER:
         return None, "a first or depthwise convolution"
+    if config.is_wide:
+        return config, ""
     # Scales are kept positive for XNNPACK, which takes 8 bits only with one scale for each output.
     wider = replace(config, bits=8, group_size=None if config.positive_scales else config.group_size)
     if is_convolution:  # it doesn't round its inputs, so it has little use for rotating them

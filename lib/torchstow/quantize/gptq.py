@@ -22,8 +22,7 @@ from torchstow.quantize.statistics import InputStatistics, Statistics, typical
 
 # No column is taken for less than this of the median one. Nor is an input: it may not always be so quiet.
 _SMALLEST_COLUMN, _QUIETEST_INPUT = 0.03, 0.3
-# The powers, in an input's scale, of its own size and of its column's; and of the column's alone.
-_INPUT_POWER, _COLUMN_POWER, _TABLE_POWER = 0.25, 0.25, 0.5
+_INPUT_POWER, _COLUMN_POWER = 0.25, 0.5  # in an input's scale, those of its own size and of its column's
 _TURNS, _TURN_ROWS = 8, 24  # at most so many turns, of at least so many rows
 _BLOCK = 64
 
@@ -38,10 +37,8 @@ def input_scales(matrix: Tensor, energy: Tensor | None) -> Tensor:
     columns = matrix.new_zeros(matrix.shape[1], dtype=torch.float32)
     for rows in row_slices(*matrix.shape):  # each row has scales of its own, so only its shape matters
         columns += F.normalize(matrix[rows].float(), dim=1).square().sum(0)
-    columns = _relative(columns, _SMALLEST_COLUMN)
-    if energy is None:
-        return columns**_TABLE_POWER
-    return columns**_COLUMN_POWER / _relative(energy, _QUIETEST_INPUT) ** _INPUT_POWER
+    scales = _relative(columns, _SMALLEST_COLUMN) ** _COLUMN_POWER
+    return scales if energy is None else scales / _relative(energy, _QUIETEST_INPUT) ** _INPUT_POWER
 
 
 def _relative(squares: Tensor, least: float) -> Tensor:

@@ -52,7 +52,7 @@ def shrink_(
             photos or 16,000 tokens. From a ``DataLoader`` those are the first, so let it shuffle.
         size: The most that the file of :func:`save` may take, such as ``"25MB"``, ``"1.5 GiB"`` or a number
             of bytes. The outputs then change as little as they can. A model that fits is left alone.
-            No width lies between 11 bits and float, so a model of few layers can fall short of a large size.
+            Over 5% of it stays unused only in a file of a few tens of kB, or once the weights have 16 bits.
         error: How far the outputs may move, as :func:`compare` measures it: 0.02 is 2%. The file is then as
             small as it can be. This takes a few tries, and so longer than ``size``.
 

@@ -101,7 +101,7 @@ class Sensitivity:
         calibrated = self._calibrated and self.is_known
         return float(stakes[-1]), {
             config: _LEAST
-            + share(config, calibrated)
+            + share(config, calibrated and not config.is_wide)
             + (0.0 if config.weight_only else inputs[config.rotate])
             for config in configs
         }

@@ -30,7 +30,8 @@ _CONFIGS = [
     for zero_point, rotate in ((False, False), (True, False), (False, True))
 ]
 # Between 8 bits and float. The inputs stay in float, or their rounding would be most of the error.
-_CONFIGS += [IntxConfig(8, group_size, True, weight_only=True) for group_size in (16, 8)]
+_CONFIGS += [IntxConfig(8, 32, True, weight_only=True)]
+_CONFIGS += [IntxConfig(bits, size, weight_only=True) for bits in range(9, 17) for size in (32, 128)]
 
 
 class Target:

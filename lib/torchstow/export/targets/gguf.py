@@ -85,6 +85,8 @@ def _entries(model: Any, found: Transformer) -> Iterator[tuple[str, _Entry]]:
 def _type_of(name: str, weight: Tensor) -> str:
     if not isinstance(weight, IntxTensor):
         return _FLOATS.get(weight.dtype, "F32") if weight.ndim > 1 else "F32"
+    if weight.config.is_wide:
+        return "F32"
     if kind := ggml.smallest_type(weight):
         return kind.name
     if weight.shape[-1] % 32:
@@ -186,6 +188,8 @@ def _as_type(weight: Tensor, name: str) -> Tensor:
     """Floats, or for a quantized weight the bytes of each row."""
     if not isinstance(weight, IntxTensor):
         return weight.float() if name == "F32" else weight
+    if name == "F32":
+        return weight.to(torch.float32).dequantize()
     kind = ggml.TYPES[name]
     rows = torch.cat([kind.encode(codes, scales) for codes, scales in ggml.bands(weight, kind)])
     return rows.view(*weight.shape[:-1], -1)
@@ -196,7 +200,7 @@ def _widened(written: list[tuple[Tensor, str]]) -> list[str]:
     pairs = {
         (str(weight.config), name): None
         for weight, name in written
-        if isinstance(weight, IntxTensor) and ggml.TYPES[name].bits > weight.config.bits
+        if isinstance(weight, IntxTensor) and (name == "F32" or ggml.TYPES[name].bits > weight.config.bits)
     }
     return [
         f"llama.cpp has no type for {config}. The same values went into {name}, which takes more bytes."
@@ -228,7 +232,8 @@ class _AsLlamaCpp(TorchFunctionMode):
             x, tabled = args[0], func(args[0].half().float(), **kwargs or {}).half()
             return torch.where(x.abs() < 10, tabled.to(x.dtype), x.relu())
         if func is F.linear and isinstance(weight := args[1], IntxTensor) and weight.config.weight_only:
-            args = (args[0], stored.decode(stored.encode(weight) | {"weight_only": False}), *args[2:])
+            as_written = stored.encode(weight) | {"weight_only": weight.config.is_wide}  # those are floats
+            args = (args[0], stored.decode(as_written), *args[2:])
         return func(*args, **kwargs or {})
 
 
