@@ -2,8 +2,6 @@
 // for the path that includes them.
 #pragma once
 
-#include <utility>
-
 #include "../path.h"
 #include "../rotation.h"
 
@@ -34,7 +32,8 @@ void dequantize_rows(const Weight w, int64_t row, float* out) {
     const unsigned count = unsigned(smaller(kStrip, w.columns - first)), whole = count / Span * Span;
     for (unsigned k = 0; k < count; k += Span) {
       if (k % kChunkColumns == 0) {
-        unpack(std::exchange(chunk, chunk + w.bits * kLineBytes), codes[k / kChunkColumns]);
+        unpack(chunk, codes[k / kChunkColumns]);
+        chunk += w.bits * kLineBytes;
       }
       group += first + k == (group + 1) * w.group_size;
       for (int r = 0; r < Rows; ++r) groups[k / Span][r] = group_at(w, row, group, r);

@@ -15,9 +15,8 @@ from torchstow.llm.runner import Runner, Text, shared_length
 #: counts are bargains. These are AVX2's, the dearest. A longer pass is hardly cheaper for each token.
 _COSTS = (0.15, 0.3, 0.46, 0.75, 1.0, 1.5, 1.55)
 _MOST = len(_COSTS)
-_SAVING = (
-    0.75  # the steps that a right guess saves: less than one, as a later guess might have had that token
-)
+#: The steps that a right guess saves. It is less than one, as a later guess might have had that token.
+_SAVING = 0.75
 #: The odds that a text goes on as it did before, by how many of its last tokens match that earlier place.
 _ODDS = {1: 0.22, 2: 1, 3: 2.5, 4: 5, 6: 8, 8: 14, 16: 20}
 _LEARNING_RATE = 0.3
@@ -33,10 +32,8 @@ class Guesser:
         self._letters = ""  # a character for each token, as Python searches a string quickly
         self._trust = 0.0  # the logarithm of how much better this text's odds have been than the usual ones
         self._foreseen: list[tuple[int, int]] = []  # for each token of the last lookup: its place and match
-        self._copied, self._copy_end = (
-            0,
-            -_SKIP,
-        )  # the places where the last copy ended: its source, and itself
+        self._copied = 0  # the place in the text up to which it has last been copying
+        self._copy_end = -_SKIP  # the place where that copy ends
 
     def __call__(self, tokens: list[int], most: int) -> list[int]:
         """At most ``most`` tokens that are likely to come next. ``tokens`` only ever grows."""
@@ -45,10 +42,8 @@ class Guesser:
         self._letters += "".join(chr(token % sys.maxunicode) for token in new)
         self._foreseen = self._look_up()
         chances = accumulate((self._chance(match) for _, match in self._foreseen[:most]), operator.mul)
-        gains = [
-            0.0,
-            *(_SAVING * hits - cost for hits, cost in zip(accumulate(chances), _COSTS, strict=False)),
-        ]
+        expected_hits = zip(accumulate(chances), _COSTS, strict=False)
+        gains = [0.0, *(_SAVING * hits - cost for hits, cost in expected_hits)]  # by the guess's length
         guessed = [tokens[place] for place, _ in self._foreseen[: gains.index(max(gains))]]
         return guessed or self._ask_the_draft(tokens, most)
 
@@ -62,14 +57,12 @@ class Guesser:
 
     def _learn(self, tokens: list[int], new: list[int]) -> None:
         """See how the last lookup fared. That is known even if it seemed too unlikely to try."""
-        for at, ((place, match), token) in enumerate(
-            zip(self._foreseen, new, strict=False), len(self._letters)
-        ):
+        for i, ((place, match), token) in enumerate(zip(self._foreseen, new, strict=False)):
             self._trust += _LEARNING_RATE * ((token == tokens[place]) - self._chance(match))
             if token != tokens[place]:
                 return
             if match > 2:
-                self._copied, self._copy_end = place + 1, at + 1
+                self._copied, self._copy_end = place + 1, len(self._letters) + i + 1
 
     def _look_up(self) -> list[tuple[int, int]]:
         """The places after the longest earlier match of the text's end: near the last copy, or the latest.

@@ -126,13 +126,9 @@ def _weight_only_on_the_cpu(
     if x.dtype in COMPUTE_DTYPES and (x.dtype != torch.float32 or are_few(x.shape[:-1].numel(), bits)):
         return refined_linear(x, codes, scales, zeros, bias, bits, *rest)
     rows, columns = rest[1:3]
-    bands = (
-        (
-            band,
-            embedding(torch.arange(band.start, band.stop, device="cpu"), codes, scales, zeros, bits, *rest),
-        )
-        for band in packing.row_slices(rows, columns, reference.BAND)
-    )
+    indices, weight = torch.arange(rows, device="cpu"), (codes, scales, zeros, bits, *rest)
+    slices = packing.row_slices(rows, columns, reference.BAND)
+    bands = ((band, embedding(indices[band], *weight)) for band in slices)
     return _times_bands(x, bands, bias, rows, columns)
 
 

@@ -68,9 +68,8 @@ def prepare(model: Any, folder: Path) -> dict[str, Scheme]:
             _check_weight(name, weight)
         if leaf == "weight" and isinstance(model.get_submodule(path), nn.Linear):
             parent, _, role = path.rpartition(".")
-            scheme = (
-                _narrowest(weight) if isinstance(weight, IntxTensor) and not weight.config.is_wide else None
-            )
+            stays_packed = isinstance(weight, IntxTensor) and not weight.config.is_wide
+            scheme = _narrowest(weight) if stays_packed else None
             joined.setdefault(f"{parent}.{_JOINED.get(role, role)}", {})[path] = scheme
     schemes: dict[str, Scheme] = {}
     for layers in joined.values():

@@ -24,12 +24,12 @@ from torchstow.llm.architectures.smollm3 import SMOLLM3
 FAMILIES = (LLAMA, MISTRAL, QWEN2, QWEN3, QWEN3_MOE, SMOLLM3, GEMMA3, PHI3)
 
 
-def family_of(class_name: str) -> Family:
-    """Raises :class:`UnsupportedModel` for any other class."""
+def _family_of(class_name: str, features: Collection[Feature]) -> Family:
+    """For any other class, the error names the families that have no other features than these."""
     for family in FAMILIES:
         if class_name == f"{family.name}ForCausalLM":
             return family
-    names = ", ".join(each.name for each in FAMILIES)
+    names = ", ".join(each.name for each in FAMILIES if set(each.features) <= set(features))
     raise UnsupportedModel(f"{class_name} is not one of transformers' {names} models for causal language")
 
 
@@ -38,7 +38,7 @@ def describe(model: Any, features: Collection[Feature] = ()) -> Transformer:
 
     Raises :class:`UnsupportedModel`.
     """
-    family = family_of(type(model).__name__)
+    family = _family_of(type(model).__name__, features)
     if reason := customization(model):
         raise UnsupportedModel(reason)
     config, known = model.config, ("Linear", "ModuleList", *family.classes)
