@@ -1,4 +1,5 @@
 // Linear: quantize every token, then share blocks of rows among the threads.
+#include <array>
 #include <optional>
 
 #include "floats.h"
@@ -59,11 +60,29 @@ class RoundedTokens {
     job.codes = codes_->get();
     if (!is_ready) quantize_tokens(path, job, pool);
     last_ = w;
+    // Short spans are rare, so they are streamed for one token only.
+    const int64_t count = job.tokens * w.terms;
+    if (count == 1) job.side_by_side = job.codes;
+    if (count == 1 || count > kFewTokens || w.span != kChunkColumns) return job;
+    if (!is_ready) interleave(job, count);
+    job.side_by_side = side_by_side_.data();
     return job;
   }
 
  private:
+  void interleave(const Job& job, int64_t count) {
+    using Span = std::array<uint8_t, span_bytes(kChunkColumns)>;
+    side_by_side_.resize(job.weight.chunks * count * sizeof(Span));
+    uint8_t* to = side_by_side_.data();
+    for (int64_t c = 0; c < job.weight.chunks; ++c) {
+      for (int64_t t = 0; t < count; ++t, to += sizeof(Span)) {
+        store(to, load<Span>(job.codes + t * job.stride + c * sizeof(Span)));
+      }
+    }
+  }
+
   std::optional<Scratch<uint8_t, 12288>> codes_;
+  std::vector<uint8_t> side_by_side_;
   Weight last_;
 };
 

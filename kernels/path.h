@@ -23,6 +23,8 @@ static STOW_INLINE float activation_scale(float largest) {
   return scale < FLT_MIN ? FLT_MIN : scale <= FLT_MAX ? scale : __builtin_nanf("");
 }
 
+constexpr int kFewTokens = 10;  // that a path may multiply straight from the packed bytes
+
 // One call of linear. `quantize` fills `codes`, and `multiply` reads them.
 struct Job {
   Weight weight;
@@ -34,6 +36,9 @@ struct Job {
   int64_t tokens;
   uint8_t* codes = nullptr;  // [tokens][terms], `stride` bytes apart
   int64_t stride = 0;
+  // For at most kFewTokens terms in all, the same as [spans][tokens][terms], or else null. Their addresses
+  // are then constants, which measured 4% faster.
+  const uint8_t* side_by_side = nullptr;
 };
 
 static STOW_INLINE uint8_t* codes_of(const Job& job, int64_t token, int term = 0) {

@@ -13,10 +13,10 @@ from torchstow.llm.runner import Runner, Text, shared_length
 
 #: What guessing 1, 2, 3 ... tokens adds to a pass, in steps of one token. The kernels work in tiles, so some
 #: counts are bargains. These are AVX2's, the dearest. A longer pass is hardly cheaper for each token.
-_COSTS = (0.15, 0.3, 0.46, 0.75, 1.0, 1.5, 1.55)
+_COSTS = (0.2, 0.38, 0.55, 0.85, 1.15, 1.65, 1.7)
 _MOST = len(_COSTS)
 #: The steps that a right guess saves. It is less than one, as a later guess might have had that token.
-_SAVING = 0.75
+_SAVING = 0.7
 #: The odds that a text goes on as it did before, by how many of its last tokens match that earlier place.
 _ODDS = {1: 0.22, 2: 1, 3: 2.5, 4: 5, 6: 8, 8: 14, 16: 20}
 _LEARNING_RATE = 0.3
