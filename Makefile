@@ -84,6 +84,7 @@ lab: setup ## open the generated notebooks in JupyterLab
 # A fair peer is optimised throughout, and for this machine.
 $(VENV)/.peers: | $(VENV)/.installed
 	"$(BIN)/python" -m pip install -q -c $(VENV)/constraints.txt --group bench
+	"$(BIN)/python" -m pip install -q --no-deps --upgrade --target $(VENV)/optimum --group optimum
 	"$(BIN)/python" -m pip uninstall -q -y llama-cpp-python
 	CMAKE_ARGS='$(LLAMA) -DGGML_NATIVE=ON' $(INSTALL_LLAMA)
 	touch $@ $(VENV)/.llama

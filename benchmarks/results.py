@@ -18,7 +18,19 @@ ROOT = Path(__file__).parents[1]
 #: Set BENCH_RESULTS to another folder for a run whose figures are not to be published.
 FOLDER = Path(os.environ.get("BENCH_RESULTS") or ROOT / "source" / "benchmarks" / "results")
 MACHINE = "Measured on"
+LEAD = "Lead"  # a row or a column: the median of the rounds' ratios to the fastest peer
 _README_TABLE = re.compile(r"^\| Measure .*\n(\|.*\n)+", re.MULTILINE)
+
+
+def read(table: str) -> list[dict[str, str]]:
+    if not (path := FOLDER / f"{table}.csv").exists():
+        return []
+    with open(path, newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def _by_label(table: str) -> dict[str, dict[str, str]]:
+    return {next(iter(row.values())): row for row in read(table)}
 
 
 class Headline(NamedTuple):
@@ -37,10 +49,10 @@ class Headline(NamedTuple):
         return [_by_label(self.table)[label][column] for label, column in (self.ours, self.theirs)]
 
     def lead(self) -> float:
-        """Above 1 where Torchstow wins. A row's own "Lead", the median of its rounds' ratios, comes first."""
-        row = _by_label(self.table)[self.ours[0]]
-        if "Lead" in row:
-            return float(row["Lead"].split()[0])
+        """Above 1 where Torchstow wins. A table's own lead, which pairs the rounds, comes first."""
+        rows, (label, column) = _by_label(self.table), self.ours
+        if lead := rows[label].get(LEAD) or rows.get(LEAD, {}).get(column):
+            return float(lead.split()[0])
         ours, theirs = (float(figure.replace(",", "")) for figure in self.figures())
         return ours / theirs if self.higher_wins else theirs / ours
 
@@ -53,6 +65,15 @@ def _down(
     measure: str, table: str, column: str, ours: str, peer: str, unit: str, **options: bool
 ) -> Headline:
     return Headline(measure, table, (ours, column), peer, (peer, column), unit, **options)
+
+
+def _decoding(measure: str, task: str) -> Headline:
+    """Against whichever peer was fastest."""
+    cells = {name: row.get(task, "") for name, row in _by_label("decoding").items() if name != "Decoder"}
+    rates = {name: float(cell) for name, cell in cells.items() if name != LEAD and cell[-1:].isdigit()}
+    fastest = max(rates, key=rates.__getitem__, default="")
+    peer = fastest.partition(",")[0]
+    return Headline(measure, "decoding", ("Decoder", task), peer, (fastest, task), "tokens/s", True, True)
 
 
 HEADLINES = [
@@ -84,14 +105,9 @@ HEADLINES = [
         "",
         in_readme=True,
     ),
-    *(
-        Headline(measure, "decoding", (row, "Decoder"), "llama.cpp", (row, fastest), "tokens/s", True, True)
-        for measure, row, fastest in (
-            ("Decoding a 1B model at 4 bits", "After 5 tokens", "llama.cpp, flash attention"),
-            ("Decoding after 2,000 tokens", "After 2,000 tokens", "llama.cpp"),
-            ("Reading a prompt", "A prompt of 512", "llama.cpp, flash attention"),
-        )
-    ),
+    _decoding("Decoding a 1B model at 4 bits", "After 5 tokens"),
+    _decoding("Decoding after 2,000 tokens", "After 2,000 tokens"),
+    _decoding("Reading a prompt", "A prompt of 512"),
     _down(
         "Stall of a background save",
         "stall",
@@ -145,17 +161,6 @@ def _machine(gpu: str | None) -> str:
     model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     name = re.sub(r" \d+-Core Processor", "", model[1]) if model else platform.machine()
     return f"{gpu or f'{name}, {stow.kernel_path()} kernels'}, torch {torch.__version__.partition('+')[0]}"
-
-
-def read(table: str) -> list[dict[str, str]]:
-    if not (path := FOLDER / f"{table}.csv").exists():
-        return []
-    with open(path, newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def _by_label(table: str) -> dict[str, dict[str, str]]:
-    return {next(iter(row.values())): row for row in read(table)}
 
 
 def record(table: str, cells: dict[str, str], gpu: str | None = None) -> None:

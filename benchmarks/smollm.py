@@ -1,5 +1,7 @@
 """The SmolLM2 models that several benchmarks use. Files that take minutes to make are kept in build/."""
 
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,14 @@ def tokenizer(size: str) -> Any:
     return transformers.AutoTokenizer.from_pretrained(name(size))
 
 
-def kept(file: str) -> Path:
+def kept(file: str, write: Callable[[Path], object]) -> Path:
+    """A file or folder in build/, which ``write`` makes if it is missing. An unfinished one is never kept."""
     (folder := results.ROOT / "build" / "benchmarks").mkdir(parents=True, exist_ok=True)
-    return folder / file
+    if not (path := folder / file).exists():
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            write(unfinished := Path(scratch, file))
+            unfinished.rename(path)
+    return path
 
 
 def as_gguf(model: Any, size: str, path: Path) -> Path:
@@ -37,5 +44,4 @@ def as_gguf(model: Any, size: str, path: Path) -> Path:
 
 
 def float_gguf(size: str) -> Path:
-    path = kept(f"{size}-float.gguf")
-    return path if path.exists() else as_gguf(load(size), size, path)
+    return kept(f"{size}-float.gguf", lambda path: as_gguf(load(size), size, path))

@@ -29,7 +29,8 @@ Convolutions and recurrent layers
 
    python -m benchmarks.convolutions
 
-These unpack their weights at each call, and compute in float32. The input is one sample, which is the worst case, as a batch
+These unpack their weights at each call and compute in float32, or at a few places run as a ``weight_only`` product.
+The input is one sample, which is the worst case, as a batch
 shares the unpacking. A figure is the median, over interleaved rounds on two threads, of float32's time over ours.
 
 .. results:: convolutions

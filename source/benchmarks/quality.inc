@@ -22,7 +22,7 @@ groups of 32. torchao 0.18 runs ``Int8DynamicActivationIntxWeightConfig`` at 4 b
 float and stores a code in a byte.
 
 .. results:: quantizing-time
-   :caption: ``hf.shrink_`` on SmolLM2-135M, from writing its examples to checking the result
+   :caption: ``hf.shrink_`` on SmolLM2-135M, from writing its examples to checking the result. CPU seconds add up both threads.
 
 .. results:: compressed-tensors
    :caption: SmolLM2-135M as :ref:`compressed-tensors <compressed-tensors>` with a float head, run by transformers in a process without Torchstow

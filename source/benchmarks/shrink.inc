@@ -12,7 +12,8 @@ docstrings, or 8 clips of synthesized speech, and reports the error on a quarter
 48 crops of 12 other photos, 200 sentences of Python's language reference, and 6 clips of other sentences.
 
 .. results:: shrink
-   :caption: The file is what ``stow.save`` wrote. Seconds are of one core.
+   :caption: The file is what ``stow.save`` wrote. CPU seconds add up both threads.
 
 The top class is compared on those of 180 fresh crops for which the float model gives it more than a half. Neighbours
-are sought among 800 fresh sentences.
+are sought among 800 fresh sentences. Many are nearly tied, so the share of nearest ones moves by half a point with
+any change to the rounding. Our target for it is 98%, and the share of the nearest ten is the steadier figure.
