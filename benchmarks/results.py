@@ -178,10 +178,10 @@ def record(table: str, cells: dict[str, str], gpu: str | None = None) -> None:
 
 
 def with_current_figures(readme: str) -> str:
-    lines = ["| Measure | Torchstow | Peer |", "|---|---|---|"]
+    lines = ["| Measure | Torchstow | Peer | Lead |", "|---|---|---|---|"]
     for each in (headline for headline in HEADLINES if headline.in_readme):
         ours, theirs = (f"{figure} {each.unit}".rstrip() for figure in each.figures())
-        lines.append(f"| {each.measure} | {ours} | {each.peer}: {theirs} |")
+        lines.append(f"| {each.measure} | {ours} | {each.peer}: {theirs} | {each.lead():.3g}x |")
     return _README_TABLE.sub("\n".join(lines) + "\n", readme)
 
 

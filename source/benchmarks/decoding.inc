@@ -13,7 +13,7 @@ every matrix has 4 bits in groups of 32. All contenders take turns on two thread
 * ONNX Runtime GenAI 0.18 has 4 bits from its own builder, with int8 activations (``accuracy_level=4``).
 * OpenVINO GenAI 2026.4 has symmetric 4 bits in every matrix, from ``optimum-cli``.
 
-Larger groups are fewer bytes and less work, and lose more accuracy.
+Larger groups take fewer bytes and less work, and lose more accuracy.
 
 .. results:: decoding
    :caption: Tokens a second, in the shape of Llama-3.2-1B
@@ -31,7 +31,7 @@ each group of 32 takes 8 of its 38 instructions.
 .. results:: decoding-8B
    :caption: Tokens a second, in the shape of Llama-3.1-8B
 
-The other two peers were not run at 8B, as their converters start from the model in float.
+The other two peers were not run at 8B, as their converters start from the model in float, which alone takes 16 GB.
 
 .. results:: decoding-batch
    :caption: Tokens a second at 1B, for texts of 32 tokens

@@ -44,7 +44,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("diff a.pt old.pt", 1, "only in the first"),
         ("", 2, "COMMAND"),
         ("convert a.pt b.pt --dtype int4", 2, "use --bits"),
-        ("convert a.pt b.pt --bits 9", 2, "9"),
+        ("convert a.pt b.pt --bits 9", 2, "1 to 8 bits, not 9"),
         ("convert a.pt b.pt --zero-point", 2, "need --bits"),
         ("convert a.pt b.pt --bits 4 --layer nope=8", 2, "matches no weight"),
         ("convert a.pt b.pt --max-shard-size 1,5GB", 2, "not a size"),

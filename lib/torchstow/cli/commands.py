@@ -129,10 +129,12 @@ def _recipe(args: Namespace) -> Recipe | None:
         if "group_size" in args or args.zero_point or args.rotate:
             raise ValueError("--group-size, --zero-point and --rotate need --bits.")
         return None
-    group_size = getattr(args, "group_size", 32)
+    group_size, widths = getattr(args, "group_size", 32), [("*", args.bits), *args.layer]
+    if wrong := [bits for _, bits in widths if bits is not None and not 1 <= bits <= 8]:
+        raise ValueError(f"Give 1 to 8 bits, not {wrong[0]}. For 16-bit floats, use --dtype bfloat16.")
     return {
         pattern: None if bits is None else IntxConfig(bits, group_size, args.zero_point, rotate=args.rotate)
-        for pattern, bits in [("*", args.bits), *args.layer]
+        for pattern, bits in widths
     }
 
 
