@@ -1,8 +1,6 @@
 """llama.cpp as a peer: the same model as GGUF, quantized by llama.cpp itself, and driven token by token."""
 
 import ctypes
-import itertools
-import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +10,8 @@ import llama_cpp
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from torchstow.llm.runner import shared_length
 
 _SILENT = llama_cpp.llama_log_callback(lambda level, text, data: None)
 
@@ -84,8 +84,7 @@ class Llama:
 
     def stream(self, prompt: Sequence[int]) -> Iterator[int]:
         """Greedy decoding. As in ``Decoder``, the part of a prompt that is in the cache is not read again."""
-        same = map(operator.eq, prompt[:-2], self.text)
-        shared = sum(itertools.takewhile(bool, same))
+        shared = shared_length(list(prompt[:-2]), self.text)
         logits = self._read(list(prompt[shared:]), shared)
         while True:
             yield (token := int(logits.argmax()))

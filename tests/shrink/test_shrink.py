@@ -53,10 +53,13 @@ def assert_unchanged(model, before):
 
 @pytest.mark.parametrize(
     ("kind", "share"),
-    [("convolutions", 0.2), ("recurrent", 0.15), ("tied", 0.17), ("tied", 0.4), ("one layer", 0.45)],
+    [
+        *(("convolutions", 0.2), ("recurrent", 0.15), ("tied", 0.17), ("tied", 0.4)),
+        *(("one layer", 0.45), ("deep", 0.6)),
+    ],
 )
 def test_the_saved_file_is_just_under_the_size(kind, share, tmp_path):
-    build, examples = KINDS.get(kind, (lambda: mlp(1), vectors))
+    build, examples = KINDS.get(kind, (lambda: mlp(10 if kind == "deep" else 1), vectors))
     stow.save(model := build(), tmp_path / "float.pt")
     budget = int(share * (tmp_path / "float.pt").stat().st_size)
     report = stow.shrink_(model, examples(), size=budget)
