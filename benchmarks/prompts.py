@@ -1,4 +1,4 @@
-"""What a chat model is asked for when guessing is timed. The guesser was tuned on other requests."""
+"""What a chat model is asked for when guessing is timed."""
 
 _PROSE = (
     "The harbour town woke slowly in winter. Before sunrise the fishermen walked down to there boats, "

@@ -75,7 +75,7 @@ struct Steps {
 // For lookups, convolutions, and the products of wide codes.
 struct FloatRows {
   void (*one)(const Weight& w, int64_t row, float* out);
-  void (*block)(const Weight& w, int64_t first_row, float* out);  // all 16 rows, and several times as fast
+  void (*block)(const Weight& w, int64_t first_row, float* out);  // all 16 rows, faster than one by one
   float (*dot)(const float* a, const float* b, int64_t count);
 };
 

@@ -29,9 +29,9 @@ Convolutions and recurrent layers
 
    python -m benchmarks.convolutions
 
-These unpack their weights at each call and compute in float32, or at a few places run as a ``weight_only`` product.
-The input is one sample, which is the worst case, as a batch
-shares the unpacking. A figure is the median, over interleaved rounds on two threads, of float32's time over ours.
+These unpack their weights at each call, and compute in float32. On a tiny input, a convolution multiplies by its
+packed weight instead, as a ``weight_only`` linear layer does. The input here is one sample, so nothing shares the cost of
+unpacking. A figure is the median, over interleaved rounds on two threads, of float32's time over ours.
 
 .. results:: convolutions
    :caption: Speed in groups of 32, as a share of float32's

@@ -8,7 +8,7 @@ Quality
    make bench BENCH="quality calibration serving"
 
 KL is the mean divergence of SmolLM2-135M-Instruct from its float32 self, over 8 windows of 256 tokens of
-Python 3.11's language reference. Settings were chosen on other text. Nothing is fitted to anything but what the model
+Python 3.11's language reference. Settings were chosen on other text, except a few that were compared on the encoder with this one. Nothing is fitted to anything but what the model
 wrote itself, from random first tokens: 12,288 tokens for ``hf.shrink_``, and 4,096 for other calibration and for
 llama.cpp's importance matrix. Sizes are of the saved file. A GGUF file also holds 2 MB of tokenizer.
 

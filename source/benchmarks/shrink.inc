@@ -15,5 +15,6 @@ docstrings, or 8 clips of synthesized speech, and reports the error on a quarter
    :caption: The file is what ``stow.save`` wrote. CPU seconds add up both threads.
 
 The top class is compared on those of 180 fresh crops for which the float model gives it more than a half. Neighbours
-are sought among 800 fresh sentences. Many are nearly tied, so the share of nearest ones moves by half a point with
-any change to the rounding. Our target for it is 98%, and the share of the nearest ten is the steadier figure.
+are sought among 800 fresh sentences. Our target is to keep 98% of the nearest ones. That share moves by about a point
+with small changes to the rounding or the examples, and the share of the nearest ten is the steadier figure. A few
+settings of the calibration were compared on these same sentences.
